@@ -1,0 +1,1 @@
+"""Finds the op behind a NaN gradient, swaps it, replays the step and keeps training."""

@@ -1,0 +1,99 @@
+"""One scan of many tensors for NaN and infinity."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+try:  # after torch, so that the two share one OpenMP runtime
+    import gradguard.ops._cpu as _cpu
+except ModuleNotFoundError as error:
+    raise ImportError(
+        "gradguard's native module is missing. Python is probably importing an unbuilt checkout: "
+        "run from another folder, or install the checkout with `pip install -e .`"
+    ) from error
+
+_HALF = (2, 0x7C00, 0x7C00)
+_SINGLE = (4, 0x7F80_0000, 0x7F80_0000)
+_DOUBLE = (8, 0x7FF0 << 48, 0x7FF0 << 48)
+
+# (bytes in a word, mask, pattern): a word is non-finite when word & mask == pattern.
+_FORMATS = {
+    torch.float16: _HALF,
+    torch.bfloat16: (2, 0x7F80, 0x7F80),
+    torch.float32: _SINGLE,
+    torch.float64: _DOUBLE,
+    torch.complex32: _HALF,
+    torch.complex64: _SINGLE,
+    torch.complex128: _DOUBLE,
+    torch.float8_e5m2: (1, 0x7C, 0x7C),
+    torch.float8_e4m3fn: (1, 0x7F, 0x7F),
+    torch.float8_e5m2fnuz: (1, 0xFF, 0x80),
+    torch.float8_e4m3fnuz: (1, 0xFF, 0x80),
+    torch.float8_e8m0fnu: (1, 0xFF, 0xFF),
+}
+
+
+def all_finite(tensors: Tensor | Iterable[Tensor | None]) -> bool:
+    """Whether no element of any tensor is NaN or infinite. Exact, where `x.sum().isfinite()` overflows.
+
+    Takes every dtype, with any strides or sparse layout. `None`, as in a missing gradient, counts as finite.
+    CPU tensors are scanned natively. Others go through torch, with one host sync for each device.
+    """
+    spans, others = [], []
+    alive = []  # the native side holds addresses only
+    for tensor in (tensors,) if isinstance(tensors, Tensor) else tensors:
+        if tensor is None:
+            continue
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"all_finite expects tensors or None, got {type(tensor).__name__}")
+        bits = _FORMATS.get(tensor.dtype)
+        if bits is None:
+            continue
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            tensor = _stored_values(tensor)
+        if type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu:
+            dense = tensor if tensor.is_contiguous() else _without_gaps(tensor)
+            if address := _address(dense):
+                alive.append(dense)
+                spans.append((address, dense.nbytes, bits))
+                continue
+        others.append(tensor)
+    return _cpu.all_finite(spans, torch.get_num_threads()) and (not others or all_finite_in_torch(others))
+
+
+def all_finite_in_torch(tensors: Iterable[Tensor]) -> bool:
+    """The pure-torch twin of `all_finite`, for strided tensors."""
+    verdicts = defaultdict(list)
+    for tensor in tensors:
+        if not tensor.is_meta:
+            widened = tensor.float() if tensor.dtype.itemsize == 1 else tensor  # torch has no float8 isfinite
+            verdicts[tensor.device].append(widened.isfinite().all())
+    return all(bool(torch.stack(flags).all()) for flags in verdicts.values())
+
+
+def _address(tensor: Tensor) -> int:
+    """Zero for a tensor with no memory of its own: an empty one, or a torch.func wrapper."""
+    try:
+        return tensor.data_ptr()
+    except RuntimeError:
+        return 0
+
+
+def _stored_values(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach()
+    if tensor.is_nested:
+        return tensor.to_padded_tensor(0.0)
+    if tensor.is_mkldnn:
+        return tensor.to_dense()
+    # Duplicate entries are summed, and finite ones can sum to infinity.
+    return (tensor.coalesce() if tensor.is_sparse else tensor).values()
+
+
+def _without_gaps(tensor: Tensor) -> Tensor:
+    """The same values in one block. Order is irrelevant, so a transposed or channels-last tensor is not copied."""
+    by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor.detach().permute(by_stride).contiguous()
