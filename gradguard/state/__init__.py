@@ -1,0 +1,1 @@
+"""Save and restore what a replay or a skip must leave no trace in."""

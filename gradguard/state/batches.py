@@ -1,0 +1,103 @@
+"""Walk and copy batches of any common shape: tuples, mappings, dataclasses and plain objects."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import types
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from gradguard import torch_private
+
+_OPAQUE = (str, bytes, int, float, type(None), type, types.ModuleType, types.FunctionType, nn.Module, Iterator)
+_MAX_DEPTH = 8  # also ends reference cycles
+
+
+def named_tensors(batch: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor with its path, such as `[0]['image']` or `.labels`."""
+    if isinstance(batch, Tensor):
+        yield path, batch
+    elif isinstance(batch, _OPAQUE) or depth == _MAX_DEPTH:
+        return
+    elif isinstance(batch, Mapping):
+        for key, item in batch.items():
+            yield from named_tensors(item, f"{path}[{key!r}]", depth + 1)
+    elif isinstance(batch, list | tuple):
+        steps = [f".{name}" for name in getattr(batch, "_fields", ())] or (f"[{i}]" for i in range(len(batch)))
+        for step, item in zip(steps, batch, strict=True):
+            yield from named_tensors(item, path + step, depth + 1)
+    else:
+        for name, item in _attributes(batch).items():
+            yield from named_tensors(item, f"{path}.{name}", depth + 1)
+
+
+class RecordedBatch:
+    """A batch as it arrived, whatever the step then does to its containers.
+
+    Tensors are only referenced unless `clone` is set, so an edit in place spoils the record. `edited` reveals that.
+    """
+
+    def __init__(self, batch: Any, clone: bool) -> None:
+        self.tensors = list(named_tensors(batch))
+        self._versions = [torch_private.version(tensor) for _, tensor in self.tensors]
+        self._batch = _rebuilt(batch, _cloned if clone else lambda leaf: leaf)
+        self._is_clone = clone
+
+    @property
+    def edited(self) -> bool:
+        return self._versions != [torch_private.version(tensor) for _, tensor in self.tensors]
+
+    @property
+    def intact(self) -> bool:
+        return self._is_clone or not self.edited
+
+    def fresh_copy(self) -> Any:
+        return _rebuilt(self._batch, _cloned)
+
+
+def _cloned(leaf: Tensor | np.ndarray) -> Tensor | np.ndarray:
+    if isinstance(leaf, np.ndarray):
+        return leaf.copy()
+    return leaf if leaf.requires_grad else leaf.clone()  # a copy would cut it off from its gradient
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    if dataclasses.is_dataclass(value):
+        return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
+    return getattr(value, "__dict__", {})
+
+
+def _rebuilt(batch: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
+    """New containers of the same types, with `change` applied to each tensor and array."""
+    if isinstance(batch, Tensor | np.ndarray):
+        return change(batch)
+    if isinstance(batch, _OPAQUE) or depth == _MAX_DEPTH:
+        return batch
+
+    def inner(item: Any) -> Any:
+        return _rebuilt(item, change, depth + 1)
+
+    if type(batch) in (list, tuple):
+        return type(batch)(map(inner, batch))
+    if isinstance(batch, tuple):
+        return batch._make(map(inner, batch)) if hasattr(batch, "_make") else batch
+    if type(batch) is dict:
+        return {key: inner(item) for key, item in batch.items()}
+    if not isinstance(batch, dict | list) and next(named_tensors(batch, depth=depth), None) is None:
+        return batch  # a tokenizer, a path, a file
+    duplicate = copy.copy(batch)
+    if isinstance(batch, dict):
+        for key, item in batch.items():
+            duplicate[key] = inner(item)
+    elif isinstance(batch, list):
+        duplicate[:] = map(inner, batch)
+    else:
+        # Through its attributes, a mapping that wraps a dict gets its own, which `copy` alone would share.
+        for name, item in _attributes(batch).items():
+            if isinstance(item, Tensor | list | tuple | MutableMapping) or dataclasses.is_dataclass(item):
+                object.__setattr__(duplicate, name, inner(item))
+    return duplicate

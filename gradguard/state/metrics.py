@@ -1,0 +1,34 @@
+"""The adapter to torchmetrics' private state, which is in neither `buffers()` nor `state_dict()`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from torchmetrics import Metric
+
+
+class SavedMetric:
+    def __init__(self, metric: Metric) -> None:
+        self._metric = metric
+        self._bookkeeping = {name: getattr(metric, name) for name in ("_update_count", "_computed", "_forward_cache")}
+        states = {name: getattr(metric, name) for name in metric._defaults}
+        # A list state only grows, so its length is enough. Copying it would make an epoch quadratic.
+        self._states = {name: (state, _mark(state)) for name, state in states.items()}
+        self.key = id(metric)
+        self.stamp = (metric._update_count, *map(id, states.values()))
+
+    def restore(self) -> None:
+        for name, value in self._bookkeeping.items():
+            setattr(self._metric, name, value)
+        for name, (state, mark) in self._states.items():
+            setattr(self._metric, name, mark.clone() if isinstance(state, Tensor) else state[:mark])
+
+
+def _mark(state: Any) -> Any:
+    return state.detach().clone() if isinstance(state, Tensor) else len(state)
+
+
+def forget_last_batch(metric: Metric) -> None:
+    """Keep the value of the batch before from being logged a second time."""
+    metric._forward_cache = None

@@ -1,0 +1,120 @@
+"""Snapshots of what a forward pass changes in a model: buffers, tensor attributes and metrics."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from gradguard import torch_private
+from gradguard.state.metrics import SavedMetric
+
+
+class Saved(Protocol):
+    """One piece of state, as it was when this was made."""
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for two snapshots of the same piece."""
+
+    @property
+    def stamp(self) -> Hashable:
+        """Differs between two snapshots if the piece was replaced or updated between them."""
+
+    def restore(self) -> None: ...
+
+
+class SavedBuffer:
+    def __init__(self, module: nn.Module, name: str, tensor: Tensor | None) -> None:
+        self._module, self._name, self._tensor = module, name, tensor
+        self.value = None if tensor is None else tensor.detach().clone()
+        self.key = (id(module), name)
+        self.stamp = None if tensor is None else (id(tensor), torch_private.version(tensor))
+
+    @property
+    def current(self) -> Tensor | None:
+        return torch_private.own_buffers(self._module).get(self._name)
+
+    def name_in(self, model: nn.Module) -> str:
+        path = next((path for path, module in model.named_modules() if module is self._module), "")
+        return f"{path}.{self._name}".lstrip(".")
+
+    def restore(self) -> None:
+        torch_private.own_buffers(self._module)[self._name] = self._tensor
+        if self._tensor is None or self.value is None or self._tensor.is_inference():
+            return
+        # Through `.data`, so that a graph that saved this buffer stays valid.
+        target = self._tensor.data
+        if target.layout is torch.strided and target.shape == self.value.shape and 0 not in target.stride():
+            target.copy_(self.value)
+        else:
+            self._tensor.data = self.value.clone()
+
+
+class SavedAttributes:
+    """Which tensors a module's plain attributes refer to, such as a hidden state carried between steps.
+
+    Other attributes, a counter say, are the user's side effects and are left alone.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._attributes = module, vars(module).copy()
+        self.key = (id(module), "attributes")
+
+    @property
+    def stamp(self) -> Hashable:
+        return tuple(id(value) for value in self._attributes.values() if _holds_tensors(value))
+
+    def restore(self) -> None:
+        attributes = vars(self._module)
+        for name, now in list(attributes.items()):
+            if name not in self._attributes:
+                if _holds_tensors(now):
+                    del attributes[name]
+            elif _holds_tensors(now) or _holds_tensors(self._attributes[name]):
+                attributes[name] = self._attributes[name]
+
+
+def _holds_tensors(value: Any) -> bool:
+    first = value[0] if isinstance(value, tuple | list) and value else value
+    return isinstance(first, Tensor)
+
+
+class Snapshot:
+    """Pieces of state that are restored together."""
+
+    def __init__(self, pieces: Iterable[Saved]) -> None:
+        self.pieces = list(pieces)
+
+    @property
+    def buffers(self) -> list[SavedBuffer]:
+        return [piece for piece in self.pieces if isinstance(piece, SavedBuffer)]
+
+    def changes_since(self, earlier: Snapshot) -> Snapshot:
+        stamps = {piece.key: piece.stamp for piece in earlier.pieces}
+        return Snapshot(each for each in self.pieces if each.key not in stamps or stamps[each.key] != each.stamp)
+
+    def restore(self) -> None:
+        for piece in self.pieces:
+            piece.restore()
+
+
+def save_model(model: nn.Module) -> Iterator[Saved]:
+    for module in model.modules():
+        yield SavedMetric(module) if isinstance(module, Metric) else SavedAttributes(module)
+        for name, tensor in torch_private.own_buffers(module).items():
+            if tensor is None or not nn.parameter.is_lazy(tensor):
+                yield SavedBuffer(module, name, tensor)
+
+
+@contextmanager
+def preserved(model: nn.Module) -> Iterator[None]:
+    snapshot = Snapshot(save_model(model))
+    try:
+        yield
+    finally:
+        snapshot.restore()

@@ -1,0 +1,27 @@
+"""A copy of the weights and optimizer state, for optimizers that move them between closure calls."""
+
+from __future__ import annotations
+
+import copy
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class SavedWeights:
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._values = [(parameter, parameter.detach().clone()) for parameter in parameters_of(optimizer)]
+        self._state = {parameter: copy.deepcopy(state) for parameter, state in optimizer.state.items()}
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for parameter, value in self._values:
+            parameter.copy_(value)
+        self._optimizer.state.clear()
+        self._optimizer.state.update(self._state)

@@ -1,0 +1,104 @@
+"""The record of one optimizer step's batches, from which it can be replayed or undone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradguard.state.random_streams import RandomStreams
+from gradguard.state.snapshots import Saved, Snapshot, save_model
+
+Loss = Tensor | None
+Runner = Callable[[], Any]
+"""One batch's forward and backward pass. Returns the loss."""
+
+
+@dataclass(frozen=True)
+class Rerun:
+    """A batch that is ready to run again."""
+
+    run: Runner
+    inputs: list[tuple[str, Tensor]]
+    """The batch's tensors, by path."""
+
+
+@dataclass
+class _Microbatch:
+    prepare: Callable[[], Rerun]
+    streams: RandomStreams
+    outside_changes: Snapshot | None
+    """What hooks or validation changed since the batch before. A replay does not rerun those."""
+
+
+class ModelState:
+    """Knows where a model keeps state. `extra` gives pieces that live outside it, such as logged values."""
+
+    def __init__(self, model: nn.Module, extra: Callable[[], Iterable[Saved]] = tuple) -> None:
+        self.model, self._extra = model, extra
+        self._devices = {each.device for each in model.parameters() if each.device.type not in ("cpu", "meta")}
+        self._generators = [
+            value for module in model.modules() for value in vars(module).values() if isinstance(value, torch.Generator)
+        ]
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot([*save_model(self.model), *self._extra()])
+
+    def streams(self) -> RandomStreams:
+        return RandomStreams(self._devices, self._generators)
+
+
+class Window:
+    """The batches that accumulate into one step. Holds references to them and no copy of the weights."""
+
+    def __init__(self, state: ModelState, start: Snapshot | None = None) -> None:
+        self.state = state
+        self.start = start or state.snapshot()
+        self.losses: list[Loss] = []
+        self._microbatches: list[_Microbatch] = []
+        self._after_last: Snapshot | None = None
+
+    def run(self, runner: Runner, prepare: Callable[[], Rerun], more_follow: bool) -> Any:
+        """Run a batch for the first time."""
+        changes = self._after_last and self.state.snapshot().changes_since(self._after_last)
+        self._microbatches.append(_Microbatch(prepare, self.state.streams(), changes))
+        result = runner()
+        self.losses.append(as_loss(result))
+        self._after_last = self.state.snapshot() if more_follow else None
+        return result
+
+    def reruns(self) -> Iterator[Rerun]:
+        """Each batch again, with the state and the random streams set as it first found them."""
+        self.start.restore()
+        for microbatch in self._microbatches:
+            if microbatch.outside_changes:
+                microbatch.outside_changes.restore()
+            rerun = microbatch.prepare()
+            microbatch.streams.restore()
+            yield rerun
+
+
+class Bookmark:
+    """The end of a step's first pass, to return to when no replay is kept."""
+
+    def __init__(self, state: ModelState, parameters: list[Tensor]) -> None:
+        self._snapshot, self._streams = state.snapshot(), state.streams()
+        self.gradients = [(parameter, parameter.grad) for parameter in parameters]
+        for parameter, gradient in self.gradients:
+            # A replay that does not clear the gradients as the first pass did must fail, not add to them.
+            parameter.grad = None if gradient is None else gradient.detach() * torch.nan
+
+    def restore(self) -> None:
+        self._snapshot.restore()
+        self._streams.restore()
+        for parameter, gradient in self.gradients:
+            parameter.grad = gradient
+
+
+def as_loss(result: Any) -> Loss:
+    if isinstance(result, Tensor):
+        return result.detach()
+    return torch.tensor(result, dtype=torch.float64) if isinstance(result, float) else None

@@ -1,0 +1,74 @@
+"""Small tensor helpers that diagnosis and repair share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradguard.ops import all_finite
+
+
+def is_dense(value: Any) -> bool:
+    """A tensor with ordinary storage that can be inspected element by element."""
+    if not isinstance(value, Tensor) or value.layout is not torch.strided or value.is_nested or value.is_meta:
+        return False
+    kind = type(value)
+    return kind is Tensor or kind is nn.Parameter or kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+def is_dense_float(value: Any) -> bool:
+    return is_dense(value) and (value.is_floating_point() or value.is_complex()) and value.dtype.itemsize > 1
+
+
+def flattened(value: Any) -> list[Any]:
+    """The leaves of an op's arguments or results."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    return [leaf for item in value for leaf in flattened(item)] if isinstance(value, list | tuple) else [value]
+
+
+def floats_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in flattened(value) if is_dense_float(leaf)]
+
+
+def mapped(change: Callable[[Any], Any], value: Any) -> Any:
+    """An op's arguments with `change` applied to each leaf."""
+    if type(value) is dict:
+        return {key: mapped(change, item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(mapped(change, item) for item in value)
+    return change(value)
+
+
+def non_finite(tensor: Tensor) -> Tensor | None:
+    """The mask of NaN and infinite elements, or None if there are none."""
+    return None if all_finite(tensor) else ~tensor.detach().isfinite()
+
+
+def is_zero_one(tensor: Tensor) -> bool:
+    return tensor.dtype is torch.bool or bool(((tensor == 0) | (tensor == 1)).all())
+
+
+def in_double(value: Any) -> Any:
+    """A float tensor or dtype widened to double precision; anything else as it is."""
+    if isinstance(value, torch.dtype) and (value.is_floating_point or value.is_complex):
+        return torch.complex128 if value.is_complex else torch.float64
+    return value.to(in_double(value.dtype)) if is_dense_float(value) else value
+
+
+class Noise:
+    """Seeded random values that leave the user's random streams alone."""
+
+    def __init__(self) -> None:
+        self._generator = torch.Generator().manual_seed(0x6A7D)
+
+    def like(self, tensor: Tensor, low: float, high: float) -> Tensor:
+        values = torch.empty(tensor.shape, dtype=torch.float32, device="cpu")
+        return torch.empty_like(tensor).copy_(values.uniform_(low, high, generator=self._generator))
+
+    def signed_like(self, tensor: Tensor) -> Tensor:
+        """Magnitudes near one, so that no element is small by chance."""
+        return self.like(tensor, 0.5, 1.5) * self.like(tensor.real, -1, 1).sign()

@@ -1,0 +1,158 @@
+"""Every use of torch's private API, so that a new torch release has one file to break."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+from torch.autograd.graph import Node, _engine_run_backward, get_gradient_edge
+from torch.utils import _python_dispatch
+
+from gradguard.patching import patched
+
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+push_dispatch_mode = _python_dispatch._push_mode
+pop_dispatch_mode = _python_dispatch._pop_mode
+without_dispatch_modes = _python_dispatch._disable_current_modes
+inside_func_transform = torch._C._are_functorch_transforms_active
+next_node_number = torch._C._autograd._get_sequence_nr
+
+Edge = tuple[Node, int]
+"""Where a tensor's cotangent goes: its node, and which of that node's outputs it is."""
+
+
+def node_number(node: Node) -> int:
+    """Counts up as one thread makes nodes."""
+    return node._sequence_nr()
+
+
+def is_python_node(node: Node) -> bool:
+    return isinstance(node, BackwardCFunction)
+
+
+def reduces_by_product(node: Node) -> bool:
+    return getattr(node, "_saved_reduce", None) == "prod"
+
+
+def run_node(node: Any, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """One node's gradients, in the order of `next_functions` and not yet summed over broadcast dimensions."""
+    results = node.apply(*cotangents) if is_python_node(node) else node(*cotangents)
+    results = list(results) if isinstance(results, tuple | list) else [results]
+    if not is_python_node(node):
+        return results
+    wanted = (result for result, needed in zip(results, node.needs_input_grad, strict=False) if needed)
+    return [None if child is None else next(wanted) for child, _ in node.next_functions]
+
+
+def unit_cotangents(node: Node) -> list[Tensor]:
+    return [torch.ones(slot.shape, dtype=slot.dtype, device=slot.device) for slot in node._input_metadata]
+
+
+def version(tensor: Tensor) -> int:
+    """Counts in-place edits."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def saved_tensors_are_hooked() -> bool:
+    """True inside non-reentrant checkpointing, where reading a saved tensor recomputes the block."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    """The module's live table, `None` entries included."""
+    return module._buffers
+
+
+def mutated_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """What an aten op will write to."""
+    if not op._schema.is_mutable:
+        return []
+    return [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+@dataclass(frozen=True)
+class BackwardCall:
+    """A call of `backward` or `autograd.grad`, as the engine gets it."""
+
+    roots: tuple[Any, ...]
+    seeds: tuple[Tensor | None, ...]
+    keep_graph: bool
+    create_graph: bool
+    inputs: tuple[Any, ...]
+    allow_unreachable: bool
+    accumulate_grad: bool
+
+    def run(self) -> Any:
+        return _engine_run_backward(
+            self.roots,
+            self.seeds,
+            self.keep_graph,
+            self.create_graph,
+            self.inputs,
+            self.allow_unreachable,
+            accumulate_grad=self.accumulate_grad,
+        )
+
+    def as_probe(self, inputs: tuple[Any, ...]) -> BackwardCall:
+        """The same pass, returning its gradients and leaving the graph and `.grad` as they are."""
+        return replace(
+            self, keep_graph=True, create_graph=False, inputs=inputs, allow_unreachable=True, accumulate_grad=False
+        )
+
+
+def edge_of(value: Any) -> Edge:
+    """Takes a tensor or a `GradientEdge`."""
+    edge = get_gradient_edge(value) if isinstance(value, Tensor) else value
+    return edge.node, edge.output_nr
+
+
+@contextmanager
+def rerouted(
+    backward: Callable[[BackwardCall], Any],
+    apply: Callable[[Any, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any],
+    recomputation: Callable[[Callable[..., None], bool], Callable[..., None]],
+) -> Iterator[None]:
+    """Reroute what a `TorchFunctionMode` does not see.
+
+    `backward` gets each backward pass, and `apply` each `autograd.Function.apply`, with the real one. `recomputation`
+    may wrap each non-reentrant checkpoint's recompute function, and is told whether that can run only once.
+    """
+    module = torch.utils.checkpoint
+    start_checkpoint, frame_type = module._checkpoint_without_reentrant_generator, module._CheckpointFrame
+
+    def run_backward(roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
+        return backward(BackwardCall(tuple(roots), tuple(seeds), *args, **kwargs))
+
+    def run_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return apply(cls, super(_SingleLevelFunction, cls).apply, args, kwargs)
+
+    selective = False
+
+    def run_checkpoint(function: Any, preserve: bool, context_fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal selective
+        selective = context_fn is not module.noop_context_fn
+        return start_checkpoint(function, preserve, context_fn, *args, **kwargs)
+
+    def make_frame(recompute: Callable[..., None], *args: Any) -> Any:
+        return frame_type(recomputation(recompute, selective), *args)
+
+    with ExitStack() as stack:
+        stack.enter_context(patched(torch.autograd, "_engine_run_backward", run_backward))
+        stack.enter_context(patched(_SingleLevelFunction, "apply", classmethod(run_apply)))
+        stack.enter_context(patched(module, "_checkpoint_without_reentrant_generator", run_checkpoint))
+        stack.enter_context(patched(module, "_CheckpointFrame", make_frame))
+        yield
