@@ -1,0 +1,1 @@
+"""Trace a replay and name the culprits."""

@@ -1,0 +1,54 @@
+"""Turn a trace into culprits: inputs first, then ops with the root cause first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from gradguard.diagnosis.graph import Call, Tape
+from gradguard.diagnosis.trace import Origin, Trace
+from gradguard.incident import Culprit, Rule, Site
+
+MAX_CULPRITS = 200
+
+
+@dataclass(frozen=True)
+class Birth:
+    """A call whose backward made a non-finite gradient, and what was done about it."""
+
+    mask: Tensor | None = None
+    rule: Rule | None = None
+    discarded_by: Site | None = None
+
+
+def by_call(tape: Tape, masks: Mapping[Node, Tensor | None]) -> dict[Call, Birth]:
+    return {tape.calls[node]: Birth(mask) for node, mask in masks.items() if node in tape.calls}
+
+
+def name_culprits(trace: Trace, births: Mapping[Call, Birth], origins: Iterable[Origin] = ()) -> list[Culprit]:
+    """The births, and the origins of the non-finite values that they met or that are given."""
+    found = set(origins).union(*(trace.records[call].fed_by for call in births))
+    planted = any(birth.rule == "planted" for birth in births.values())
+    excused = ("literal", "constant") if planted else ("literal",)
+    sources = {origin.source for origin in found if origin.kind not in excused} | set(births)
+    sources = sources or {origin.source for origin in found}
+
+    # An input with NaN comes before one with infinities, which may be just a mask.
+    inputs = sorted((path for path in trace.inputs if path in sources), key=lambda p: not trace.inputs[p][0].has_nan)
+    calls = sorted((each for each in sources if isinstance(each, Call)), key=lambda call: trace.records[call].order)
+    culprits = [trace.culprit(path) for path in inputs]
+    for call in calls[:MAX_CULPRITS]:
+        birth = births.get(call, Birth())
+        culprits.append(replace(trace.culprit(call, birth.mask), rule=birth.rule, discarded_by=birth.discarded_by))
+    return culprits
+
+
+def merged(groups: Iterable[Iterable[Culprit]]) -> tuple[Culprit, ...]:
+    """One culprit for each input and each place in a module, keeping the order but with inputs first."""
+    unique: dict[tuple[object, ...], Culprit] = {}
+    for culprit in (culprit for group in groups for culprit in group):
+        unique.setdefault((culprit.place, culprit.expression, culprit.module), culprit)
+    return tuple(sorted(unique.values(), key=lambda culprit: culprit.phase != "input"))[:MAX_CULPRITS]

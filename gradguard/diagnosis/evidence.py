@@ -1,0 +1,74 @@
+"""What a report shows of a bad tensor: how many elements, which samples, and the operands there."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradguard import torch_private
+from gradguard.diagnosis.invocation import Invocation, is_pointwise
+from gradguard.tensors import is_dense, non_finite
+
+MAX_SAMPLES = 32
+_MAX_OPERANDS = 6
+
+
+@dataclass(frozen=True)
+class Evidence:
+    count: int = 0
+    shape: tuple[int, ...] = ()
+    samples: tuple[int, ...] = ()
+    operands: tuple[str, ...] = ()
+
+
+class Operands:
+    """An op's positional operands, held by reference."""
+
+    def __init__(self, invocation: Invocation) -> None:
+        values = [each for each in invocation.args if is_dense(each) or type(each) in (int, float)][:_MAX_OPERANDS]
+        self._values = [each.detach() if isinstance(each, Tensor) else each for each in values]
+        if _operands_are_reflected(invocation):
+            self._values.reverse()
+        self._versions = self._current_versions()
+        self._pointwise = is_pointwise(invocation.site.op)
+
+    def _current_versions(self) -> list[int]:
+        return [torch_private.version(each) for each in self._values if isinstance(each, Tensor)]
+
+    def at_first_of(self, mask: Tensor) -> tuple[str, ...]:
+        if self._versions != self._current_versions():
+            return ()
+        first = int(mask.flatten().to(torch.uint8).argmax())
+        aligned = self._pointwise or all(v.shape == mask.shape for v in self._values if isinstance(v, Tensor))
+        return tuple(_describe(value, mask.shape, first, aligned) for value in self._values)
+
+
+def gather(mask: Tensor | None, batch_size: int | None, operands: Operands | None = None) -> Evidence:
+    """`batch_size` None means unknown, and then the first dimension is taken for the batch."""
+    if mask is None or not mask.numel():
+        return Evidence()
+    samples: list[int] = []
+    if mask.dim() and batch_size in (None, len(mask)):
+        samples = mask.reshape(len(mask), -1).any(1).nonzero()[:MAX_SAMPLES, 0].tolist()
+    values = operands.at_first_of(mask) if operands else ()
+    return Evidence(int(mask.sum()), tuple(mask.shape), tuple(samples), values)
+
+
+def _operands_are_reflected(invocation: Invocation) -> bool:
+    return getattr(invocation.function, "__name__", "") in ("__rdiv__", "__rtruediv__", "__rpow__", "__rsub__")
+
+
+def _describe(value: Any, shape: torch.Size, first: int, aligned: bool) -> str:
+    if not isinstance(value, Tensor):
+        return f"{value:.6g}"
+    if not value.numel():
+        return "empty"
+    pairs = zip(reversed(value.shape), reversed(shape), strict=False)
+    if aligned and value.dim() <= len(shape) and all(own in (1, full) for own, full in pairs):
+        return f"{value.expand(shape).flatten()[first].item():.6g}"
+    if (bad := non_finite(value)) is not None:
+        return f"holds {value[bad][0].item():.6g}"
+    return f"up to {value.abs().max().item():.3g}" if value.is_floating_point() else str(value.dtype)

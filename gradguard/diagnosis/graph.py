@@ -1,0 +1,98 @@
+"""The autograd graph of one backward pass, and which call made each of its nodes."""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from gradguard import torch_private
+from gradguard.incident import Site
+from gradguard.tensors import non_finite
+from gradguard.torch_private import BackwardCall, Edge
+
+
+@dataclass(eq=False)
+class Call:
+    site: Site
+    under_checkpoint: bool = field(default_factory=torch_private.saved_tensors_are_hooked)
+
+
+class Tape:
+    """What the forward pass left to know about nodes."""
+
+    def __init__(self) -> None:
+        self.calls: dict[Node, Call] = {}
+        self.bad_outputs: dict[Edge, Tensor] = {}
+
+    def add(self, call: Call, outputs: list[Tensor], is_new: Callable[[Node], bool]) -> None:
+        pending = [output.grad_fn for output in outputs]
+        while pending:
+            node = pending.pop()
+            if node is not None and node not in self.calls and leaf_of(node) is None and is_new(node):
+                self.calls[node] = call
+                pending.extend(child for child, _ in node.next_functions)
+        for output in outputs:
+            if output.grad_fn is not None and (mask := non_finite(output)) is not None:
+                self.bad_outputs[output.grad_fn, output.output_nr] = mask
+
+    def site_of(self, node: Node) -> Site | None:
+        return self.calls[node].site if node in self.calls else None
+
+
+def made_since(number: int) -> Callable[[Node], bool]:
+    return lambda node: number <= torch_private.node_number(node) < sys.maxsize
+
+
+def leaf_of(node: Node) -> Tensor | None:
+    return None if torch_private.is_python_node(node) else getattr(node, "variable", None)
+
+
+class Graph:
+    def __init__(self, request: BackwardCall, parameters: Iterable[Tensor]) -> None:
+        self.roots = [torch_private.edge_of(root) for root in request.roots]
+        self.consumers: dict[Node, list[tuple[Node, int]]] = defaultdict(list)
+        """For each node, the nodes that send it a gradient, and which of their gradients that is."""
+        self.nodes = dict.fromkeys(node for node, _ in self.roots)
+        pending = list(self.nodes)
+        while pending:
+            node = pending.pop()
+            for index, (child, _) in enumerate(node.next_functions):
+                if child is not None:
+                    self.consumers[child].append((node, index))
+                    if child not in self.nodes:
+                        self.nodes[child] = None
+                        pending.append(child)
+        self.targets = request.inputs or self._leaves_among(parameters)
+        """What the pass differentiates with respect to."""
+
+    def _leaves_among(self, parameters: Iterable[Tensor]) -> tuple[Tensor, ...]:
+        present = {id(leaf_of(node)) for node in self.nodes}
+        return tuple(parameter for parameter in parameters if id(parameter) in present)
+
+    def between_roots_and(self, ends: Iterable[Node]) -> set[Node]:
+        found = {node for node in ends if node in self.nodes}
+        pending = list(found)
+        while pending:
+            for consumer, _ in self.consumers[pending.pop()]:
+                if consumer not in found:
+                    found.add(consumer)
+                    pending.append(consumer)
+        return found
+
+
+@contextmanager
+def removed_afterwards() -> Iterator[list[Any]]:
+    """A list to collect hook handles in."""
+    handles: list[Any] = []
+    try:
+        yield handles
+    finally:
+        for handle in handles:
+            handle.remove()

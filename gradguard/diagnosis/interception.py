@@ -1,0 +1,119 @@
+"""Route a step's torch calls and backward passes to a handler."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction, checkpoint
+
+from gradguard import torch_private
+from gradguard.torch_private import BackwardCall
+
+_BACKWARD_PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_PROPERTIES_THAT_ARE_OPS = frozenset({"T", "mT", "H", "mH", "real", "imag"})
+_METADATA = frozenset({"__get__", "__set__", "__len__", "size", "dim", "numel", "stride", "item", "is_floating_point"})
+_OPERATORS = {"__rdiv__": "div", "__rtruediv__": "div", "__truediv__": "div", "__rpow__": "pow", "__rsub__": "sub"}
+_OPERATORS |= {f"__i{name}__": f"{name}_" for name in ("add", "sub", "mul", "div", "pow")} | {"__itruediv__": "div_"}
+
+
+class Handler(Protocol):
+    def wants(self, op: str) -> bool: ...
+
+    def call(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
+    def backward(self, request: BackwardCall) -> Any: ...
+
+
+class Interceptor(TorchFunctionMode):
+    """Only outermost calls reach the handler: an op, or a whole `autograd.Function`, is one call."""
+
+    def __init__(self, handler: Handler) -> None:
+        super().__init__()
+        self._handler = handler
+        self._thread = threading.get_ident()
+        self._busy = False
+        self.recomputing = False
+        """Whether a checkpoint is rebuilding its activations, which makes no new nodes."""
+        self.backward_runs_once = False
+        """Selective checkpointing frees what it saved during the first backward pass."""
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with torch_private.rerouted(self._backward, self._apply, self._recomputation), self:
+            yield
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling() or function in _BACKWARD_PASSES:
+            return function(*args, **(kwargs or {}))
+        return self._route(_op_name(function), function, args, kwargs or {})
+
+    def _route(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if op in _METADATA or not self._handler.wants(op) or not self._listening():
+            return function(*args, **kwargs)
+        with self._occupied():
+            return self._handler.call(op, function, args, kwargs)
+
+    def _listening(self) -> bool:
+        ours = self.recomputing or threading.get_ident() == self._thread
+        return ours and not self._busy and not torch_private.inside_func_transform()
+
+    @contextmanager
+    def _occupied(self, busy: bool = True) -> Iterator[None]:
+        before, self._busy = self._busy, busy
+        try:
+            yield
+        finally:
+            self._busy = before
+
+    def _backward(self, request: BackwardCall) -> Any:
+        if not self._listening() or torch.compiler.is_compiling():
+            return request.run()
+        with self._occupied():
+            return self._handler.backward(request)
+
+    def _apply(self, cls: Any, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._listening() or torch.compiler.is_compiling():
+            return apply(*args, **kwargs)
+        if cls is CheckpointFunction and _needs_gradient(args[2:]):
+            # The reentrant kind hides its block from the graph. The other gives the same gradients in plain sight.
+            block, preserve, *inputs = args
+            return checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=preserve, early_stop=False)
+        op = f"{cls.__name__}.apply"
+        with self._occupied():
+            return self._handler.call(op, apply, args, kwargs) if self._handler.wants(op) else apply(*args, **kwargs)
+
+    def _recomputation(self, recompute: Callable[..., None], runs_once: bool) -> Callable[..., None]:
+        if not self._listening():
+            return recompute
+        self.backward_runs_once |= runs_once
+
+        def as_in_forward(*args: Any, **kwargs: Any) -> None:
+            before, self.recomputing = self.recomputing, True
+            try:
+                with torch_private.without_dispatch_modes(), self._occupied(False), self:
+                    recompute(*args, **kwargs)
+            finally:
+                self.recomputing = before
+
+        return as_in_forward
+
+
+def _needs_gradient(inputs: tuple[Any, ...]) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in inputs)
+
+
+def _op_name(function: Any) -> str:
+    """A name such as `sqrt`, `pow_` or `setitem`. A trailing underscore means in place."""
+    name = getattr(function, "__name__", None) or type(function).__name__
+    if name == "__get__":
+        attribute = getattr(function.__self__, "__name__", name)
+        return attribute if attribute in _PROPERTIES_THAT_ARE_OPS else name
+    if name in _METADATA or not name.startswith("__"):
+        return name
+    return _OPERATORS.get(name) or name.strip("_")

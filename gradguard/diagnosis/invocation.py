@@ -1,0 +1,68 @@
+"""One call of an op, with its operands as they were before it ran."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradguard import torch_private
+from gradguard.incident import Site
+from gradguard.ops import all_finite
+from gradguard.tensors import flattened, floats_in, is_dense_float, mapped
+
+
+@dataclass(frozen=True)
+class BadValue:
+    tensor: Tensor
+    has_nan: bool
+    has_infinity: bool
+
+
+def bad_values(tensors: list[Tensor]) -> list[BadValue]:
+    if all_finite(tensors):
+        return []
+    return [BadValue(t, bool(t.isnan().any()), bool(t.isinf().any())) for t in tensors if not all_finite(t)]
+
+
+class Invocation:
+    """Made just before the op runs."""
+
+    def __init__(self, site: Site, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.site, self.function = site, function
+        self.target = _edited_in_place(site.op, args, kwargs)
+        self.inputs = floats_in((args, kwargs))
+        self.args, self.kwargs = args, kwargs
+        """With `target_before`, a copy, in place of the operand that the op overwrites."""
+        self.target_before: Tensor | None = None
+        if (target := self.target) is not None:
+            before = self.target_before = target.detach().clone().requires_grad_(target.requires_grad)
+            self.args, self.kwargs = mapped(lambda leaf: before if leaf is target else leaf, (args, kwargs))
+            self.inputs.append(torch_private.base_of(target))
+        self.bad_inputs = bad_values(self.inputs)
+        self.bad_literals = [x for x in flattened((args, kwargs)) if isinstance(x, float) and not math.isfinite(x)]
+        self.first_node = torch_private.next_node_number()
+
+    def outputs(self, result: Any) -> list[Tensor]:
+        """An edit through a view is an edit of its base, which is where autograd records it."""
+        return floats_in(result if self.target is None else torch_private.base_of(self.target))
+
+
+@cache
+def is_pointwise(op: str) -> bool:
+    name = op.rstrip("_")
+    packet = getattr(torch.ops.aten, name, None) or getattr(torch.ops.aten, f"special_{name}", None)
+    if packet is None or not hasattr(packet, "overloads"):
+        return False
+    return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads())
+
+
+def _edited_in_place(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    in_place = op == "setitem" or kwargs.get("inplace") or (op.endswith("_") and op != "requires_grad_")
+    target = args[0] if in_place and args else kwargs.get("out")
+    return target if is_dense_float(target) else None

@@ -1,0 +1,69 @@
+"""Where in the user's source an op was called."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import sys
+from collections.abc import Iterator, Mapping
+from functools import lru_cache
+from types import CodeType, FrameType
+
+from gradguard.incident import Frame, Site
+
+_NEVER_A_SITE = ("torch", "gradguard")
+_TRAINING_LOOPS = ("lightning", "pytorch_lightning", "lightning_fabric", "contextlib")
+_DEMO = "gradguard.demo"  # user code that ships in the package
+
+
+def call_site(op: str) -> Site:
+    """The innermost line outside torch. That takes a walk: `**`, `1 / x` and `F.*` add frames."""
+    for frame in _frames():
+        if not _belongs_to(frame, _NEVER_A_SITE):
+            return _site_at(op, frame.f_code.co_filename, frame.f_code, frame.f_lasti)
+    return Site(op, "<unknown>", 0)
+
+
+class Context:
+    """The stack and the running module at one moment. Source lines are read only on demand."""
+
+    def __init__(self, outermost: FrameType | None, module_paths: Mapping[int, str]) -> None:
+        self.module: str | None = None
+        self._lines = []
+        for frame in itertools.takewhile(lambda frame: frame is not outermost, _frames()):
+            code = frame.f_code
+            if self.module is None and code.co_argcount and code.co_varnames[0] == "self":
+                self.module = module_paths.get(id(frame.f_locals.get("self")))
+            if not _belongs_to(frame, _NEVER_A_SITE + _TRAINING_LOOPS):
+                self._lines.append((code.co_filename, frame.f_lineno, code.co_name))
+
+    def stack(self) -> tuple[Frame, ...]:
+        return tuple(Frame(file, line, name, linecache.getline(file, line).strip()) for file, line, name in self._lines)
+
+
+def expression_at(site: Site) -> str | None:
+    """The call's source text on one line; None if the code has no source."""
+    lines = [linecache.getline(site.file, n).encode() for n in range(site.line, max(site.end_line, site.line) + 1)]
+    if site.end_column:  # columns count bytes
+        lines[-1] = lines[-1][: site.end_column]
+        lines[0] = lines[0][site.column :]
+    return " ".join(line.decode(errors="replace").strip() for line in lines).strip() or None
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _belongs_to(frame: FrameType, packages: tuple[str, ...]) -> bool:
+    module = frame.f_globals.get("__name__") or ""
+    return module.partition(".")[0] in packages and not module.startswith(_DEMO)
+
+
+@lru_cache(maxsize=8192)
+def _site_at(op: str, file: str, code: CodeType, offset: int) -> Site:
+    # `file` is part of the key because code objects from two files can compare equal.
+    line, end_line, column, end_column = next(itertools.islice(code.co_positions(), offset // 2, None))
+    return Site(op, file, line or code.co_firstlineno, end_line or 0, column or 0, end_column or 0)

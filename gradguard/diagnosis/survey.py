@@ -1,0 +1,59 @@
+"""Which non-finite gradients reach a parameter, and where they are born."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from gradguard import torch_private
+from gradguard.diagnosis.graph import Graph, leaf_of, removed_afterwards
+from gradguard.ops import all_finite
+from gradguard.tensors import is_dense, non_finite
+
+Gradients = tuple[Tensor | None, ...]
+
+
+class Survey:
+    """Watches one backward pass. The first NaN is not the one to blame: harmless ones often come earlier."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._bad: set[tuple[Node, int]] = set()
+        self.born: dict[Node, Tensor | None] = {}
+        """Nodes that made a non-finite gradient from finite ones, each with its mask."""
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with removed_afterwards() as handles:
+            handles += [n.register_hook(partial(self._scan, n)) for n in self._graph.nodes if leaf_of(n) is None]
+            yield
+
+    def _scan(self, node: Node, gradients: Gradients, cotangents: Gradients) -> None:
+        bad = {index: g for index, g in enumerate(gradients) if g is not None and not all_finite(g)}
+        self._bad.update((node, index) for index in bad)
+        if bad and all_finite(cotangents):
+            largest = max(bad.values(), key=Tensor.numel)  # the least summed over broadcast dimensions
+            self.born[node] = non_finite(largest) if is_dense(largest) else None
+
+    def carriers(self) -> set[Node]:
+        """The nodes on an unbroken path of non-finite gradients that ends at a target."""
+        pending = []
+        for edge in map(torch_private.edge_of, self._graph.targets):
+            pending += [node for node, index in self._senders(edge[0]) if node.next_functions[index] == edge]
+        found = set(pending)
+        while pending:
+            new = {node for node, _ in self._senders(pending.pop())} - found
+            found |= new
+            pending += new
+        return found
+
+    def births(self) -> dict[Node, Tensor | None]:
+        """The carriers at which such a path starts."""
+        return {node: self.born.get(node) for node in self.carriers() if not self._senders(node)}
+
+    def _senders(self, node: Node) -> list[tuple[Node, int]]:
+        return [edge for edge in self._graph.consumers[node] if edge in self._bad]

@@ -1,0 +1,169 @@
+"""Follow non-finite values through a forward pass, back to the inputs and ops they came from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from types import FrameType
+from typing import Literal
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, UntypedStorage, nn
+
+from gradguard.diagnosis.evidence import Evidence, Operands, gather
+from gradguard.diagnosis.graph import Call
+from gradguard.diagnosis.invocation import BadValue, Invocation, bad_values, is_pointwise
+from gradguard.diagnosis.sites import Context, expression_at
+from gradguard.incident import Culprit, Phase, Site
+from gradguard.ops import all_finite
+from gradguard.tensors import is_dense_float, is_zero_one, non_finite
+
+_NEVER_SINGULAR = frozenset({"add", "sub", "mul", "neg", "relu", "gelu", "clone"})
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a non-finite value came from: an input's path, or a call.
+
+    `literal` is a value that the user wrote or stored. It is blamed only when nothing else is.
+    `constant` is an infinity computed from data alone.
+    """
+
+    kind: Literal["input", "computed", "constant", "literal"]
+    source: str | Call
+
+
+@dataclass(frozen=True)
+class Provenance:
+    nan: frozenset[Origin] = frozenset()
+    infinity: frozenset[Origin] = frozenset()
+    mask_products: frozenset[Site] = frozenset()
+    """Products with a 0/1 mask that let one of these NaNs through."""
+
+
+@dataclass
+class CallRecord:
+    order: int
+    context: Context
+    fed_by: frozenset[Origin]
+    """The origins of its non-finite operands and results."""
+    has_bad_input: bool
+    evidence: Evidence | None = None
+    """Of its non-finite result, if it had one."""
+    operands: Operands | None = None
+
+
+class Trace:
+    def __init__(self, model: nn.Module, inputs: list[tuple[str, Tensor]], microbatch: int) -> None:
+        self.records: dict[Call, CallRecord] = {}
+        self.outermost: FrameType | None = None
+        self._microbatch = microbatch
+        self._module_paths = {id(module): path for path, module in model.named_modules()}
+        finite = {name: buffer for name, buffer in model.named_buffers() if all_finite(buffer)}
+        self._finite_buffer_names, self._finite_buffers = set(finite), set(map(id, finite.values()))
+        self._batch_size = next((len(t) for _, t in inputs if not t.is_nested and t.dim()), None)
+        self._provenance: WeakKeyDictionary[UntypedStorage, Provenance] = WeakKeyDictionary()
+        self.inputs: dict[str, tuple[BadValue, Evidence]] = {}
+        for path, tensor in inputs:
+            for bad in bad_values([tensor] if is_dense_float(tensor) else []):
+                self.inputs[path] = bad, gather(non_finite(tensor), None)
+                origin = frozenset({Origin("input", path)})
+                self._merge(tensor, Provenance(origin, origin))
+
+    def buffers_that_were_finite(self, model: nn.Module) -> list[Tensor]:
+        return [buffer for name, buffer in model.named_buffers() if name in self._finite_buffer_names]
+
+    def provenance_of(self, tensor: Tensor | None) -> Provenance:
+        if tensor is None or not is_dense_float(tensor) or all_finite(tensor):
+            return Provenance()
+        known = self._stored(tensor)
+        return Provenance(
+            known.nan if tensor.isnan().any() else frozenset(),
+            known.infinity if tensor.isinf().any() else frozenset(),
+            known.mask_products,
+        )
+
+    def add(self, call: Call, invocation: Invocation, outputs: list[Tensor], mask_product: bool) -> None:
+        record = self._open(call, invocation.bad_inputs)
+        read = {tensor.untyped_storage() for tensor in invocation.inputs} if invocation.target is None else set()
+        # Batch norm writes its statistics without returning them.
+        was_bad = {id(bad.tensor) for bad in invocation.bad_inputs}
+        written = [t for t in invocation.inputs if id(t) in self._finite_buffers and id(t) not in was_bad]
+        for bad in bad_values(outputs + written):
+            if record.evidence is None:
+                record.evidence = gather(non_finite(bad.tensor), self._batch_size, Operands(invocation))
+            is_view = bad.tensor.untyped_storage() in read and not any(bad.tensor is each for each in written)
+            if not is_view:
+                provenance = self._derive(call, invocation, bad, mask_product)
+                self._provenance[bad.tensor.untyped_storage()] = provenance
+                record.fed_by |= provenance.nan | provenance.infinity
+        op = call.site.op
+        if op.endswith(".apply") or (is_pointwise(op) and op.rstrip("_") not in _NEVER_SINGULAR):
+            record.operands = Operands(invocation)  # for a slope that is singular where the value is not
+
+    def add_gradients(self, call: Call, results: list[Tensor], births: Iterable[Call]) -> None:
+        """The results of an `autograd.grad` inside the forward pass."""
+        origins = frozenset(Origin("computed", birth) for birth in births)
+        self._open(call, []).fed_by = origins
+        for bad in bad_values(results):
+            self._merge(bad.tensor, Provenance(origins, origins))
+
+    def culprit(self, source: str | Call, gradient_mask: Tensor | None = None) -> Culprit:
+        if isinstance(source, str):
+            return Culprit("input", input=source, microbatch=self._microbatch, **asdict(self.inputs[source][1]))
+        record, site = self.records[source], source.site
+        born_here = record.evidence and any(each.source is source and each.kind != "literal" for each in record.fed_by)
+        phase: Phase = "forward" if born_here or (record.evidence and gradient_mask is None) else "backward"
+        evidence = record.evidence or gather(gradient_mask, self._batch_size, record.operands)
+        return Culprit(
+            phase,
+            op=site.op,
+            file=site.file,
+            line=site.line,
+            expression=expression_at(site),
+            module=record.context.module,
+            stack=record.context.stack(),
+            microbatch=self._microbatch,
+            **asdict(evidence),
+        )
+
+    def _open(self, call: Call, bad_inputs: list[BadValue]) -> CallRecord:
+        nans = (self._stored(bad.tensor).nan for bad in bad_inputs if bad.has_nan)
+        infinities = (self._stored(bad.tensor).infinity for bad in bad_inputs if bad.has_infinity)
+        fed_by = frozenset[Origin]().union(*nans, *infinities)
+        context = Context(self.outermost, self._module_paths)
+        record = self.records[call] = CallRecord(len(self.records), context, fed_by, bool(bad_inputs))
+        return record
+
+    def _stored(self, tensor: Tensor) -> Provenance:
+        return self._provenance.get(tensor.untyped_storage(), Provenance())
+
+    def _merge(self, tensor: Tensor, new: Provenance) -> None:
+        old = self._stored(tensor)
+        self._provenance[tensor.untyped_storage()] = Provenance(old.nan | new.nan, old.infinity | new.infinity)
+
+    def _derive(self, call: Call, invocation: Invocation, output: BadValue, mask_product: bool) -> Provenance:
+        literal = frozenset({Origin("literal", call)})
+        nan: frozenset[Origin] = frozenset()
+        infinity: frozenset[Origin] = frozenset()
+        products = frozenset([call.site] if mask_product else [])
+        for bad in invocation.bad_inputs:
+            known = self._stored(bad.tensor)
+            products |= known.mask_products
+            if bad.has_nan:
+                nan |= known.nan or literal
+            if bad.has_infinity:
+                infinity |= known.infinity or literal
+        for value in invocation.bad_literals:
+            nan, infinity = (nan | literal, infinity) if math.isnan(value) else (nan, infinity | literal)
+        if output.has_nan and not nan:
+            nan = infinity | {Origin("computed", call)}
+        if output.has_infinity and not infinity:
+            if output.tensor.requires_grad:
+                infinity = frozenset({Origin("computed", call)})
+            elif all(map(is_zero_one, invocation.inputs)):  # `mask.log()` is one more way to write -inf
+                infinity = literal
+            else:
+                infinity = frozenset({Origin("constant", call)})
+        return Provenance(nan if output.has_nan else frozenset(), infinity, products)
