@@ -1,0 +1,1 @@
+"""Swaps, and the proofs that let them change a gradient."""

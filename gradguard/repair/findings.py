@@ -1,0 +1,50 @@
+"""What one batch's pass found and did, as plain data that keeps no graph alive."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from gradguard.diagnosis.culprits import Birth
+from gradguard.diagnosis.graph import Tape
+from gradguard.diagnosis.trace import Trace
+from gradguard.incident import Culprit, Rule, Site
+from gradguard.repair.mending import Cause, Mend
+from gradguard.repair.selection import only_takes_a_view
+from gradguard.repair.swaps import Plan
+
+
+@dataclass
+class Findings:
+    used: Plan = field(default_factory=Plan)
+    """The swaps that changed an element."""
+    errors: list[Exception] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+
+    # Only a traced pass fills in the rest.
+    rules: dict[Site, set[Rule]] = field(default_factory=dict)
+    mended: list[Culprit] = field(default_factory=list)
+    unmended: list[Culprit] = field(default_factory=list)
+    worth_trying: Plan = field(default_factory=Plan)
+
+
+def explain(mend: Mend, tape: Tape, trace: Trace) -> Birth:
+    """Name the rule behind a mend, and the selection that discarded its elements."""
+    if mend.rule is not None:
+        return Birth(mend.mask, mend.rule)
+
+    def covers(cause: Cause) -> bool:
+        return cause.dead.numel() == mend.mask.numel() and bool(cause.dead.flatten()[mend.mask.flatten()].all())
+
+    def met_a_bad_value(cause: Cause) -> bool:
+        return cause.node in tape.calls and trace.records[tape.calls[cause.node]].has_bad_input
+
+    # Dead elements stay dead through later selections, so of several that fit, the first is the one that did it.
+    ranked = [
+        *(cause for cause in mend.causes if covers(cause)),
+        *(cause for cause in mend.causes if met_a_bad_value(cause) and not only_takes_a_view(cause.node)),
+        *(cause for cause in reversed(mend.causes) if not only_takes_a_view(cause.node)),
+        *reversed(mend.causes),
+    ]
+    if ranked and ranked[0].planted:
+        return Birth(mend.mask, "planted")
+    return Birth(mend.mask, "discarded", tape.site_of(ranked[0].node) if ranked else None)

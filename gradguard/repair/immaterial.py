@@ -1,0 +1,108 @@
+"""The rule Immaterial: a slope is infinite or undefined, but no value in its place would change the result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from gradguard import torch_private
+from gradguard.diagnosis.survey import Gradients
+from gradguard.ops import all_finite
+from gradguard.repair.mending import Fill
+from gradguard.tensors import Noise, in_double, mapped
+
+TOLERANCE = 1e-3
+"""Of each parameter's own gradient norm."""
+_ROUNDING = 1e-6  # of the whole gradient's norm, for a parameter whose gradient is itself only rounding
+_TINY = 2.0**-200
+
+
+class NotImmaterial(Exception):
+    """The message says why."""
+
+
+@dataclass(frozen=True)
+class _Singularity:
+    mask: Tensor
+    cotangents: Gradients
+    scale: float
+
+
+def prove(probe: Callable[[Fill], Gradients], allowed: set[Node], seed_scale: float) -> Fill | None:
+    """The fill that puts zero in place of the singular slopes, or None if there are none.
+
+    `probe` runs the backward pass with a fill and returns the parameters' gradients.
+    """
+    found: dict[tuple[Node, int], _Singularity] = {}
+    noise = Noise()
+
+    def record(node: Node, index: int, gradient: Tensor, cotangents: Gradients) -> Tensor | None:
+        if node not in allowed:
+            return None
+        mask = ~gradient.isfinite()
+        zeroed = gradient.masked_fill(mask, 0)
+        # As heavy as all the op's other elements together, or one bad element among a million would always pass.
+        weight = max(float(zeroed.abs().sum(dtype=torch.float64)), seed_scale) / float(mask.sum()) ** 0.5
+        scale = min(max(weight, float(zeroed.abs().max())), torch.finfo(gradient.dtype).max / 4)
+        found[node, index] = _Singularity(mask, mapped(_copied, tuple(cotangents)), scale)
+        return zeroed
+
+    def plant(node: Node, index: int, gradient: Tensor, cotangents: Gradients) -> Tensor | None:
+        known = found.get((node, index))
+        return torch.where(known.mask, noise.signed_like(gradient) * known.scale, gradient) if known else None
+
+    def zero(node: Node, index: int, gradient: Tensor, cotangents: Gradients) -> Tensor | None:
+        known = found.get((node, index))
+        return gradient.masked_fill(known.mask & ~gradient.isfinite(), 0) if known else None
+
+    with_zeros = probe(record)
+    if not found or not all_finite(with_zeros):
+        return None
+    if not all(_is_singular_in_double(node, index, singularity) for (node, index), singularity in found.items()):
+        raise NotImmaterial("the slope is finite in float64, so it overflowed, and the true gradient is not zero")
+    # At all sites at once and independently: in `sqrt(a) * sqrt(a)` each root alone is multiplied by zero.
+    if not _unchanged(with_zeros, probe(plant)):
+        raise NotImmaterial(
+            "the slope is infinite or undefined, and the gradient depends on the value put in its place"
+        )
+    return zero
+
+
+def _copied(cotangent: Tensor | None) -> Tensor | None:
+    return None if cotangent is None else cotangent.detach().clone()
+
+
+class _InDouble(torch_private.TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not op.is_view and not torch_private.mutated_arguments(op, args, kwargs or {}):
+            args, kwargs = mapped(in_double, (tuple(args), kwargs or {}))
+        return op(*args, **(kwargs or {}))
+
+
+@torch.no_grad()
+def _is_singular_in_double(node: Node, index: int, singularity: _Singularity) -> bool:
+    # Tiny cotangents tell an overflow from a pole even when the model itself is in float64.
+    cotangents = [None if each is None else in_double(each) * _TINY for each in singularity.cotangents]
+    with _InDouble():
+        gradient = torch_private.run_node(node, cotangents)[index]
+    if gradient is None:
+        return False
+    singular = (~gradient.isfinite()).sum_to_size(singularity.mask.shape) > 0
+    return bool(singular[singularity.mask].all())
+
+
+def _unchanged(before: Sequence[Tensor | None], after: Sequence[Tensor | None]) -> bool:
+    pairs = [(old, new) for old, new in zip(before, after, strict=True) if old is not None and new is not None]
+    norms = [_norm(old) for old, _ in pairs]
+    floor = _ROUNDING * sum(norm**2 for norm in norms) ** 0.5
+    return all(_norm(new - old) <= TOLERANCE * norm + floor for (old, new), norm in zip(pairs, norms, strict=True))
+
+
+def _norm(gradient: Tensor) -> float:
+    values = gradient.coalesce().values() if gradient.is_sparse else gradient
+    return float(torch.linalg.vector_norm(in_double(values)))

@@ -1,0 +1,149 @@
+"""Questions about one kernel of a backward formula, answered by running it on other operands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradguard import torch_private
+from gradguard.ops import all_finite
+from gradguard.tensors import Noise, flattened, floats_in, in_double, is_dense_float, mapped
+
+Live = Tensor | None
+"""Which elements of a cotangent can be non-zero. None means all; the others are dead."""
+
+_HARMLESS = (0.25, 0.75)
+_OTHER_HARMLESS = (-6.0, -3.0)
+_BILINEAR = frozenset({"mm", "bmm", "mv", "dot", "convolution_backward"})
+
+
+@dataclass
+class Kernel:
+    """A call of an aten op. Its float operands are cotangents, or coefficients from the forward pass."""
+
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    cotangents: dict[int, Live]
+    """By the operand's `id`."""
+    noise: Noise
+
+    @property
+    def name(self) -> str:
+        return str(self.op.overloadpacket.__name__).rstrip("_")
+
+    @property
+    def is_pointwise(self) -> bool:
+        return torch.Tag.pointwise in self.op.tags
+
+    @property
+    def written(self) -> list[Tensor]:
+        return [t for t in flattened(torch_private.mutated_arguments(self.op, self.args, self.kwargs)) if t is not None]
+
+    @property
+    def coefficients(self) -> list[Tensor]:
+        return [each for each in floats_in((self.args, self.kwargs)) if id(each) not in self.cotangents]
+
+    def results_of(self, returned: Any) -> list[Any]:
+        return self.written or flattened(returned)
+
+    def reach_by_choice(self) -> list[Live]:
+        """The live results of a selecting kernel: those that NaN in the live cotangents gets to."""
+        return self._reach(lambda coefficient: coefficient)
+
+    def reach_by_structure(self) -> list[Live]:
+        """The live results of any other kernel, erring towards live.
+
+        Random coefficients keep a kink from erasing the NaN. The actual ones count too, since some are coordinates.
+        """
+        reach = self._reach(lambda coefficient: self.noise.like(coefficient, *_HARMLESS))
+        if self.is_pointwise or self.written:
+            sources = [id(each) for each in self.written] if not self.is_pointwise else list(self.cotangents)
+            for live in (self.cotangents[source] for source in sources if source in self.cotangents):
+                reach = [union(each, live) for each in reach]
+        if self.coefficients and not self.is_pointwise and self.name not in _BILINEAR:
+            actual = self._reach(self._replacing(_is_not_finite, _HARMLESS))
+            reach = [union(*pair) for pair in zip(reach, actual, strict=True)]
+        return reach
+
+    def without_dead_terms(self, results: list[Any]) -> list[Any]:
+        """The results with sums redone, where each non-finite coefficient in them meets only dead cotangents.
+
+        The coefficients are moved to a harmless point. An element is taken only if, under random live cotangents,
+        it does not depend on which point that is.
+        """
+        results = list(results)
+        for is_spoiled in (_is_not_finite, _is_not_finite_or_mask):
+            if all_finite(floats_in(results)) or not any(is_spoiled(each).any() for each in self.coefficients):
+                break
+            redone = self._run(lambda cotangent, _: cotangent, self._replacing(is_spoiled, _HARMLESS))
+            for index, (first, second) in enumerate(self._at_two_points(is_spoiled)):
+                if is_dense_float(results[index]):
+                    unaffected = torch.isclose(first, second, rtol=1e-9, atol=0) & first.isfinite()
+                    results[index] = torch.where(unaffected & ~results[index].isfinite(), redone[index], results[index])
+        return results
+
+    def _at_two_points(self, is_spoiled: Callable[[Tensor], Tensor]) -> list[tuple[Any, Any]]:
+        drawn: dict[int, Tensor] = {}
+
+        def random_cotangent(cotangent: Tensor, live: Live) -> Tensor:
+            if id(cotangent) not in drawn:
+                values = self.noise.signed_like(cotangent)
+                drawn[id(cotangent)] = values if live is None else values.masked_fill_(~live, 0)
+            return drawn[id(cotangent)]
+
+        # In double precision, so that rounding does not hide one live term in a long sum.
+        points = (_HARMLESS, _OTHER_HARMLESS)
+        first, second = (self._run(random_cotangent, self._replacing(is_spoiled, at), in_double) for at in points)
+        return list(zip(first, second, strict=True))
+
+    def _replacing(self, is_spoiled: Callable[[Tensor], Tensor], at: tuple[float, float]) -> Callable[[Tensor], Tensor]:
+        def replace(coefficient: Tensor) -> Tensor:
+            if all_finite(coefficient):
+                return coefficient
+            return torch.where(is_spoiled(coefficient), self.noise.like(coefficient, *at), coefficient)
+
+        return replace
+
+    def _reach(self, coefficient: Callable[[Tensor], Tensor]) -> list[Live]:
+        def tainted(cotangent: Tensor, live: Live) -> Tensor:
+            taint = torch.full_like(cotangent, complex("nan+nanj") if cotangent.is_complex() else torch.nan)
+            return taint if live is None else taint.masked_fill_(~live, 0)
+
+        return [result != 0 if is_dense_float(result) else None for result in self._run(tainted, coefficient)]
+
+    def _run(
+        self,
+        cotangent: Callable[[Tensor, Live], Tensor],
+        coefficient: Callable[[Tensor], Tensor],
+        convert: Callable[[Any], Any] = lambda value: value,
+    ) -> list[Any]:
+        written = {id(each) for each in self.written}
+
+        def substitute(value: Any) -> Any:
+            new = value
+            if id(value) in self.cotangents:
+                new = cotangent(value, self.cotangents[id(value)])
+            elif is_dense_float(value):
+                new = coefficient(value)
+            return convert(new.clone() if id(value) in written else new)
+
+        args, kwargs = mapped(substitute, (self.args, self.kwargs))
+        return Kernel(self.op, args, kwargs, {}, self.noise).results_of(self.op(*args, **kwargs))
+
+
+def union(first: Live, second: Live) -> Live:
+    return None if first is None or second is None else first | second
+
+
+def _is_not_finite(coefficient: Tensor) -> Tensor:
+    return ~coefficient.isfinite()
+
+
+def _is_not_finite_or_mask(coefficient: Tensor) -> Tensor:
+    """Spares -inf, which fused attention needs for its live rows."""
+    return ~coefficient.isfinite() & (coefficient != -torch.inf)

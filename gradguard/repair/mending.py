@@ -1,0 +1,170 @@
+"""One backward pass that proves which elements are dead as it goes, and mends the swapped nodes.
+
+An element is dead when its cotangent is zero by selection (the rule Discarded), or when it is a planted infinity.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from gradguard import torch_private
+from gradguard.diagnosis.graph import Call, Graph, Tape, removed_afterwards
+from gradguard.diagnosis.survey import Gradients
+from gradguard.incident import Rule
+from gradguard.ops import all_finite
+from gradguard.repair.kernels import Live, union
+from gradguard.repair.node_tracker import NodeTracker
+from gradguard.repair.planted import Planted
+from gradguard.repair.selection import Selection, selection_of
+from gradguard.tensors import Noise, is_dense_float
+from gradguard.torch_private import Edge
+
+Fill = Callable[[Node, int, Tensor, Gradients], Tensor | None]
+"""Gets a node, one of its gradients with that one's index, and its cotangents. May return a replacement."""
+
+
+@dataclass(frozen=True, eq=False)
+class Cause:
+    """A node that made elements dead."""
+
+    node: Node
+    dead: Tensor
+    planted: Planted | None = None
+
+
+@dataclass
+class Mend:
+    mask: Tensor
+    causes: list[Cause] = field(default_factory=list)
+    """In the order of the backward pass."""
+    rule: Rule | None = None
+    """Set where the causes need not be consulted."""
+
+
+@dataclass
+class _Flow:
+    live: Live
+    causes: dict[Cause, None]
+
+
+class MendingPass:
+    def __init__(
+        self,
+        graph: Graph,
+        tape: Tape,
+        planted: Mapping[Edge, Planted],
+        swapped: set[Node],
+        fill: Fill | None = None,
+        explain: bool = False,
+    ) -> None:
+        self._graph, self._tape, self._planted, self._swapped = graph, tape, planted, swapped
+        self._fill, self._explain = fill, explain
+        self._noise = Noise()
+        self._flows: dict[Edge, _Flow] = {root: _Flow(None, {}) for root in graph.roots}
+        self._running: dict[Node, tuple[NodeTracker, dict[Cause, None]]] = {}
+        self._with_live_faults: set[Call] = set()
+        self.mends: dict[Node, Mend] = {}
+        self.singular: set[Node] = set()
+        """Swapped nodes whose live values are finite and whose gradient is not."""
+        self.error: Exception | None = None
+
+    @contextmanager
+    def hooked(self) -> Iterator[None]:
+        with removed_afterwards() as handles:
+            for node in self._graph.between_roots_and(self._swapped):
+                handles.append(node.register_prehook(partial(self._guarded, self._enter, node)))
+                handles.append(node.register_hook(partial(self._guarded, self._leave, node)))
+            yield
+
+    def _guarded(self, hook: Callable[..., Gradients], node: Node, *gradients: Gradients) -> Gradients | None:
+        """After an error the pass goes on unmended, and the scan finds what is left."""
+        if self.error is None or node in self._running:
+            try:
+                return hook(node, *gradients)
+            except Exception as error:
+                self.error = error
+        return None
+
+    def _enter(self, node: Node, cotangents: Gradients) -> Gradients:
+        causes: dict[Cause, None] = {}
+        arrived = [self._arrive((node, index), cotangent, causes) for index, cotangent in enumerate(cotangents)]
+        selection = selection_of(node)
+        if selection is not Selection.NONE or any(live is not None for _, live in arrived):
+            swapped = node in self._swapped
+            tracker = NodeTracker(selection, self._noise, swapped, swapped and self._has_finite_values(node))
+            for cotangent, live in arrived:
+                if cotangent is not None and is_dense_float(cotangent):
+                    tracker.track(cotangent, live)
+            self._running[node] = tracker, causes
+            torch_private.push_dispatch_mode(tracker)  # the engine resets this itself if the node raises
+        return tuple(cotangent for cotangent, _ in arrived)
+
+    def _arrive(self, edge: Edge, cotangent: Tensor | None, causes: dict[Cause, None]) -> tuple[Tensor | None, Live]:
+        node, flow = edge[0], self._flows.pop(edge, _Flow(None, {}))
+        if cotangent is None or not is_dense_float(cotangent):
+            return cotangent, None
+        live = None if flow.live is None else flow.live | (cotangent != 0)  # a hook may have written to it
+        if live is not None:
+            causes.update(flow.causes)
+        if planted := self._planted.get(edge):
+            cause = Cause(node, planted.mask, planted)
+            if node in self._swapped and (spoiled := planted.mask & ~cotangent.isfinite()).any():
+                cotangent = cotangent.masked_fill(spoiled, 0)
+                self.mends[node] = Mend(spoiled, [cause], "planted")
+            # A straight-through estimator can give an infinity a real cotangent, which stays.
+            moving = ~planted.mask | (cotangent != 0)
+            live = moving if live is None else live & moving
+            causes[cause] = None
+        bad = self._tape.bad_outputs.get(edge)
+        if bad is not None and node in self._tape.calls and (live is None or (bad & live).any()):
+            self._with_live_faults.add(self._tape.calls[node])
+        if live is None or live.all():
+            return cotangent, None
+        return cotangent.clone(), live
+
+    def _has_finite_values(self, node: Node) -> bool:
+        return self._tape.calls[node] not in self._with_live_faults
+
+    def _leave(self, node: Node, gradients: Gradients, cotangents: Gradients) -> Gradients:
+        tracker, causes = self._running.pop(node, (None, {}))
+        if tracker is not None:
+            torch_private.pop_dispatch_mode()
+            if tracker.mended is not None:
+                self.mends.setdefault(node, Mend(tracker.mended, list(causes)))
+        results = []
+        for index, (gradient, (child, slot)) in enumerate(zip(gradients, node.next_functions, strict=True)):
+            if gradient is not None and child is not None:
+                live = tracker.live_in(gradient) if tracker else None
+                if node in self._swapped and not all_finite(gradient):
+                    gradient = self._filled(node, index, gradient, cotangents)
+                if live is not None and torch.is_grad_enabled():
+                    # Under create_graph, the next pass must see that these zeros are a selection too.
+                    gradient = gradient.masked_fill(~live & (gradient == 0), 0)
+                self._send((child, slot), live, node if tracker and tracker.selected else None, causes)
+            results.append(gradient)
+        return tuple(results)
+
+    def _filled(self, node: Node, index: int, gradient: Tensor, cotangents: Gradients) -> Tensor:
+        if not (is_dense_float(gradient) and self._has_finite_values(node) and all_finite(cotangents)):
+            return gradient
+        self.singular.add(node)
+        filled = self._fill(node, index, gradient, cotangents) if self._fill else None
+        if filled is None:
+            return gradient
+        self.mends[node] = Mend(~gradient.isfinite(), rule="immaterial")
+        return filled
+
+    def _send(self, edge: Edge, live: Live, selector: Node | None, causes: dict[Cause, None]) -> None:
+        causes = dict(causes) if self._explain and live is not None else {}
+        if self._explain and live is not None and selector is not None:
+            causes[Cause(selector, ~live)] = None
+        if earlier := self._flows.get(edge):
+            live, causes = union(earlier.live, live), earlier.causes | causes
+        self._flows[edge] = _Flow(live, causes)
