@@ -1,1 +1,37 @@
 """Finds the op behind a NaN gradient, swaps it, replays the step and keeps training."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gradguard import ops
+from gradguard.incident import Culprit, GuardWarning, Incident, TrainingHalted
+from gradguard.policy import Policy, PolicyError
+from gradguard.state.replaying import is_replaying
+
+if TYPE_CHECKING:
+    from gradguard.callbacks import GradGuard
+    from gradguard.optimizer import GuardedOptimizer
+
+__all__ = [
+    "Culprit",
+    "GradGuard",
+    "GuardWarning",
+    "GuardedOptimizer",
+    "Incident",
+    "Policy",
+    "PolicyError",
+    "TrainingHalted",
+    "is_replaying",
+    "ops",
+]
+
+# Lightning and torchmetrics take seconds to import, which users of `ops` should not pay.
+_ON_DEMAND = {"GradGuard": "gradguard.callbacks", "GuardedOptimizer": "gradguard.optimizer"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_DEMAND:
+        raise AttributeError(f"module 'gradguard' has no attribute {name!r}")
+    return getattr(import_module(_ON_DEMAND[name]), name)

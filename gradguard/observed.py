@@ -1,0 +1,32 @@
+"""Recognise a non-finite loss that was diagnosed before, so that observing it again costs no replay."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+
+from gradguard.incident import Incident
+from gradguard.ops import all_finite
+from gradguard.step import Step
+
+_REDIAGNOSE_EVERY = 10  # two causes can look alike
+
+
+class ObservedLosses:
+    def __init__(self) -> None:
+        self._incidents: dict[Hashable, Incident] = {}
+        self._repeats = Counter[Hashable]()
+
+    def recall(self, step: Step) -> Incident | None:
+        signature = _signature(step)
+        self._repeats[signature] += 1
+        return self._incidents.get(signature) if self._repeats[signature] % _REDIAGNOSE_EVERY else None
+
+    def remember(self, step: Step, incident: Incident) -> None:
+        self._incidents[_signature(step)] = incident
+
+
+def _signature(step: Step) -> Hashable:
+    """Whether the loss is NaN or infinite, and which inputs are not finite."""
+    is_nan = any(bool(loss.isnan().any()) for loss in step.window.losses if loss is not None)
+    return is_nan, frozenset(path for path, tensor in step.inputs() if not all_finite(tensor))

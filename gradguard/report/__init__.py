@@ -1,0 +1,1 @@
+"""What the user sees: the console, the incident log and TensorBoard."""

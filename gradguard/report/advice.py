@@ -1,0 +1,40 @@
+"""How to fix the source, in a sentence."""
+
+from __future__ import annotations
+
+from gradguard.incident import Incident
+
+_DOMAINS = {
+    ("sqrt", "rsqrt", "pow"): "keep the base positive, or rewrite the formula so that it takes no root",
+    ("log", "log2", "log10", "log1p"): "keep the argument positive; after a softmax or sigmoid, use their log forms",
+    ("exp", "expm1"): "scale the inputs or bound the exponent; `logsumexp` and `softplus` do not overflow",
+    ("div", "reciprocal"): "select the elements whose denominator is not zero, then divide",
+    ("acos", "asin"): "use `atan2` of the sine and the cosine, or work with the cosine itself",
+    ("softmax", "log_softmax"): "leave at least one entry of each row unmasked",
+    ("mm", "bmm", "matmul", "linear", "sum"): "this overflowed: scale the operands, or compute it in float32",
+    ("linalg_svd", "svd", "linalg_eigh"): "the gradient needs distinct singular values: leave degenerate samples out",
+}
+
+
+def advice_for(incident: Incident) -> str:
+    if not incident.culprits:
+        return "check the weights, gradient hooks, and code that the guard cannot see into, such as TorchScript"
+    root = incident.culprits[0]
+    ops = [culprit for culprit in incident.culprits if culprit.phase != "input"]
+    rules = {culprit.rule for culprit in ops}
+    if incident.action == "repaired":
+        if "immaterial" in rules:
+            return "use `torch.linalg.vector_norm` or `std`, or `where(ok, f(where(ok, x, safe)), limit)` by hand"
+        if "planted" in rules:
+            return "apply the mask after this op, or mask with a large finite value such as `torch.finfo(dtype).min`"
+        if root.phase == "input":
+            return f"replace the non-finite values in {root.input} before they are used, as `where(keep, x, 0)` does"
+        return f"select before `{ops[0].op}` as well as after it: `where(keep, f(where(keep, x, safe)), other)`"
+    if root.phase == "input":
+        return f"clean or drop the samples in which {root.input} is not finite"
+    if incident.symptoms == ("loss",) and root.operands and all(each == "empty" for each in root.operands):
+        return "this averages over no elements: sum, then divide by `count.clamp(min=1)`"
+    for names, advice in _DOMAINS.items():
+        if (root.op or "").rstrip("_") in names:
+            return advice
+    return f"keep the operands of `{root.op}` where it and its slope are finite"

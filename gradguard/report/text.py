@@ -1,0 +1,99 @@
+"""Incidents and counts as plain text."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+
+from gradguard.incident import Culprit, Incident
+from gradguard.report.advice import advice_for
+from gradguard.tally import OUTCOMES, Tally
+
+_SHOWN_SAMPLES = 8
+_SHOWN_PLACES = 3
+_DID = {
+    "repaired": "replayed the step with the op swapped; the swap stays, and proves itself again on each step it mends",
+    "skipped": "rolled the step back and skipped it",
+    "observed": "took the step as it was",
+    "halted": "rolled the step back and stopped; the weights are those of the last good step",
+}
+
+
+def describe(incident: Incident) -> str:
+    """What happened, where, why, what the guard did, and how to fix the source."""
+    label = f" ({incident.fidelity})" if incident.fidelity else ""
+    verb = "halted at" if incident.action == "halted" else incident.action
+    rows = [("input", _input(each)) for each in incident.culprits if each.phase == "input"][:_SHOWN_PLACES]
+    rows += _where([each for each in incident.culprits if each.phase != "input"])
+    rows += [("why", incident.reason), ("did", _DID[incident.action]), ("fix", advice_for(incident))]
+    lines = [f"GradGuard {verb} step {incident.step}{label}: non-finite {_listed(incident.symptoms)}"]
+    lines += [f"  {name:<6}{_printable(text)}" for name, text in rows]
+    return "\n".join(lines)
+
+
+def halt_message(incident: Incident) -> str:
+    more = "or lower the learning rate; the policy's `actions` and `skip` keys say when training halts"
+    return f"{describe(incident)}\n  {'':<6}{more}"
+
+
+def summary(tally: Tally) -> str:
+    """The table of steps by site."""
+    rows = [["site", *OUTCOMES]]
+    for place, counts in sorted(tally.by_place.items(), key=lambda item: -item[1].total()):
+        rows.append([_printable(_shortened(place)), "", *(str(counts[name]) for name in OUTCOMES[1:])])
+    rows.append(["all steps", *(str(tally.totals[name]) for name in OUTCOMES)])
+    width = max(len(row[0]) for row in rows)
+    lines = [f"  {row[0]:<{width}}" + "".join(f"{cell:>10}" for cell in row[1:]) for row in rows]
+    return "\n".join([f"GradGuard: {tally.totals.total():,} steps", *lines])
+
+
+def _where(ops: list[Culprit]) -> list[tuple[str, str]]:
+    if not ops:
+        return []
+    root = ops[0]
+    module = f" in {root.module}" if root.module else ""
+    rows = [("where", f"{_shortened(root.place)}{module}, {root.phase} pass")]
+    if root.expression:
+        rows.append(("", f"  {root.expression}"))
+    if len(root.stack) > 1:
+        outer = root.stack[-1]
+        rows.append(("", f"called from {_shortened(outer.file)}:{outer.line}: {outer.source}"))
+    others = list(dict.fromkeys(_shortened(each.place) for each in ops if each.place != root.place))
+    if others:
+        rows.append(("also", _listed(others)))
+    facts = [_spread(root)] if root.count else []
+    if root.operands:
+        facts.append(f"operands {', '.join(root.operands)}")
+    if discarder := next((each.discarded_by for each in ops if each.discarded_by), None):
+        facts.append(f"discarded by {_shortened(str(discarder))}")
+    return rows + ([("what", "; ".join(facts))] if facts else [])
+
+
+def _input(culprit: Culprit) -> str:
+    return f"{culprit.input or 'the batch'}: {_spread(culprit)}"
+
+
+def _spread(culprit: Culprit) -> str:
+    text = f"{culprit.count:,} of {math.prod(culprit.shape):,} elements"
+    if culprit.samples:
+        shown = ", ".join(map(str, culprit.samples[:_SHOWN_SAMPLES]))
+        more = ", ..." if len(culprit.samples) > _SHOWN_SAMPLES else ""
+        text += f", in sample{'s' if len(culprit.samples) > 1 else ''} {shown}{more}"
+    return text + (f" of microbatch {culprit.microbatch}" if culprit.microbatch else "")
+
+
+def _listed(items: tuple[str, ...] | list[str]) -> str:
+    rest = len(items) - _SHOWN_PLACES
+    return ", ".join(items[:_SHOWN_PLACES]) + (f" and {rest} more" if rest > 0 else "")
+
+
+def _shortened(text: str) -> str:
+    """Paths relative to the working directory, or to site-packages."""
+    text = re.sub(r"\S*[/\\]site-packages[/\\]", "", text)
+    return re.sub(rf"(?<!\S){re.escape(os.path.join(os.getcwd(), ''))}", "", text)
+
+
+def _printable(text: str) -> str:
+    """Source lines and batch keys are the user's text: they must not move the cursor or start a line."""
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
