@@ -99,7 +99,7 @@ class Guard:
         if is_observed_loss and (known := self._observed.recall(step)):
             self._incident = known
             return False
-        bookmark = Bookmark(step.window.state, step.parameters)
+        bookmark = Bookmark(step.window.state, step.parameters, step.scaler)
         rescue = Rescue(step, self._plan, self._detector)
         try:
             rescue.run(symptoms, self._accepted(symptoms))

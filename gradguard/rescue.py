@@ -90,8 +90,10 @@ class Rescue:
             wider = plan | replay.worth_trying
             if "convention" not in accept:
                 wider = replace(wider, immaterial=plan.immaterial)
-            hopeless = LOSS in replay.symptoms and wider.mask_products == plan.mask_products
-            if not replay.symptoms or wider == plan or hopeless:
+            may_change_the_loss = wider.mask_products != plan.mask_products or any(
+                each.forward_took_a_bad_gradient for each in replay.findings
+            )
+            if not replay.symptoms or wider == plan or (LOSS in replay.symptoms and not may_change_the_loss):
                 break
             plan, replay = wider, self._traced(wider)
         return replay
@@ -121,6 +123,8 @@ class Rescue:
     def _replay(self, plan: Plan, traced: bool) -> Replay:
         step, losses, findings = self._step, [], []
         self.replays += 1
+        if step.scaler is not None:
+            step.scaler.update(step.loss_scale)  # a closure may call `unscale_`, which is allowed once per update
         with replaying(), torch.compiler.set_stance("force_eager") if traced else ExitStack():
             for index, rerun in enumerate(step.window.reruns()):
                 trace = Trace(step.model, rerun.inputs, index) if traced else None

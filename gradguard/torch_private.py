@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor
+from torch.amp import GradScaler
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.autograd.graph import Node, _engine_run_backward, get_gradient_edge
 from torch.utils import _python_dispatch
@@ -71,6 +73,11 @@ def saved_tensors_are_hooked() -> bool:
 def own_buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
     """The module's live table, `None` entries included."""
     return module._buffers
+
+
+def saved_unscale_records(scaler: GradScaler) -> Callable[[], None]:
+    """A function that restores which optimizers the scaler has unscaled since its last update."""
+    return partial(setattr, scaler, "_per_optimizer_states", scaler._per_optimizer_states)
 
 
 def mutated_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

@@ -25,6 +25,8 @@ class Findings:
     mended: list[Culprit] = field(default_factory=list)
     unmended: list[Culprit] = field(default_factory=list)
     worth_trying: Plan = field(default_factory=Plan)
+    forward_took_a_bad_gradient: bool = False
+    """Through `autograd.grad`, so that mending a backward pass may cure the loss."""
 
 
 def explain(mend: Mend, tape: Tape, trace: Trace) -> Birth:

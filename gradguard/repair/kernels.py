@@ -66,9 +66,15 @@ class Kernel:
             for live in (self.cotangents[source] for source in sources if source in self.cotangents):
                 reach = [union(each, live) for each in reach]
         if self.coefficients and not self.is_pointwise and self.name not in _BILINEAR:
-            actual = self._reach(self._replacing(_is_not_finite, _HARMLESS))
-            reach = [union(*pair) for pair in zip(reach, actual, strict=True)]
+            reach = [union(*pair) for pair in zip(reach, self._reach_at_actual_point(), strict=True)]
         return reach
+
+    def _reach_at_actual_point(self) -> list[Live]:
+        """Leaves out NaN that the kernel makes by itself, as a solve with a singular matrix does."""
+        finite = self._replacing(_is_not_finite, _HARMLESS)
+        idle = self._run(lambda cotangent, _: torch.zeros_like(cotangent), finite)
+        pairs = zip(self._reach(finite), idle, strict=True)
+        return [None if live is None else live & at_rest.isfinite() for live, at_rest in pairs]
 
     def without_dead_terms(self, results: list[Any]) -> list[Any]:
         """The results with sums redone, where each non-finite coefficient in them meets only dead cotangents.

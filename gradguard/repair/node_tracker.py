@@ -42,7 +42,7 @@ class NodeTracker(torch_private.TorchDispatchMode):
         shadow = None
         if live is not None:
             shadow = Shadow(cotangent, True)
-            shadow.view(cotangent).copy_(live)
+            shadow.write(cotangent, live)
         self._cotangents[_address(cotangent)] = cotangent, shadow
 
     def live_in(self, gradient: Tensor) -> Live:
@@ -52,7 +52,7 @@ class NodeTracker(torch_private.TorchDispatchMode):
             # What an assignment overwrote gets fresh zeros.
             return gradient != 0 if self._selection is Selection.CHOOSES else None
         shadow = self._cotangents[_address(gradient)][1]
-        return shadow.view(gradient) if shadow and shadow.fits(gradient) else None
+        return shadow.read(gradient) if shadow and shadow.fits(gradient) else None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kernel = self._as_kernel(op, args, kwargs or {})
@@ -129,7 +129,7 @@ class NodeTracker(torch_private.TorchDispatchMode):
             if not kernel.written:
                 self.track(result, None if live is None or live.all() else live)
             elif shadow := self._cotangents[_address(result)][1]:
-                shadow.view(result).copy_(torch.tensor(True) if live is None else live)
+                shadow.write(result, True if live is None else live)
 
     def _mend(self, kernel: Kernel, results: list[Any], lives: list[Live]) -> None:
         spoiled = [~result.isfinite() if is_dense_float(result) else None for result in results]

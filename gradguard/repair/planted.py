@@ -64,10 +64,10 @@ class PlantedInfinities:
             whole = output if target is None else torch_private.base_of(target)
             shadow = Shadow(whole, False)
             if id(whole) in operands:
-                shadow.view(whole).copy_(operands[id(whole)].mask)
-            shadow.view(output).copy_(mask)
+                shadow.write(whole, operands[id(whole)].mask)
+            shadow.write(output, mask)
             self._entries[whole.untyped_storage()] = _Entry(shadow, torch_private.version(whole), sites)
-            self._note(whole, Planted(shadow.view(whole), sites))
+            self._note(whole, Planted(shadow.read(whole), sites))
 
     def _note(self, tensor: Tensor, planted: Planted) -> None:
         if tensor.grad_fn is not None and planted.mask.any():
@@ -79,7 +79,7 @@ class PlantedInfinities:
         entry = self._entries.get(tensor.untyped_storage())
         if entry is None or entry.version != torch_private.version(tensor) or not entry.shadow.fits(tensor):
             return None
-        return Planted(entry.shadow.view(tensor) & tensor.isinf(), entry.sites)
+        return Planted(entry.shadow.read(tensor) & tensor.isinf(), entry.sites)
 
 
 @torch.no_grad()

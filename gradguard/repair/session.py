@@ -147,6 +147,7 @@ class Session:
                     self._mended.setdefault(born, Birth(birth.mask, "planted"))
         if not request.accumulate_grad:
             trace.add_gradients(call, floats_in(result), named)
+            self.findings.forward_took_a_bad_gradient |= bool(births)
             return
         self._losses += floats_in(request.roots)
         if all_finite(floats_in(request.roots)):  # after a non-finite loss, these are only its echoes

@@ -7,20 +7,36 @@ from torch import Tensor
 
 
 class Shadow:
+    """A complex element has two flags, since `view_as_real` can take it apart."""
+
     def __init__(self, tensor: Tensor, fill: bool) -> None:
-        self._itemsize = tensor.element_size()
-        length = tensor.untyped_storage().nbytes() // self._itemsize
-        self._flat = torch.full((length,), fill, dtype=torch.bool, device=tensor.device)
+        self._word = _word_size(tensor)
+        length = tensor.untyped_storage().nbytes() // self._word
+        self._flags = torch.full((length,), fill, dtype=torch.bool, device=tensor.device)
 
     @classmethod
     def of_nonzeros(cls, tensor: Tensor) -> Shadow:
         shadow = cls(tensor, False)
-        shadow._flat = tensor.as_strided(shadow._flat.shape, (1,), 0) != 0
+        whole = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+        shadow.write(whole, whole != 0)
         return shadow
 
     def fits(self, tensor: Tensor) -> bool:
-        """False for a view that changes the element size, such as `view_as_real`."""
-        return tensor.element_size() == self._itemsize
+        """False for a view that reinterprets the bits."""
+        return _word_size(tensor) == self._word
 
-    def view(self, tensor: Tensor) -> Tensor:
-        return self._flat.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    def read(self, tensor: Tensor) -> Tensor:
+        return self._view(tensor).any(0) if tensor.is_complex() else self._view(tensor)
+
+    def write(self, tensor: Tensor, flags: Tensor | bool) -> None:
+        self._view(tensor).copy_(torch.as_tensor(flags))
+
+    def _view(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_complex():
+            return self._flags.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        strides = (1, *(2 * stride for stride in tensor.stride()))
+        return self._flags.as_strided((2, *tensor.shape), strides, 2 * tensor.storage_offset())
+
+
+def _word_size(tensor: Tensor) -> int:
+    return tensor.dtype.to_real().itemsize

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.amp import GradScaler
 
+from gradguard import torch_private
 from gradguard.state.random_streams import RandomStreams
 from gradguard.state.snapshots import Saved, Snapshot, save_model
 
@@ -84,8 +86,9 @@ class Window:
 class Bookmark:
     """The end of a step's first pass, to return to when no replay is kept."""
 
-    def __init__(self, state: ModelState, parameters: list[Tensor]) -> None:
+    def __init__(self, state: ModelState, parameters: list[Tensor], scaler: GradScaler | None) -> None:
         self._snapshot, self._streams = state.snapshot(), state.streams()
+        self._restore_scaler = scaler and torch_private.saved_unscale_records(scaler)
         self.gradients = [(parameter, parameter.grad) for parameter in parameters]
         for parameter, gradient in self.gradients:
             # A replay that does not clear the gradients as the first pass did must fail, not add to them.
@@ -94,6 +97,8 @@ class Bookmark:
     def restore(self) -> None:
         self._snapshot.restore()
         self._streams.restore()
+        if self._restore_scaler:
+            self._restore_scaler()
         for parameter, gradient in self.gradients:
             parameter.grad = gradient
 
