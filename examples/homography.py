@@ -1,6 +1,7 @@
 """Fit a homography to a photograph through kornia 0.1.4, whose perspective divide is `where(|z| > eps, 1 / z, 1)`.
 
 When the horizon passes exactly through a pixel, z is 0 there and every gradient is NaN. The line is not ours to edit.
+From START that happens in mid-run, at a step that depends on the machine's rounding. ON_THE_HORIZON fails at once.
 
     pip install --no-deps --target .deps/kornia kornia==0.1.4
     PYTHONPATH=.deps/kornia python examples/homography.py
@@ -10,7 +11,7 @@ import kornia
 import lightning as L
 import torch
 import torch.nn.functional as F
-from skimage import color, data, transform
+from skimage import data, transform
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -18,6 +19,7 @@ from gradguard import GradGuard
 
 SIZE = 160
 START = [[0.0415, 1.2731, -1.1731], [-0.9094, 0.5072, 0.4272], [0.0762, 1.3981, 1.0646]]
+ON_THE_HORIZON = [[1, 0, 0], [0, 1, 0], [0, 1, 1]]
 
 
 class Alignment(L.LightningModule):
@@ -36,7 +38,7 @@ class Alignment(L.LightningModule):
 
 
 def photographs(steps):
-    grey = transform.resize(color.rgb2gray(data.astronaut()), (SIZE, SIZE))
+    grey = transform.resize(data.astronaut().mean(-1) / 255, (SIZE, SIZE))
     return DataLoader([torch.from_numpy(grey).float()[None]] * steps)
 
 

@@ -1,0 +1,332 @@
+"""Real Trainers. A guarded run must equal the run fixed by hand, without the batches that nothing can fix."""
+
+import collections
+import dataclasses
+import pickle
+import random
+import types
+
+import lightning as L
+import numpy as np
+import pytest
+import pytorch_lightning
+import torch
+import torchmetrics
+from harness import NAN, fit
+from lightning.pytorch.loggers import CSVLogger
+from torch import nn
+
+from gradguard import GradGuard, GuardWarning, TrainingHalted
+
+
+class Training:
+    """Uses everything that a replay could count twice."""
+
+    def __init__(self, by_hand=False, dropout=0.0, mask_product=False):
+        super().__init__()
+        torch.manual_seed(1)
+        self.by_hand, self.mask_product = by_hand, mask_product
+        self.net = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(dropout), nn.Linear(4, 1))
+        self.error, self.seen = torchmetrics.MeanSquaredError(), torchmetrics.CatMetric(nan_strategy="disable")
+        self.in_hook = torchmetrics.SumMetric()
+        self.carried = None
+
+    def loss(self, x, gain):
+        y = self.net(x if self.carried is None else x + 0.1 * self.carried).sigmoid() * gain
+        self.carried = x.mean(0)
+        self.error(y, gain)
+        self.seen.update(y.detach().flatten())
+        if self.by_hand:
+            return y[gain > 0].log().sum().neg()
+        return (y.log() * gain if self.mask_product else y.log()[gain > 0]).sum().neg()
+
+    def training_step(self, batch, batch_idx):
+        loss = self.loss(batch["x"], batch["gain"])
+        self.log("loss", loss, on_step=True, on_epoch=True, prog_bar=True)
+        self.log("error", self.error, on_step=False, on_epoch=True)
+        return {"loss": loss, "size": len(batch["x"])}
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.in_hook.update(outputs["size"])
+        self.log("size", float(outputs["size"]), on_step=False, on_epoch=True, batch_size=1)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9, weight_decay=0.1)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
+
+
+class Task(Training, L.LightningModule):
+    pass
+
+
+def batches(kinds):
+    """`.` is healthy, `r` repairable and `x` hopeless. Sizes differ, so that epoch means are weighted."""
+    generator, made = torch.Generator().manual_seed(2), []
+    for index, kind in enumerate(kinds):
+        size = 4 + index % 3
+        batch = {"x": torch.randn(size, 3, generator=generator), "gain": torch.ones(size, 1), "name": f"crop {index}"}
+        batch["gain"][1] = kind != "r"
+        if kind == "x":
+            batch["x"][2, 0] = NAN
+        made.append(batch)
+    return made
+
+
+def everything(trainer):
+    task = trainer.lightning_module
+    return {
+        "weights": task.state_dict(),
+        "optimizer": trainer.optimizers[0].state_dict()["state"],
+        "rate": trainer.optimizers[0].param_groups[0]["lr"],
+        "logged": dict(trainer.callback_metrics),
+        "metrics": (task.seen.compute(), task.seen.update_count, task.in_hook.compute()),
+    }
+
+
+def actions(guard):
+    return [(incident.step, incident.action) for incident in guard.incidents]
+
+
+def test_a_healthy_run_is_bit_identical_and_leaves_nothing_behind(tmp_path, capsys):
+    guard = GradGuard()
+    guarded = everything(fit(Task(dropout=0.3), batches("....."), guard, accumulate_grad_batches=2))
+    stream = torch.get_rng_state()
+    plain = everything(fit(Task(dropout=0.3), batches("....."), accumulate_grad_batches=2))
+    torch.testing.assert_close((guarded, stream), (plain, torch.get_rng_state()), rtol=0, atol=0)
+    assert (guard.incidents, guard.swaps, list(tmp_path.iterdir())) == ((), (), [])
+    assert "GradGuard" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("mask_product", [False, True])
+@pytest.mark.parametrize(("accumulate", "kinds"), [(1, "r.r"), (2, "..r..r."), (3, ".r....r"), (3, "....r")])
+def test_a_repaired_run_equals_the_one_fixed_by_hand(accumulate, kinds, mask_product):
+    guard, options = GradGuard(), {"accumulate_grad_batches": accumulate, "gradient_clip_val": 1.0}
+    guarded = everything(fit(Task(dropout=0.3, mask_product=mask_product), batches(kinds), guard, **options))
+    stream = torch.get_rng_state()
+    by_hand = everything(fit(Task(by_hand=True, dropout=0.3), batches(kinds), **options))
+    torch.testing.assert_close((guarded, stream), (by_hand, torch.get_rng_state()))
+    assert actions(guard) == [(kinds.index("r") // accumulate, "repaired")]
+    assert guard.incidents[0].culprits[0].microbatch == kinds.index("r") % accumulate
+    assert {swap.mended_steps for swap in guard.swaps} == {kinds.count("r")}
+
+
+@pytest.mark.parametrize(("accumulate", "kinds"), [(1, "x.x."), (1, "..x"), (2, "..x..."), (2, "..rx"), (2, ".x..")])
+def test_a_skipped_run_equals_the_one_without_those_batches(accumulate, kinds):
+    guard, made = GradGuard(), batches(kinds)
+    skipped = sorted({index // accumulate for index, kind in enumerate(kinds) if kind == "x"})
+    trainer = fit(Task(), made, guard, accumulate_grad_batches=accumulate)
+    rest = [batch for index, batch in enumerate(made) if index // accumulate not in skipped]
+    expected = everything(fit(Task(), rest, accumulate_grad_batches=accumulate))
+    torch.testing.assert_close(everything(trainer), expected, rtol=0, atol=0)
+    assert actions(guard) == [(step, "skipped") for step in skipped]
+    assert trainer.global_step == len(kinds) // accumulate
+
+
+def test_a_skipped_step_sends_nothing_to_the_logger(tmp_path):
+    fit(Task(), batches(".x.r"), GradGuard(), logger=CSVLogger(tmp_path, "run", 0), log_every_n_steps=1)
+    rows = np.genfromtxt(tmp_path / "run/version_0/metrics.csv", delimiter=",", names=True)
+    assert rows["step"][np.isfinite(rows["loss_step"])].tolist() == [0, 2, 3]
+    assert "nan" not in (tmp_path / "run/version_0/metrics.csv").read_text()
+    assert (tmp_path / "run/version_0/gradguard_logs/incidents.jsonl").exists()
+
+
+def test_random_streams_are_those_of_one_pass_after_a_repair_or_a_skip():
+    class Draws(Task):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.generator = torch.Generator().manual_seed(3)
+            random.seed(4)
+            np.random.seed(5)
+
+        def draw(self):
+            return random.random() + np.random.rand() + torch.rand(()) + torch.rand((), generator=self.generator)
+
+        def loss(self, x, gain):
+            return super().loss(x * self.draw(), gain)
+
+    guard, task = GradGuard(), Draws()
+    fit(task, batches(".rx."), guard)
+    after_guarded, task = task.draw(), Draws(by_hand=True)
+    fit(task, batches("...."))
+    assert after_guarded == task.draw()
+    assert actions(guard) == [(1, "repaired"), (2, "skipped")]
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    x: torch.Tensor
+    gain: torch.Tensor
+    name: str
+
+
+class Encoding(collections.UserDict):
+    """Like transformers' BatchEncoding: a mapping that is no dict, with attribute access."""
+
+    def __getattr__(self, name):
+        try:
+            return self.__dict__["data"][name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+
+Named = collections.namedtuple("Named", "x gain name")
+SHAPES = {
+    "tuple": (lambda b: (b["x"], [b["gain"], b["name"]]), lambda b: (b[0], b[1][0]), "[0]"),
+    "named tuple": (lambda b: Named(**b), lambda b: (b.x, b.gain), ".x"),
+    "dataclass": (lambda b: Record(**b), lambda b: (b.x, b.gain), ".x"),
+    "object": (lambda b: types.SimpleNamespace(**b), lambda b: (b.x, b.gain), ".x"),
+    "mapping, popped": (Encoding, lambda b: (b.x, b.pop("gain")), "['x']"),
+    "nested, popped": (lambda b: {"in": b}, lambda b: (b["in"].pop("x"), b["in"]["gain"]), "['in']['x']"),
+    "edited in place": (dict, lambda b: (b["x"].mul_(2), b["gain"]), "['x']"),
+}
+
+
+@pytest.mark.parametrize(("pack", "unpack", "path"), SHAPES.values(), ids=SHAPES)
+def test_batch_shapes(pack, unpack, path):
+    class Unpacks(Task):
+        def transfer_batch_to_device(self, batch, *_):
+            return batch
+
+        def training_step(self, batch, batch_idx):
+            return self.loss(*unpack(batch))
+
+        def on_train_batch_end(self, *_):
+            pass
+
+    guard = GradGuard()
+    guarded = fit(Unpacks(), [pack(each) for each in batches("r.x")], guard).lightning_module
+    by_hand = fit(Unpacks(by_hand=True), [pack(each) for each in batches("r.")]).lightning_module
+    torch.testing.assert_close(guarded.state_dict(), by_hand.state_dict())
+    assert actions(guard) == [(0, "repaired"), (2, "skipped")]
+    assert (guard.incidents[1].culprits[0].input, guard.incidents[1].culprits[0].samples) == (path, (2,))
+
+
+def test_a_batch_first_edited_on_the_bad_step_is_not_replayed():
+    class Edits(Task):
+        def loss(self, x, gain):
+            return super().loss(x if gain.all() else x.mul_(2), gain)
+
+    guard = GradGuard()
+    fit(Edits(), batches(".rr"), guard)
+    assert actions(guard) == [(1, "skipped"), (2, "repaired")]
+
+
+@pytest.mark.filterwarnings("ignore:.*returned `None`")
+def test_a_training_step_that_returns_none():
+    class Declines(Task):
+        def training_step(self, batch, batch_idx):
+            return None if batch_idx in (0, 3, 4, 5) else self.loss(batch["x"], batch["gain"])
+
+        def on_train_batch_end(self, *_):
+            pass
+
+    guard, made = GradGuard(), batches(".rr...")
+    guarded = fit(Declines(), made, guard, accumulate_grad_batches=2).lightning_module
+    by_hand = fit(Declines(by_hand=True), made, accumulate_grad_batches=2).lightning_module
+    torch.testing.assert_close(guarded.state_dict(), by_hand.state_dict())
+    assert actions(guard) == [(0, "repaired")]
+
+
+def test_validation_inside_a_window_is_not_undone_by_a_repair():
+    class Validates(Task):
+        def validation_step(self, batch, batch_idx):
+            self.in_hook.update(100)
+            self.log("validated", self.net(batch["x"]).mean(), batch_size=1)
+
+    options = {"accumulate_grad_batches": 2, "val_check_interval": 1, "validation": batches(".")}
+    guarded = fit(Validates(), batches("r."), GradGuard(), **options)
+    torch.testing.assert_close(everything(guarded), everything(fit(Validates(by_hand=True), batches("r."), **options)))
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
+def test_precisions(precision):
+    guard, made = GradGuard(), batches(".r.r")
+    guarded = fit(Task(), made, guard, precision=precision).lightning_module
+    by_hand = fit(Task(by_hand=True), made, precision=precision).lightning_module
+    torch.testing.assert_close(guarded.state_dict(), by_hand.state_dict())
+    assert actions(guard) == [(1, "repaired")]
+
+
+def test_sixteen_mixed_with_a_scaler():
+    def run(task, *callbacks):
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24)
+        plugin = L.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)
+        trainer = fit(task, batches("r" + "." * 15 + "r.r"), *callbacks, plugins=[plugin])
+        return task.state_dict(), scaler.get_scale(), trainer.optimizers[0].param_groups[0]["lr"]
+
+    guard = GradGuard()
+    torch.testing.assert_close(run(Task(), guard), run(Task(by_hand=True)))
+    assert actions(guard) == [(0, "repaired")]
+
+
+def test_the_pytorch_lightning_package():
+    class Older(Training, pytorch_lightning.LightningModule):
+        pass
+
+    guarded = fit(Older(), batches(".rx"), GradGuard(), package=pytorch_lightning)
+    torch.testing.assert_close(everything(guarded), everything(fit(Task(by_hand=True), batches(".r"))))
+
+
+def patched_names(trainer):
+    loop = trainer.fit_loop.epoch_loop
+    owners = (loop, loop.automatic_optimization, trainer._logger_connector)
+    return [name for owner in owners for name in vars(owner) if callable(getattr(type(owner), name, None))]
+
+
+def test_a_halt_leaves_finite_weights_and_no_patches(capsys):
+    task = Task()
+    with pytest.raises(TrainingHalted, match=r"(?s)input \['x'\].*10 steps in a row.*clean or drop"):
+        fit(task, batches("." + "x" * 12), GradGuard())
+    assert task.trainer.global_step == 11
+    assert all(value.isfinite().all() for value in task.state_dict().values())
+    assert patched_names(task.trainer) == []
+    assert capsys.readouterr().err.split("all steps")[1].split()[:4] == ["1", "0", "0", "10"]
+
+
+def test_the_users_exception_passes_through():
+    class Fails(Task):
+        def training_step(self, batch, batch_idx):
+            assert patched_names(self.trainer)
+            raise KeyError("the user's own")
+
+    task = Fails()
+    with pytest.raises(KeyError, match="the user's own"):
+        fit(task, batches("."), GradGuard())
+    assert patched_names(task.trainer) == []
+
+
+def test_a_guard_keeps_its_swaps_for_a_second_fit_and_can_be_pickled():
+    guard = GradGuard()
+    fit(Task(), batches("r"), guard)
+    guard = pickle.loads(pickle.dumps(guard))
+    fit(Task(), batches("r"), guard)
+    assert (len(guard.incidents), guard.swaps[0].mended_steps) == (1, 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*dataloader_iter")
+def test_dataloader_iter_is_skipped_and_never_replayed():
+    class Pulls(Task):
+        def training_step(self, dataloader_iter):
+            batch, *_ = next(dataloader_iter)
+            return self.loss(batch["x"], batch["gain"])
+
+        def on_train_batch_end(self, *_):
+            pass
+
+    guard = GradGuard()
+    assert fit(Pulls(), batches(".r."), guard).global_step == 3
+    assert [(each.action, each.replays) for each in guard.incidents] == [("skipped", 0)]
+
+
+def test_an_unprotected_set_up_is_announced():
+    class Manual(Task):
+        automatic_optimization = False
+
+    with pytest.warns(GuardWarning, match="NOT protecting this run: .*manual optimization"):
+        fit(Manual(), batches("."), GradGuard())
+
+
+def test_two_guards_are_refused():
+    with pytest.raises(ValueError, match="one GradGuard"):
+        fit(Task(), batches("."), GradGuard(), GradGuard())

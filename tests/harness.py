@@ -1,0 +1,91 @@
+"""Small ways to run a loss under the guard, and without it."""
+
+from dataclasses import dataclass
+
+import lightning as L
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from gradguard import GuardedOptimizer
+
+NAN, INF = float("nan"), float("inf")
+
+
+class Weights(nn.Module):
+    def __init__(self, values):
+        super().__init__()
+        self.w = nn.Parameter(torch.as_tensor(values).clone())
+
+
+def flat_gradient(model):
+    return torch.cat([(torch.zeros_like(p) if p.grad is None else p.grad).flatten() for p in model.parameters()])
+
+
+def plain_gradient(model, loss):
+    model.zero_grad()
+    loss().backward()
+    return flat_gradient(model)
+
+
+@dataclass
+class Outcome:
+    gradient: torch.Tensor | None
+    loss: torch.Tensor
+    incident: object
+    forwards: int
+
+
+class Guarded:
+    """Steps at learning rate 0, so that each step's gradient can be compared at the same weights."""
+
+    def __init__(self, model, policy=None):
+        self.model = model
+        self.optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), lr=0.0), model, policy)
+
+    def step(self, loss):
+        forwards, known = 0, len(self.optimizer.incidents)
+
+        def closure():
+            nonlocal forwards
+            forwards += 1
+            self.optimizer.zero_grad()
+            value = loss()
+            value.backward()
+            return value
+
+        value = self.optimizer.step(closure)
+        gradient = None if self.optimizer.skipped else flat_gradient(self.model)
+        return Outcome(gradient, value.detach(), next(iter(self.optimizer.incidents[known:]), None), forwards)
+
+
+def assert_repairs(model, loss, by_hand, fidelity="exact"):
+    """The first step is repaired and the second mended without a replay, both to the gradient of the fix by hand."""
+    assert not plain_gradient(model, loss).isfinite().all(), "the case must be broken to begin with"
+    expected, guarded = plain_gradient(model, by_hand), Guarded(model)
+    first, second = guarded.step(loss), guarded.step(loss)
+    assert (first.incident.action, first.incident.fidelity) == ("repaired", fidelity), first.incident.reason
+    assert (second.incident, second.forwards) == (None, 1)
+    for outcome in (first, second):
+        torch.testing.assert_close(outcome.gradient, expected, rtol=1e-4, atol=1e-6)
+        torch.testing.assert_close(outcome.loss, by_hand().detach())
+    return first.incident
+
+
+def assert_skips(model, loss):
+    outcome = Guarded(model).step(loss)
+    assert outcome.incident.action == "skipped", outcome
+    return outcome.incident
+
+
+def fit(module, batches, *callbacks, validation=None, package=L, **options):
+    defaults = {"max_epochs": 1, "logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = package.Trainer(
+        callbacks=list(callbacks), accelerator="cpu", enable_model_summary=False, **defaults | options
+    )
+    trainer.fit(module, loader(batches), validation and loader(validation))
+    return trainer
+
+
+def loader(batches):
+    return DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)

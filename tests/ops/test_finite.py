@@ -1,0 +1,78 @@
+import pytest
+import torch
+from harness import INF, NAN
+
+from gradguard.ops import all_finite
+from gradguard.ops.finite import all_finite_in_torch
+
+WIDE = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+NARROW = [torch.float8_e5m2, torch.float8_e4m3fn, torch.float8_e5m2fnuz, torch.float8_e4m3fnuz, torch.float8_e8m0fnu]
+
+
+@pytest.mark.parametrize("dtype", [*NARROW, torch.float16, torch.bfloat16])
+def test_every_bit_pattern_agrees_with_torch(dtype):
+    bits = torch.arange(256**dtype.itemsize).to(torch.uint8 if dtype.itemsize == 1 else torch.int16)
+    values = bits.view(dtype)
+    finite = values.float().isfinite()
+    assert all_finite([bits[finite].view(dtype)])
+    assert not any(all_finite([each]) for each in bits[~finite].view(dtype).unbind())
+
+
+@pytest.mark.parametrize("dtype", WIDE)
+@pytest.mark.parametrize("bad", [NAN, INF, -INF])
+def test_one_bad_element_is_found_at_any_place(dtype, bad):
+    for length in (1, 7, 33, 129, 400_003):  # the last is long enough for threads
+        values = torch.full((length,), torch.finfo(dtype).max, dtype=dtype)
+        assert all_finite([values]), "the sum of these overflows, but each is finite"
+        for place in {0, length // 2, length - 1, min(32_768, length - 1)}:
+            spoiled = values.clone()
+            spoiled[place] = bad
+            assert not all_finite([values, spoiled, values])
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
+def test_complex_parts_are_both_scanned(dtype):
+    assert all_finite([torch.ones(5, dtype=dtype).conj()])
+    for bad in (complex(NAN, 0), complex(0, INF)):
+        assert not all_finite([torch.tensor([1, 1, bad], dtype=dtype).conj()])
+
+
+def test_random_views_agree_with_torch():
+    for _ in range(200):
+        base = torch.randn(4, 5, 6)
+        base.view(-1)[torch.randint(120, ())] = NAN
+        start, step = torch.randint(3, ()).item(), torch.randint(1, 3, ()).item()
+        view = base.permute(torch.randperm(3).tolist())[start:, ::step, :3]
+        for each in (view, view[0].expand(2, -1, -1)):
+            assert all_finite([each]) == all_finite_in_torch([each]) == bool(each.isfinite().all())
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
+def test_sparse(layout):
+    assert all_finite([torch.eye(3).to_sparse(layout=layout)])
+    assert not all_finite([torch.tensor([[0, INF], [1, 0]]).to_sparse(layout=layout)])
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_duplicate_sparse_entries_that_sum_to_infinity():
+    assert not all_finite([torch.sparse_coo_tensor([[0, 0]], [3e38, 3e38], (2,))])
+
+
+def test_what_cannot_be_non_finite():
+    assert all_finite([])
+    assert all_finite([None, torch.empty(0, 3), torch.tensor([-1]), torch.tensor(True), torch.empty(2, device="meta")])
+
+
+def test_a_lone_tensor_a_generator_and_a_subclass():
+    class Tagged(torch.Tensor):
+        pass
+
+    assert not all_finite(torch.tensor(NAN))
+    assert not all_finite(torch.tensor([1.0, value]).t()[1:] for value in (1.0, NAN))
+    assert not all_finite([torch.tensor([NAN]).as_subclass(Tagged)])
+
+
+def test_a_non_tensor_is_named():
+    with pytest.raises(TypeError, match="got float"):
+        all_finite([1.0])

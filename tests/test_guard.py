@@ -1,0 +1,198 @@
+"""The decision for a step, through the optimizer wrapper."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from harness import INF, NAN, Guarded, Weights, assert_skips
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+import gradguard
+from gradguard import GuardWarning, TrainingHalted
+from gradguard.diagnosis.graph import Tape
+from gradguard.repair.mending import MendingPass
+
+X = torch.tensor([0.0, 4.0])
+
+
+@pytest.fixture
+def model():
+    return Weights([1.0, 1.0])
+
+
+def losses(model):
+    return {
+        "good": lambda: model.w.sum(),
+        "repairable": lambda: (X * model.w).sqrt()[1],
+        "hopeless": lambda: (model.w * NAN).sum(),
+        "bad loss": lambda: model.w.sum() + INF,
+    }
+
+
+def run(guarded, *kinds):
+    return [guarded.step(losses(guarded.model)[kind]) for kind in kinds]
+
+
+def actions(guarded):
+    return [(incident.step, incident.action) for incident in guarded.optimizer.incidents]
+
+
+def test_ten_skips_in_a_row_halt(model):
+    guarded = Guarded(model)
+    run(guarded, *["hopeless"] * 9, "good", *["hopeless"] * 9)
+    with pytest.raises(TrainingHalted, match=r"(?s)mul at .*10 steps in a row.*fix") as halt:
+        run(guarded, "hopeless")
+    assert actions(guarded)[-2:] == [(19, "skipped"), (19, "halted")]
+    assert halt.value.incident.culprits[0].op == "mul"
+    assert model.w.tolist() == [1, 1]
+
+
+def test_over_a_fifth_of_a_hundred_steps_halts(model):
+    guarded = Guarded(model)
+    run(guarded, *(["hopeless"] + ["good"] * 4) * 30)
+    with pytest.raises(TrainingHalted, match="21 of the last 100"):
+        run(guarded, "hopeless", "hopeless")
+
+
+def test_a_non_finite_loss_is_reported_once_and_counted_each_time(model):
+    guarded = Guarded(model)
+    outcomes = run(guarded, *["bad loss"] * 3)
+    assert [outcome.forwards for outcome in outcomes] == [2, 1, 1]
+    assert [outcome.gradient.tolist() for outcome in outcomes] == [[1, 1]] * 3
+    assert actions(guarded) == [(0, "observed")]
+    assert guarded.optimizer.summary().split()[-4:] == ["0", "0", "3", "0"]
+
+
+def test_a_second_cause_of_a_non_finite_loss_is_found_too(model):
+    guarded = Guarded(model)
+    run(guarded, "bad loss")
+    for _ in range(10):
+        guarded.step(lambda: model.w.sum() - torch.tensor([0.0, 2.0]).log().sum())
+    assert [incident.culprits[0].op for incident in guarded.optimizer.incidents] == ["add", "log"]
+
+
+@pytest.mark.parametrize(
+    ("policy", "kind", "action"),
+    [
+        ({"actions": ["skip"]}, "repairable", "skipped"),
+        ({"actions": ["skip", "repair"]}, "repairable", "skipped"),
+        ({"repair": {"accept": ["convention"]}}, "repairable", "skipped"),
+        ({"actions": ["repair", "observe"]}, "hopeless", "observed"),
+        ({"nonfinite_loss": "skip"}, "bad loss", "skipped"),
+        ("observe", "repairable", "observed"),
+    ],
+)
+def test_the_policy_chooses_the_action(model, policy, kind, action):
+    (outcome,) = run(Guarded(model, policy), kind)
+    assert outcome.incident.action == action
+    assert outcome.incident.culprits
+    if action == "observed":
+        assert outcome.gradient.isnan().any()
+
+
+@pytest.mark.parametrize("kind", ["repairable", "bad loss"])
+def test_strict_halts_at_once(model, kind):
+    guarded = Guarded(model, "strict")
+    with pytest.raises(TrainingHalted, match=r"test_guard\.py"):
+        run(guarded, kind)
+    assert actions(guarded) == [(0, "halted")]
+
+
+def test_a_fault_that_does_not_come_back(model):
+    first = iter([True])
+    incident = assert_skips(model, lambda: (X * model.w).sqrt()[1] if next(first, False) else 2 * model.w[1])
+    assert "did not come back" in incident.reason
+
+
+@pytest.mark.parametrize("loss_is_nan", [False, True])
+def test_a_closure_that_reads_a_new_batch_is_never_called_repaired(model, loss_is_nan):
+    batches = (X * scale for scale in range(1, 9))
+
+    def loss():
+        x = next(batches) * model.w
+        return (x.log() * (X > 0)).sum() if loss_is_nan else x.sqrt()[1]
+
+    assert "cannot rewind" in assert_skips(model, loss).reason
+
+
+def test_is_replaying(model):
+    seen = []
+    Guarded(model).step(lambda: seen.append(gradguard.is_replaying()) or (X * model.w).sqrt()[1])
+    assert seen == [False, True, True]
+    assert not gradguard.is_replaying()
+
+
+def patches():
+    checkpointing = torch.utils.checkpoint
+    return (
+        torch.autograd._engine_run_backward,
+        "apply" in vars(torch.autograd.function._SingleLevelFunction),
+        checkpointing._CheckpointFrame,
+        checkpointing._checkpoint_without_reentrant_generator,
+        _get_current_function_mode_stack(),
+        _get_current_dispatch_mode_stack(),
+    )
+
+
+class Explodes(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        raise KeyError("the user's own")
+
+
+def test_the_users_exception_passes_through_a_mending_pass(model):
+    before, guarded = patches(), Guarded(model)
+
+    def step(function):
+        return guarded.step(lambda: function((X * model.w).sqrt())[1])
+
+    step(torch.clone)
+    with pytest.raises(KeyError, match="the user's own"):
+        step(Explodes.apply)
+    assert patches() == before
+    assert step(torch.clone).gradient.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Tape, "add"), (MendingPass, "_send"), (MendingPass, "_arrive")])
+@pytest.mark.parametrize("swap_installed", [False, True])
+def test_an_error_inside_the_guard_costs_a_warning_and_the_step(model, monkeypatch, owner, name, swap_installed):
+    before, guarded = patches(), Guarded(model)
+    run(guarded, "repairable" if swap_installed else "good")
+    with monkeypatch.context() as patch, pytest.warns(GuardWarning, match="ZeroDivisionError"):
+        patch.setattr(owner, name, lambda *_: 1 / 0)
+        (outcome,) = run(guarded, "repairable")
+    assert outcome.incident.action == "skipped"
+    assert patches() == before
+    assert run(guarded, "repairable")[0].gradient.tolist() == [0, 1]
+
+
+def test_no_activation_outlives_its_step(model):
+    guarded, activations = Guarded(model), []
+
+    def loss():
+        root = (X * model.w).sqrt()
+        activations.append(weakref.ref(root.untyped_storage()))
+        return root[1] * 2
+
+    gc.disable()
+    try:
+        for _ in range(3):
+            guarded.step(loss)
+        assert [each() for each in activations] == [None] * 5
+    finally:
+        gc.enable()
+
+
+def test_torch_func_inside_the_step(model):
+    def loss():
+        slope = torch.func.vmap(torch.func.grad(torch.sin))(model.w)
+        return (X * model.w).sqrt()[1] + slope.sum()
+
+    gradient = Guarded(model).step(loss).gradient
+    torch.testing.assert_close(gradient, torch.tensor([0.0, 1.0]) - model.w.detach().sin())

@@ -1,0 +1,195 @@
+import copy
+
+import lightning as L
+import pytest
+import torch
+from harness import NAN, Weights
+from torch import nn
+
+from gradguard import GuardedOptimizer
+
+KINDS = ["good", "repairable", "hopeless", "good", "repairable"]
+
+
+def network():
+    torch.manual_seed(1)
+    return nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1), nn.Softplus())
+
+
+def batch(index, kind):
+    x, gain = torch.randn(6, 3, generator=torch.Generator().manual_seed(index)), torch.ones(6, 1)
+    gain[2] = kind != "repairable"
+    if kind == "hopeless":
+        x[0, 0] = NAN
+    return x, gain
+
+
+def loss_of(model, x, gain, by_hand=False):
+    y = model(x) * gain
+    return ((y[gain > 0].sqrt() if by_hand else y.sqrt()[gain > 0]) - 1).square().mean()
+
+
+def train(model, optimizer, kinds, by_hand=False, backward=torch.Tensor.backward, step=None):
+    for index, kind in enumerate(kinds):
+        if by_hand and kind == "hopeless":
+            continue
+        x, gain = batch(index, kind)
+
+        def closure(x=x, gain=gain):
+            optimizer.zero_grad()
+            loss = loss_of(model, x, gain, by_hand)
+            backward(loss)
+            return loss
+
+        (step or optimizer.step)(closure)
+    return model.state_dict(), optimizer.state_dict()["state"]
+
+
+def reference(make, kinds=KINDS):
+    model = network()
+    return train(model, make(model.parameters()), kinds, by_hand=True)
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, lr=0.1, momentum=0.9, weight_decay=0.1)
+
+
+OPTIMIZERS = {
+    "sgd": sgd,
+    "fused adam": lambda parameters: torch.optim.Adam(parameters, eps=1e-3, fused=True),
+    "lbfgs": lambda parameters: torch.optim.LBFGS(parameters, lr=0.1, max_iter=3),
+}
+
+
+@pytest.mark.parametrize("make", OPTIMIZERS.values(), ids=OPTIMIZERS)
+def test_a_run_equals_the_one_fixed_by_hand_without_the_hopeless_batch(make):
+    model = network()
+    optimizer = GuardedOptimizer(make(model.parameters()), model)
+    torch.testing.assert_close(train(model, optimizer, KINDS), reference(make))
+    assert [(each.step, each.action) for each in optimizer.incidents] == [(1, "repaired"), (2, "skipped")]
+    assert optimizer.incidents[1].culprits[0].input == "x"
+    assert [swap.mended_steps for swap in optimizer.swaps] == [2]
+
+
+def test_lbfgs_is_undone_when_a_later_closure_call_fails():
+    model = Weights([3.0])
+    optimizer = GuardedOptimizer(torch.optim.LBFGS(model.parameters(), lr=5), model)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = 10 * model.w.sqrt().sum()
+        loss.backward()
+        return loss
+
+    optimizer.step(closure)
+    assert (optimizer.skipped, model.w.item(), optimizer.state) == (True, 3, {})
+
+
+@pytest.mark.parametrize("wrap_first", [True, False])
+def test_fabric(wrap_first):
+    fabric, plain = L.Fabric(accelerator="cpu"), network()
+    inner = sgd(plain.parameters())
+    model, optimizer = fabric.setup(plain, GuardedOptimizer(inner, plain) if wrap_first else inner)
+    optimizer = optimizer if wrap_first else GuardedOptimizer(optimizer, model)
+    torch.testing.assert_close(train(model, optimizer, KINDS, backward=fabric.backward), reference(sgd))
+    assert len(optimizer.incidents) == 2
+
+
+def test_without_a_closure_it_detects_and_skips():
+    model, kinds = network(), ["hopeless", "good", "repairable", "good"]
+    optimizer, skipped = GuardedOptimizer(sgd(model.parameters()), model), []
+
+    def step(closure):
+        closure()
+        optimizer.step()
+        skipped.append(optimizer.skipped)
+
+    state, _ = train(model, optimizer, kinds, step=step)
+    expected, _ = reference(sgd, ["hopeless", "good", "hopeless", "good"])
+    expected["1.num_batches_tracked"] += 1  # before the first step, only what turned non-finite is known to be stale
+    torch.testing.assert_close(state, expected)
+    assert skipped == [True, False, True, False]
+    assert "no closure" in optimizer.incidents[0].reason
+
+
+def test_gradients_accumulated_before_the_closure_are_kept():
+    model = Weights([1.0, 1.0])
+    optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), lr=1), model)
+    (0.5 * model.w).sum().backward()
+    optimizer.step(lambda: (torch.tensor([0.0, 4.0]) * model.w).sqrt()[1].backward())
+    assert model.w.tolist() == [0.5, -0.5]
+
+
+def test_a_closure_that_stops_clearing_is_not_replayed_on_lost_gradients():
+    model = Weights([1.0, 1.0])
+    optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), lr=0), model)
+    optimizer.step(lambda: (optimizer.zero_grad(), model.w.sum().backward()))
+    optimizer.step(lambda: (torch.tensor([0.0, 4.0]) * model.w).sqrt()[1].backward())
+    assert optimizer.skipped
+
+
+def test_a_scaler_keeps_its_overflows_and_a_real_fault_is_repaired():
+    def run(guarded):
+        model, scaler = Weights([1.0, 1.0]), torch.amp.GradScaler("cpu", init_scale=2.0**20)
+        optimizer = inner = torch.optim.SGD(model.parameters(), lr=0.01)
+        if guarded:
+            optimizer = GuardedOptimizer(inner, model, scaler=scaler)
+        for step in range(12):
+            x = torch.tensor([float(step < 9), 4.0])
+
+            def closure(x=x):
+                optimizer.zero_grad()
+                y = (x * model.w).half()
+                loss = (y.sqrt()[1] if guarded else y[1].sqrt()).float()
+                scaler.scale(loss).backward()
+                scaler.unscale_(optimizer)
+                return loss
+
+            if guarded:
+                optimizer.step(closure)
+            else:
+                closure()
+                scaler.step(inner)
+                scaler.update()
+        return (model.w.tolist(), scaler.get_scale()), optimizer
+
+    result, optimizer = run(guarded=True)
+    assert result == run(guarded=False)[0]
+    assert result[1] < 2**16
+    assert [(each.step, each.action) for each in optimizer.incidents] == [(9, "repaired")]
+
+
+def test_it_is_a_real_optimizer():
+    model = network()
+    inner = sgd(model[0].parameters())
+    optimizer = GuardedOptimizer(inner, model)
+    optimizer.add_param_group({"params": model[2].parameters()})
+    scheduler, hooked = torch.optim.lr_scheduler.StepLR(optimizer, 1, gamma=0.5), []
+    optimizer.register_step_post_hook(lambda *_: hooked.append(True))
+    train(model, optimizer, ["good"])
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    scheduler.step()
+    assert isinstance(optimizer, torch.optim.Optimizer)
+    assert [group["lr"] for group in inner.param_groups] == [0.05, 0.05]
+    assert (len(optimizer.state), hooked) == (4, [True])
+
+
+def test_swapped_arguments_are_named():
+    model = network()
+    with pytest.raises(TypeError, match=r"`optimizer` must be .* got Sequential"):
+        GuardedOptimizer(model, sgd(model.parameters()))
+
+
+def test_an_observed_step_is_not_unscaled_twice():
+    model, scaler = Weights([1.0]), torch.amp.GradScaler("cpu")
+    optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), lr=1), model, scaler=scaler)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = 0.25 * model.w.sum() + NAN
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        return loss
+
+    optimizer.step(closure)
+    assert (optimizer.incidents[0].action, model.w.item()) == ("observed", 0.75)
