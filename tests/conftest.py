@@ -1,4 +1,7 @@
+import importlib
 import logging
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,3 +13,19 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+
+
+@pytest.fixture
+def old_kornia(monkeypatch):
+    """kornia 0.1.4, in place of the current release for one test."""
+
+    def unloaded():
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "kornia"}
+
+    current = unloaded()
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / ".deps/kornia")
+    kornia = importlib.import_module("kornia")
+    assert kornia.__version__.startswith("0.1.4"), "`make test` installs it"
+    yield kornia
+    unloaded()
+    sys.modules.update(current)

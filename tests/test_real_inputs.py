@@ -1,15 +1,14 @@
 """The demo and the examples: real data and a real library, with no injected fault."""
 
+import importlib
 import subprocess
 import sys
 from pathlib import Path
 
-import homography
 import lightning as L
 import pytest
 import stereo_depth
 import torch
-from kornia.geometry import linalg as kornia_linalg
 from PIL import Image
 
 from gradguard import GradGuard
@@ -59,12 +58,14 @@ def divide_by_hand(points):
     return torch.where(far, torch.tensor(1.0) / torch.where(far, z, 1.0), 1.0) * points[..., :-1]
 
 
-@pytest.mark.parametrize("start", [homography.ON_THE_HORIZON, homography.START], ids=["at once", "in mid-run"])
-def test_a_homography_through_kornia(start, monkeypatch):
+@pytest.mark.parametrize("name", ["ON_THE_HORIZON", "START"])
+def test_a_homography_through_kornia(name, old_kornia, monkeypatch):
+    homography = importlib.reload(importlib.import_module("homography"))
+    start = getattr(homography, name)
     guard, photographs = GradGuard(), homography.photographs(steps=100)
     unguarded = weights_after(homography.Alignment(start), photographs)
     guarded = weights_after(homography.Alignment(start), photographs, guard)
-    monkeypatch.setattr(kornia_linalg, "convert_points_from_homogeneous", divide_by_hand)
+    monkeypatch.setattr(old_kornia.geometry.linalg, "convert_points_from_homogeneous", divide_by_hand)
     torch.testing.assert_close(guarded, weights_after(homography.Alignment(start), photographs))
 
     if start is homography.START and is_finite(unguarded):
