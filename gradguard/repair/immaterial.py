@@ -4,22 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from gradguard import torch_private
 from gradguard.diagnosis.survey import Gradients
 from gradguard.ops import all_finite
 from gradguard.repair.mending import Fill
+from gradguard.repair.precision import operand_underflowed, slope_overflowed
 from gradguard.tensors import Noise, in_double, mapped
 
 TOLERANCE = 1e-3
 """Of each parameter's own gradient norm."""
 _ROUNDING = 1e-6  # of the whole gradient's norm, for a parameter whose gradient is itself only rounding
-_TINY = 2.0**-200
 
 
 class NotImmaterial(Exception):
@@ -63,37 +61,20 @@ def prove(probe: Callable[[Fill], Gradients], allowed: set[Node], seed_scale: fl
     with_zeros = probe(record)
     if not found or not all_finite(with_zeros):
         return None
-    if not all(_is_singular_in_double(node, index, singularity) for (node, index), singularity in found.items()):
+    if any(slope_overflowed(*edge, each.mask, each.cotangents) for edge, each in found.items()):
         raise NotImmaterial("the slope is finite in float64, so it overflowed, and the true gradient is not zero")
     # At all sites at once and independently: in `sqrt(a) * sqrt(a)` each root alone is multiplied by zero.
     if not _unchanged(with_zeros, probe(plant)):
         raise NotImmaterial(
             "the slope is infinite or undefined, and the gradient depends on the value put in its place"
         )
+    if any(operand_underflowed(*edge, each.mask) for edge, each in found.items()):
+        raise NotImmaterial("the operand underflowed: in float64 it is not zero, and nor is the true gradient")
     return zero
 
 
 def _copied(cotangent: Tensor | None) -> Tensor | None:
     return None if cotangent is None else cotangent.detach().clone()
-
-
-class _InDouble(torch_private.TorchDispatchMode):
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not op.is_view and not torch_private.mutated_arguments(op, args, kwargs or {}):
-            args, kwargs = mapped(in_double, (tuple(args), kwargs or {}))
-        return op(*args, **(kwargs or {}))
-
-
-@torch.no_grad()
-def _is_singular_in_double(node: Node, index: int, singularity: _Singularity) -> bool:
-    # Tiny cotangents tell an overflow from a pole even when the model itself is in float64.
-    cotangents = [None if each is None else in_double(each) * _TINY for each in singularity.cotangents]
-    with _InDouble():
-        gradient = torch_private.run_node(node, cotangents)[index]
-    if gradient is None:
-        return False
-    singular = (~gradient.isfinite()).sum_to_size(singularity.mask.shape) > 0
-    return bool(singular[singularity.mask].all())
 
 
 def _unchanged(before: Sequence[Tensor | None], after: Sequence[Tensor | None]) -> bool:

@@ -75,6 +75,29 @@ def test_a_slope_that_merely_overflows(dtype, gap):
     assert "overflowed" in assert_skips(model, lambda: -model.w.softmax(0).log()[0]).reason
 
 
+SQUARES = {
+    "product": lambda x: (x * x).sum(-1),
+    "power": lambda x: x.square().mean(-1),
+    "dot": lambda x: torch.einsum("ij,ij->i", x, x),
+    "variance": lambda x: x.var(-1),
+}
+
+
+@pytest.mark.parametrize("squares", SQUARES.values(), ids=SQUARES)
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 1e-25), (torch.bfloat16, 1e-25), (torch.float16, 2e-5)])
+def test_an_operand_that_is_zero_only_by_underflow(squares, dtype, size):
+    """The true slope is a unit vector. A row of true zeros, at the same site, is still repaired."""
+    model = Weights(torch.tensor([1.0, 2.0], dtype=dtype))
+    guarded = Guarded(model)
+
+    def step(row):
+        return guarded.step(lambda: squares(torch.tensor([[3.0, 4.0], row], dtype=dtype) * model.w).sqrt().sum())
+
+    assert step([0, 0]).incident.fidelity == "convention"
+    assert "underflowed" in step([size, 2 * size]).incident.reason
+    assert step([0, 0]).gradient.isfinite().all()
+
+
 def test_the_swap_does_not_carry_its_verdict_over():
     model = Weights([0.0])
     guarded = Guarded(model)

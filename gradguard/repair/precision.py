@@ -1,0 +1,72 @@
+"""Whether a singular slope is an artefact of the dtype, which float64 would not have had."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from gradguard import torch_private
+from gradguard.diagnosis.graph import leaf_of
+from gradguard.diagnosis.survey import Gradients
+from gradguard.tensors import Noise, in_double, is_dense_float, mapped
+
+_TINY = 2.0**-200
+_NODES_TO_FOLLOW = 24
+
+
+class _InDouble(torch_private.TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not op.is_view and not torch_private.mutated_arguments(op, args, kwargs or {}):
+            args, kwargs = mapped(in_double, (tuple(args), kwargs or {}))
+        return op(*args, **(kwargs or {}))
+
+
+@torch.no_grad()
+def slope_overflowed(node: Node, index: int, mask: Tensor, cotangents: Gradients) -> bool:
+    # Tiny cotangents tell an overflow from a pole even when the model itself is in float64.
+    with _InDouble():
+        gradient = torch_private.run_node(node, [None if c is None else in_double(c) * _TINY for c in cotangents])[
+            index
+        ]
+    if gradient is None:
+        return True
+    singular = (~gradient.isfinite()).sum_to_size(mask.shape) > 0
+    return not singular[mask].all()
+
+
+@torch.no_grad()
+def operand_underflowed(node: Node, index: int, mask: Tensor) -> bool:
+    """Whether the operand is at the pole only because a square underflowed, as `x * x` does at 1e-4 in float16.
+
+    A cotangent sent back from the singular elements dies at a true zero. At an underflow it shrinks, and lives on.
+    """
+    start = Noise().like(mask.double(), 0.5, 1.5) * mask
+    paths = deque([(*node.next_functions[index], start, False)])
+    for _ in range(_NODES_TO_FOLLOW):
+        if not paths:
+            break
+        current, slot, cotangent, has_shrunk = paths.popleft()
+        if leaf_of(current) is not None:
+            if has_shrunk:
+                return True
+            continue
+        dtype, gradients = _send_through(current, slot, cotangent)
+        floor = 4 * (torch.finfo(dtype).tiny * torch.finfo(dtype).eps) ** 0.5
+        for (child, child_slot), gradient in zip(current.next_functions, gradients, strict=True):
+            if child is not None and is_dense_float(gradient) and gradient.numel():
+                gradient = gradient.masked_fill(~gradient.isfinite(), 0)
+                if size := float(gradient.abs().max()):
+                    paths.append((child, child_slot, gradient / size, has_shrunk or size < floor))
+    return any(has_shrunk for *_, has_shrunk in paths)
+
+
+def _send_through(node: Node, slot: int, cotangent: Tensor) -> tuple[torch.dtype, list[Any]]:
+    cotangents = [each.zero_() for each in torch_private.unit_cotangents(node)]
+    dtype, shape = cotangents[slot].dtype, cotangents[slot].shape
+    cotangents[slot] = (cotangent if dtype.is_complex else cotangent.real).sum_to_size(shape)
+    with _InDouble():
+        return dtype, torch_private.run_node(node, [each.to(in_double(dtype)) for each in cotangents])
