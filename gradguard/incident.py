@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-Action = Literal["repaired", "skipped", "observed", "halted"]
-Fidelity = Literal["exact", "convention"]
+Action = Literal["repaired", "skipped", "observed", "rolled_back", "halted"]
+Fidelity = Literal["exact", "convention", "approximate"]
 Phase = Literal["input", "forward", "backward"]
-Rule = Literal["discarded", "planted", "immaterial"]
+Rule = Literal["discarded", "planted", "immaterial", "registered", "dropped"]
 
-FIDELITY_OF: dict[Rule, Fidelity] = {"discarded": "exact", "planted": "exact", "immaterial": "convention"}
+FIDELITIES: tuple[Fidelity, ...] = ("exact", "convention", "approximate")
+"""From the best to the worst."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,45 @@ class Frame:
 
 
 @dataclass(frozen=True)
+class Excerpt:
+    """Source lines around a culprit, as they were when it ran."""
+
+    first_line: int
+    lines: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ElementMap:
+    """Where in a tensor the bad elements are, shrunk to at most 64 by 64 cells."""
+
+    rows: tuple[str, ...]
+    """A digit for each cell: its bad share in ninths, rounded up."""
+    sample: int | None = None
+    """Of an image-shaped tensor, the sample shown, its channels merged. Otherwise rows are the first dimension."""
+
+
+@dataclass(frozen=True)
+class Hop:
+    """One station of a bad value on its way from its birth to the parameters."""
+
+    phase: Literal["input", "forward", "backward", "loss", "parameter", "elided"]
+    label: str
+    """An input's path, an op, a parameter's name, or how many hops are left out."""
+    file: str | None = None
+    line: int | None = None
+
+
+@dataclass(frozen=True)
+class Fix:
+    """A suggested change to the user's source."""
+
+    rewrite: str
+    """The new code, on one line if it fits."""
+    diff: str = ""
+    """A unified diff; empty if the rewrite cannot be applied safely by a program."""
+
+
+@dataclass(frozen=True)
 class Culprit:
     """A non-finite input, or an op that made a non-finite value or gradient."""
 
@@ -49,6 +89,10 @@ class Culprit:
     file: str | None = None
     line: int | None = None
     """With `file`, the innermost line outside torch."""
+    end_line: int = 0
+    column: int = 0
+    end_column: int = 0
+    """The span of `expression`, in UTF-8 bytes; zero if unknown."""
     expression: str | None = None
     module: str | None = None
     """The path of the innermost running module; empty for the root."""
@@ -66,6 +110,11 @@ class Culprit:
     rule: Rule | None = None
     """The rule under which this op was mended."""
     discarded_by: Site | None = None
+    replacement: str | None = None
+    """Under the rule Registered, the import path of what stood in for `op`."""
+    excerpt: Excerpt | None = None
+    element_map: ElementMap | None = None
+    """This and `excerpt` are kept for an incident's first few culprits only."""
 
     @property
     def place(self) -> str:
@@ -85,15 +134,23 @@ class Incident:
     culprits: tuple[Culprit, ...] = ()
     """Non-finite inputs that are to blame, then ops, root cause first."""
     symptoms: tuple[str, ...] = ()
-    """What was non-finite: `loss`, `gradients`, `buffer NAME`."""
+    """What was wrong: `loss`, `gradients`, `buffer NAME`, `weights`, `optimizer state`, `exception`, `spike`."""
     reason: str = ""
     """Why the repair is right, or why none applied."""
     replays: int = 0
     """How often the step was run again."""
+    rank: int = 0
+    """The first process on which the culprits were found."""
+    path: tuple[Hop, ...] = ()
+    fix: Fix | None = None
+    reproducer: str | None = None
+    """The file that `gradguard replay` takes."""
 
     @property
     def place(self) -> str:
-        return self.culprits[0].place if self.culprits else "unknown site"
+        if self.culprits:
+            return self.culprits[0].place
+        return next((each for each in self.symptoms if each in ("spike", "weights", "optimizer state")), "unknown site")
 
 
 @dataclass

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from importlib import resources
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -11,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from gradguard.incident import Fidelity
+from gradguard.incident import Culprit, Fidelity
 
 
 class PolicyError(ValueError):
@@ -25,6 +26,18 @@ class _Section(BaseModel):
 class RepairPolicy(_Section):
     accept: tuple[Fidelity, ...] = ("exact", "convention")
     """The fidelities that a repair may have."""
+    exclude: tuple[str, ...] = ()
+    """Globs for what is never swapped, matched against the op, the module's path, the file and `file:line`."""
+    preinstall: tuple[Literal["grid_sample"], ...] = ("grid_sample",)
+    """Ops that are watched from the start, because their failure kills the process."""
+
+    def excludes(self, culprit: Culprit) -> bool:
+        names = [culprit.op, culprit.module]
+        if culprit.file:
+            names += [
+                each for file in (culprit.file, Path(culprit.file).name) for each in (file, f"{file}:{culprit.line}")
+            ]
+        return any(name and fnmatchcase(name, glob) for name in names for glob in self.exclude)
 
 
 class SkipPolicy(_Section):
@@ -35,21 +48,79 @@ class SkipPolicy(_Section):
     window: int = Field(default=100, ge=1)
 
 
+class RollbackPolicy(_Section):
+    every_n_steps: int = Field(default=100, ge=1)
+    """How often a snapshot is taken."""
+    keep: int = Field(default=2, ge=1)
+    """How many snapshots are held in host memory."""
+    max_rollbacks: int = Field(default=3, ge=0)
+    """Halt when one more is needed."""
+
+
+class SpikePolicy(_Section):
+    sigmas: float = Field(default=6, gt=0)
+    """How far above the recent mean a loss or gradient norm must be, in standard deviations."""
+    window: int = Field(default=128, ge=2)
+    """How many recent steps that mean is taken over."""
+
+
+class ReproducerPolicy(_Section):
+    keep: int = Field(default=3, ge=0)
+    """How many sites get a reproducer. They hold training data; 0 turns them off."""
+
+
+class Registration(_Section):
+    target: str
+    """The import path of a function or `autograd.Function`."""
+    replacement: str
+    """The import path of what stands in for it. It is imported only when a culprit lies inside the target."""
+    fidelity: Fidelity = "exact"
+
+
+Actions: TypeAlias = tuple[Literal["repair", "skip", "rollback", "observe"], ...]
+
+
+class ModuleOverride(_Section):
+    actions: Actions | None = None
+    nonfinite_loss: Literal["observe", "skip"] | None = None
+    repair: RepairPolicy | None = None
+
+
 class Policy(_Section):
     """What the guard may do. A bad setting raises `PolicyError` at once."""
 
-    actions: tuple[Literal["repair", "skip", "observe"], ...] = ("repair", "skip")
+    actions: Actions = ("repair", "skip")
     """Tried in order. When none applies, training halts."""
     nonfinite_loss: Literal["observe", "skip"] = "observe"
     """What a non-finite loss with finite gradients gets."""
     repair: RepairPolicy = RepairPolicy()
     skip: SkipPolicy = SkipPolicy()
+    rollback: RollbackPolicy = RollbackPolicy()
+    """Used when `rollback` is among the actions."""
+    spike: SpikePolicy | None = None
+    """If set, a finite outlier in the loss or gradient norm is an incident too."""
+    reproducers: ReproducerPolicy = ReproducerPolicy()
+    modules: dict[str, ModuleOverride] = {}
+    """Settings for culprits in the modules whose path matches a glob, and in their children. Later globs win."""
+    registry: tuple[Registration, ...] = ()
 
     def __init__(self, /, **settings: Any) -> None:
         try:
             super().__init__(**settings)
         except ValidationError as error:
             raise PolicyError("; ".join(map(_describe, error.errors()))) from None
+
+    def for_module(self, path: str | None) -> Policy:
+        """The policy in effect for a culprit in this module."""
+        parts, policy = (path or "").split("."), self
+        lineage = [".".join(parts[: end + 1]) for end in range(len(parts))] if path is not None else []
+        for glob, override in self.modules.items():
+            if any(fnmatchcase(each, glob) for each in lineage):
+                changes = {key: value for key, value in override if value is not None}
+                if override.repair is not None:
+                    changes["repair"] = policy.repair.model_copy(update=override.repair.model_dump(exclude_unset=True))
+                policy = policy.model_copy(update=changes)
+        return policy
 
 
 PolicyLike: TypeAlias = Policy | Mapping[str, Any] | str | os.PathLike[str] | None

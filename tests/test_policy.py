@@ -31,7 +31,7 @@ def test_an_empty_file_is_the_default():
         ("action: [skip]", "unknown key `action`"),
         ("skip: {windw: 3}", "unknown key `skip.windw`"),
         ("skip: {max_share: 20}", "`skip.max_share`: .* less than or equal to 1, got 20"),
-        ("actions: [ignore]", "'repair', 'skip' or 'observe', got 'ignore'"),
+        ("actions: [ignore]", "'repair', 'skip', 'rollback' or 'observe', got 'ignore'"),
         ("actions: []\nactions: [skip]", "line 2: the key `actions` is repeated"),
         ("- skip", "found a list"),
         ("actions: [skip", "line 1"),

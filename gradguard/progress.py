@@ -1,0 +1,45 @@
+"""Plain data about a run as a whole, which the guard hands to the reporter every few seconds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+OUTCOMES = ("clean", "repaired", "observed", "skipped", "rolled_back")
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One step's loss and gradient norm, after any repair and before clipping. Either may be NaN or infinite."""
+
+    step: int
+    loss: float
+    gradient_norm: float
+
+
+@dataclass(frozen=True)
+class Share:
+    """The share of a site's elements that were bad on one step."""
+
+    step: int
+    place: str
+    share: float
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Counts and seconds are cumulative, also across a resume. `samples` and `shares` hold only what is new."""
+
+    step: int
+    totals: Mapping[str, int]
+    """Steps by outcome."""
+    repaired: Mapping[str, int] = field(default_factory=dict)
+    """Repaired steps by fidelity."""
+    by_place: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    """Steps by `Incident.place` and outcome. This includes steps that a swap mended, which are not incidents."""
+    guard_seconds: float = 0.0
+    """Spent in recording, scanning, replaying and reporting."""
+    total_seconds: float = 0.0
+    """Spent in training steps, the guard included."""
+    samples: tuple[Sample, ...] = ()
+    shares: tuple[Share, ...] = ()
