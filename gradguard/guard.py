@@ -107,7 +107,9 @@ class Guard:
             _warn_of(error)
             rescue.diagnosis = Diagnosis(rescue.diagnosis.culprits, f"the replay failed: {error!r}")
         found = rescue.diagnosis
-        incident = Incident(step.number, fallback, None, found.culprits, symptoms, found.reason, rescue.replays)
+        incident = Incident(
+            step.number, fallback, None, found.culprits, symptoms, found.reason, rescue.replays, path=rescue.path
+        )
         if found.repair:
             self._install(found, found.repair, incident)
             self._frozen.suspect(bookmark.gradients, incident.place)

@@ -114,7 +114,7 @@ class Culprit:
     """Under the rule Registered, the import path of what stood in for `op`."""
     excerpt: Excerpt | None = None
     element_map: ElementMap | None = None
-    """This and `excerpt` are kept for an incident's first few culprits only."""
+    """Kept for an incident's first few culprits only."""
 
     @property
     def place(self) -> str:

@@ -12,7 +12,7 @@ import torch
 
 from gradguard.diagnosis.culprits import merged
 from gradguard.diagnosis.trace import Trace
-from gradguard.incident import Culprit, Fidelity, Rule, Site
+from gradguard.incident import Culprit, Fidelity, Hop, Rule, Site
 from gradguard.ops import all_finite
 from gradguard.repair.findings import Findings
 from gradguard.repair.session import Session
@@ -55,6 +55,7 @@ class Rescue:
     def __init__(self, step: Step, installed: Plan, detector: Detector) -> None:
         self._step, self._installed, self._detector = step, installed, detector
         self.replays = 0
+        self.path: tuple[Hop, ...] = ()
         self.diagnosis = Diagnosis()
         """The best so far, which survives an error."""
 
@@ -118,6 +119,7 @@ class Rescue:
     def _traced(self, plan: Plan) -> Replay:
         replay = self._replay(plan, traced=True)
         self.diagnosis.culprits = merged(each.unmended for each in replay.findings) or self.diagnosis.culprits
+        self.path = self.path or next((each.path for each in replay.findings if each.path), ())
         return replay
 
     def _replay(self, plan: Plan, traced: bool) -> Replay:

@@ -13,6 +13,7 @@ from gradguard.diagnosis.trace import Origin, Trace
 from gradguard.incident import Culprit, Rule, Site
 
 MAX_CULPRITS = 200
+_ILLUSTRATED = 4
 
 
 @dataclass(frozen=True)
@@ -51,4 +52,5 @@ def merged(groups: Iterable[Iterable[Culprit]]) -> tuple[Culprit, ...]:
     unique: dict[tuple[object, ...], Culprit] = {}
     for culprit in (culprit for group in groups for culprit in group):
         unique.setdefault((culprit.place, culprit.expression, culprit.module), culprit)
-    return tuple(sorted(unique.values(), key=lambda culprit: culprit.phase != "input"))[:MAX_CULPRITS]
+    ordered = sorted(unique.values(), key=lambda culprit: culprit.phase != "input")[:MAX_CULPRITS]
+    return (*ordered[:_ILLUSTRATED], *(replace(each, element_map=None) for each in ordered[_ILLUSTRATED:]))

@@ -6,14 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gradguard import torch_private
 from gradguard.diagnosis.invocation import Invocation, is_pointwise
+from gradguard.incident import ElementMap
 from gradguard.tensors import is_dense, non_finite
 
 MAX_SAMPLES = 32
 _MAX_OPERANDS = 6
+_MAP_CELLS = 64
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Evidence:
     shape: tuple[int, ...] = ()
     samples: tuple[int, ...] = ()
     operands: tuple[str, ...] = ()
+    element_map: ElementMap | None = None
 
 
 class Operands:
@@ -46,7 +50,9 @@ class Operands:
         return tuple(_describe(value, mask.shape, first, aligned) for value in self._values)
 
 
-def gather(mask: Tensor | None, batch_size: int | None, operands: Operands | None = None) -> Evidence:
+def gather(
+    mask: Tensor | None, batch_size: int | None, operands: Operands | None = None, draw: bool = True
+) -> Evidence:
     """`batch_size` None means unknown, and then the first dimension is taken for the batch."""
     if mask is None or not mask.numel():
         return Evidence()
@@ -54,7 +60,19 @@ def gather(mask: Tensor | None, batch_size: int | None, operands: Operands | Non
     if mask.dim() and batch_size in (None, len(mask)):
         samples = mask.reshape(len(mask), -1).any(1).nonzero()[:MAX_SAMPLES, 0].tolist()
     values = operands.at_first_of(mask) if operands else ()
-    return Evidence(int(mask.sum()), tuple(mask.shape), tuple(samples), values)
+    return Evidence(int(mask.sum()), tuple(mask.shape), tuple(samples), values, _map_of(mask) if draw else None)
+
+
+def _map_of(mask: Tensor) -> ElementMap:
+    sample = None
+    if mask.dim() == 4:
+        sample = int(mask.flatten(1).any(1).to(torch.uint8).argmax())
+        is_channels_last = mask.shape[3] <= 4 < mask.shape[1]
+        mask = mask[sample].any(2 if is_channels_last else 0)
+    plane = mask.reshape(len(mask) if mask.dim() > 1 else 1, -1).float()
+    shares = F.adaptive_avg_pool2d(plane[None], (min(plane.shape[0], _MAP_CELLS), min(plane.shape[1], _MAP_CELLS)))[0]
+    ninths = (shares * 9).ceil().clamp(max=9).int().tolist()
+    return ElementMap(tuple("".join(map(str, row)) for row in ninths), sample)
 
 
 def _operands_are_reflected(invocation: Invocation) -> bool:

@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from types import CodeType, FrameType
 
-from gradguard.incident import Frame, Site
+from gradguard.incident import Excerpt, Frame, Site
 
 _NEVER_A_SITE = ("torch", "gradguard")
 _TRAINING_LOOPS = ("lightning", "pytorch_lightning", "lightning_fabric", "contextlib")
 _DEMO = "gradguard.demo"  # user code that ships in the package
+_LINES_AROUND = 5
 
 
 def call_site(op: str) -> Site:
@@ -48,6 +49,12 @@ def expression_at(site: Site) -> str | None:
         lines[-1] = lines[-1][: site.end_column]
         lines[0] = lines[0][site.column :]
     return " ".join(line.decode(errors="replace").strip() for line in lines).strip() or None
+
+
+def excerpt_at(site: Site) -> Excerpt | None:
+    first, last = max(site.line - _LINES_AROUND, 1), max(site.end_line, site.line) + _LINES_AROUND
+    lines = linecache.getlines(site.file)[first - 1 : last]
+    return Excerpt(first, tuple(line.rstrip("\n") for line in lines)) if lines else None
 
 
 def _frames() -> Iterator[FrameType]:

@@ -55,5 +55,17 @@ class Survey:
         """The carriers at which such a path starts."""
         return {node: self.born.get(node) for node in self.carriers() if not self._senders(node)}
 
+    def route_from(self, birth: Node) -> list[Node]:
+        """One path of non-finite gradients from a birth, ending with the leaf that it reaches."""
+        carriers, route = self.carriers(), [birth]
+        targets = {torch_private.edge_of(target)[0] for target in self._graph.targets}
+        while route[-1] not in targets:
+            spoiled = [child for i, (child, _) in enumerate(route[-1].next_functions) if (route[-1], i) in self._bad]
+            onward = [child for child in spoiled if child in targets] or [each for each in spoiled if each in carriers]
+            if not onward:
+                break
+            route.append(onward[0])
+        return route
+
     def _senders(self, node: Node) -> list[tuple[Node, int]]:
         return [edge for edge in self._graph.consumers[node] if edge in self._bad]

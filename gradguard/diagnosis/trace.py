@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from types import FrameType
 from typing import Literal
 from weakref import WeakKeyDictionary
@@ -14,12 +14,13 @@ from torch import Tensor, UntypedStorage, nn
 from gradguard.diagnosis.evidence import Evidence, Operands, gather
 from gradguard.diagnosis.graph import Call
 from gradguard.diagnosis.invocation import BadValue, Invocation, bad_values, is_pointwise
-from gradguard.diagnosis.sites import Context, expression_at
+from gradguard.diagnosis.sites import Context, excerpt_at, expression_at
 from gradguard.incident import Culprit, Phase, Site
 from gradguard.ops import all_finite
 from gradguard.tensors import is_dense_float, is_zero_one, non_finite
 
 _NEVER_SINGULAR = frozenset({"add", "sub", "mul", "neg", "relu", "gelu", "clone"})
+_MAPS = 16
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Trace:
     def __init__(self, model: nn.Module, inputs: list[tuple[str, Tensor]], microbatch: int) -> None:
         self.records: dict[Call, CallRecord] = {}
         self.outermost: FrameType | None = None
-        self._microbatch = microbatch
+        self._microbatch, self._drawn = microbatch, 0
         self._module_paths = {id(module): path for path, module in model.named_modules()}
         finite = {name: buffer for name, buffer in model.named_buffers() if all_finite(buffer)}
         self._finite_buffer_names, self._finite_buffers = set(finite), set(map(id, finite.values()))
@@ -92,7 +93,10 @@ class Trace:
         written = [t for t in invocation.inputs if id(t) in self._finite_buffers and id(t) not in was_bad]
         for bad in bad_values(outputs + written):
             if record.evidence is None:
-                record.evidence = gather(non_finite(bad.tensor), self._batch_size, Operands(invocation))
+                # A NaN that is only passed on is rarely a culprit, and can pass through thousands of ops.
+                draw = self._drawn < _MAPS or not any(each.has_nan for each in invocation.bad_inputs)
+                self._drawn += draw
+                record.evidence = gather(non_finite(bad.tensor), self._batch_size, Operands(invocation), draw)
             is_view = bad.tensor.untyped_storage() in read and not any(bad.tensor is each for each in written)
             if not is_view:
                 provenance = self._derive(call, invocation, bad, mask_product)
@@ -111,7 +115,7 @@ class Trace:
 
     def culprit(self, source: str | Call, gradient_mask: Tensor | None = None) -> Culprit:
         if isinstance(source, str):
-            return Culprit("input", input=source, microbatch=self._microbatch, **asdict(self.inputs[source][1]))
+            return Culprit("input", input=source, microbatch=self._microbatch, **vars(self.inputs[source][1]))
         record, site = self.records[source], source.site
         born_here = record.evidence and any(each.source is source and each.kind != "literal" for each in record.fed_by)
         phase: Phase = "forward" if born_here or (record.evidence and gradient_mask is None) else "backward"
@@ -121,11 +125,15 @@ class Trace:
             op=site.op,
             file=site.file,
             line=site.line,
+            end_line=site.end_line,
+            column=site.column,
+            end_column=site.end_column,
             expression=expression_at(site),
+            excerpt=excerpt_at(site),
             module=record.context.module,
             stack=record.context.stack(),
             microbatch=self._microbatch,
-            **asdict(evidence),
+            **vars(evidence),
         )
 
     def _open(self, call: Call, bad_inputs: list[BadValue]) -> CallRecord:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from torch import Tensor
+
 from gradguard.diagnosis.culprits import Birth
 from gradguard.diagnosis.graph import Tape
 from gradguard.diagnosis.trace import Trace
-from gradguard.incident import Culprit, Rule, Site
+from gradguard.incident import Culprit, Hop, Rule, Site
 from gradguard.repair.mending import Cause, Mend
 from gradguard.repair.selection import only_takes_a_view
 from gradguard.repair.swaps import Plan
@@ -19,14 +21,20 @@ class Findings:
     """The swaps that changed an element."""
     errors: list[Exception] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
+    shares: dict[Site, float] = field(default_factory=dict)
+    """Of each used site's elements, how many were changed."""
 
     # Only a traced pass fills in the rest.
     rules: dict[Site, set[Rule]] = field(default_factory=dict)
     mended: list[Culprit] = field(default_factory=list)
     unmended: list[Culprit] = field(default_factory=list)
+    path: tuple[Hop, ...] = ()
     worth_trying: Plan = field(default_factory=Plan)
     forward_took_a_bad_gradient: bool = False
     """Through `autograd.grad`, so that mending a backward pass may cure the loss."""
+
+    def note_share(self, site: Site, changed: Tensor) -> None:
+        self.shares[site] = max(self.shares.get(site, 0.0), int(changed.count_nonzero()) / max(changed.numel(), 1))
 
 
 def explain(mend: Mend, tape: Tape, trace: Trace) -> Birth:

@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from gradguard.diagnosis.culprits import Birth, by_call, merged, name_culprits
 from gradguard.diagnosis.graph import Call, Graph, Tape, made_since
 from gradguard.diagnosis.interception import Interceptor
 from gradguard.diagnosis.invocation import Invocation
+from gradguard.diagnosis.path import path_of
 from gradguard.diagnosis.sites import call_site
 from gradguard.diagnosis.survey import Survey
 from gradguard.diagnosis.trace import Trace
@@ -45,6 +47,7 @@ class Session:
         self._unmended: dict[Call, Birth] = {}
         self._untraced: list[Culprit] = []
         self._losses: list[Tensor] = []
+        self._route: list[Node] = []
 
     def run(self, runner: Runner) -> Any:
         if self._trace:
@@ -57,7 +60,7 @@ class Session:
             return result
         finally:
             # The interceptor and this session refer to each other, which must not keep the graph alive.
-            for holder in (self._tape.calls, self._tape.bad_outputs, self._planted.at, self._losses):
+            for holder in (self._tape.calls, self._tape.bad_outputs, self._planted.at, self._losses, self._route):
                 holder.clear()
             self._trace = None
 
@@ -85,6 +88,7 @@ class Session:
             mask_products.remove(unwanted, result)
             if not self._interceptor.recomputing:
                 self.findings.used |= Plan(mask_products=frozenset({site}))
+                self.findings.note_share(site, unwanted)
                 self._mended[call] = Birth(unwanted, "discarded", site)
         if self._interceptor.recomputing:
             return
@@ -128,6 +132,7 @@ class Session:
             site = frozenset({call.site})
             watch = frozenset().union(*(cause.planted.sites for cause in mend.causes if cause.planted))
             self.findings.used |= Plan(site, site if mend.rule == "immaterial" else frozenset(), watch=watch)
+            self.findings.note_share(call.site, mend.mask)
             if mend.rule == "planted":  # it absorbed a NaN that another call made
                 self.findings.rules.setdefault(call.site, set()).add(mend.rule)
             elif self._trace and (call not in self._mended or mend.rule == "immaterial"):
@@ -150,6 +155,9 @@ class Session:
             self.findings.forward_took_a_bad_gradient |= bool(births)
             return
         self._losses += floats_in(request.roots)
+        if named and not self._route:
+            first = min(named, key=lambda born: trace.records[born].order)
+            self._route = survey.route_from(next(node for node in births if self._tape.calls.get(node) is first))
         if all_finite(floats_in(request.roots)):  # after a non-finite loss, these are only its echoes
             self._unmended |= named
             self._untraced += [Culprit("backward", op=node.name()) for node in births if node not in self._tape.calls]
@@ -161,6 +169,8 @@ class Session:
         products = frozenset().union(*(loss.mask_products for loss in losses))
         self.findings.worth_trying |= Plan(mask_products=products)
         self.findings.unmended = list(merged([name_culprits(trace, self._unmended, origins), self._untraced]))
+        at_loss = {origin for each in losses for origin in each.nan | each.infinity}
+        self.findings.path = path_of(trace, self._tape, self._model, at_loss, self._route)
         self.findings.mended = name_culprits(trace, self._mended)
         for call, birth in self._mended.items():
             if birth.rule:

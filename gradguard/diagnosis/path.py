@@ -1,0 +1,46 @@
+"""The way of a bad value from its birth to a parameter, short enough to draw."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+
+from torch import nn
+from torch.autograd.graph import Node
+
+from gradguard.diagnosis.graph import Call, Tape, leaf_of
+from gradguard.diagnosis.trace import Origin, Trace
+from gradguard.incident import Hop
+
+_HEAD, _TAIL = 3, 1
+
+
+def path_of(
+    trace: Trace, tape: Tape, model: nn.Module, loss_origins: set[Origin], route: Sequence[Node]
+) -> tuple[Hop, ...]:
+    """`loss_origins` is empty for a finite loss. `route` is the bad gradient's, from its birth."""
+    birth = tape.calls.get(route[0]) if route else None
+    origins = loss_origins or (trace.records[birth].fed_by if birth else frozenset())
+    origins = {each for each in origins if each.kind != "literal"} or origins
+    end = trace.records[birth].order if birth and not loss_origins else len(trace.records)
+    carried = [
+        c for c, r in trace.records.items() if r.order <= end and r.evidence and not r.fed_by.isdisjoint(origins)
+    ]
+    returned = [call for call, _ in groupby(tape.calls[node] for node in route if node in tape.calls)]
+    leaf = leaf_of(route[-1]) if route else None
+    return (
+        *(Hop("input", path or "batch") for path in trace.inputs if Origin("input", path) in origins),
+        *_abridged([_hop(call, forward=True) for call in carried]),
+        *([Hop("loss", "loss")] if loss_origins else []),
+        *_abridged([_hop(call, forward=False) for call in returned]),
+        *(Hop("parameter", name) for name, parameter in model.named_parameters() if parameter is leaf),
+    )
+
+
+def _hop(call: Call, forward: bool) -> Hop:
+    return Hop("forward" if forward else "backward", call.site.op, call.site.file, call.site.line)
+
+
+def _abridged(hops: list[Hop]) -> list[Hop]:
+    left_out = len(hops) - _HEAD - _TAIL
+    return hops if left_out < 2 else [*hops[:_HEAD], Hop("elided", f"{left_out} more ops"), *hops[-_TAIL:]]
