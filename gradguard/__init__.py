@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 from gradguard import ops
 from gradguard.incident import Culprit, GuardWarning, Incident, TrainingHalted
 from gradguard.policy import Policy, PolicyError
+from gradguard.repair.registry import register
 from gradguard.state.replaying import is_replaying
 
 if TYPE_CHECKING:
     from gradguard.callbacks import GradGuard
     from gradguard.optimizer import GuardedOptimizer
+    from gradguard.reproduction import replay
 
 __all__ = [
     "Culprit",
@@ -25,10 +27,12 @@ __all__ = [
     "TrainingHalted",
     "is_replaying",
     "ops",
+    "register",
+    "replay",
 ]
 
 # Lightning and torchmetrics take seconds to import, which users of `ops` should not pay.
-_ON_DEMAND = {"GradGuard": "gradguard.callbacks", "GuardedOptimizer": "gradguard.optimizer"}
+_ON_DEMAND = {"GradGuard": "gradguard.callbacks", "GuardedOptimizer": "gradguard.optimizer", "replay": "gradguard.reproduction"}
 
 
 def __getattr__(name: str) -> Any:

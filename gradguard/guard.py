@@ -2,34 +2,36 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Iterable
-from contextlib import suppress
+from collections import defaultdict
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any, Literal, Protocol
+from functools import partial
+from time import perf_counter
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from gradguard.incident import Action, Fidelity, GuardWarning, Incident, Site, Swap, TrainingHalted
-from gradguard.observed import ObservedLosses
+from gradguard.detector import DAMAGE, EXCEPTION, GRADIENTS, LOSS, SPIKE, Detector
+from gradguard.diagnosis.raised import may_come_from_a_nan
+from gradguard.distributed import Ranks
+from gradguard.examination import Examination, Examiner, warn_of
+from gradguard.incident import Action, Incident, TrainingHalted
+from gradguard.journal import Journal, Outcome, Reporter
+from gradguard.ledger import Ledger
+from gradguard.observed import ObservedLosses, signature_of
+from gradguard.passes import FirstPasses
 from gradguard.policy import Policy
-from gradguard.repair.frozen import STEPS_TO_WARN, FrozenWatch
-from gradguard.repair.session import Session
-from gradguard.repair.swaps import Plan
-from gradguard.rescue import Diagnosis, Rescue
+from gradguard.recovery import Recovery
+from gradguard.repair import preinstall
+from gradguard.repair.frozen import FrozenWatch
+from gradguard.rescue import Diagnosis, Rescue, fidelity_of
 from gradguard.state.weights import SavedWeights
-from gradguard.state.window import Bookmark, Runner
-from gradguard.step import GRADIENTS, LOSS, Detector, Step
-from gradguard.tally import SkipBudget, Tally
+from gradguard.state.window import ModelState, Recording, Runner, Window
+from gradguard.step import Step
+from gradguard.vitals import SpikeWatch
 
-
-class Reporter(Protocol):
-    def incident(self, incident: Incident) -> None: ...
-
-    def counts(self, step: int, tally: Tally) -> None: ...
-
-    def halt_message(self, incident: Incident) -> str: ...
+_UNDONE = ("skipped", "rolled_back", "halted")
 
 
 class StepSkipped(Exception):
@@ -37,41 +39,68 @@ class StepSkipped(Exception):
 
 
 class Guard:
-    """For each step: `run` each batch, then `begin`, `check` after each call of the closure, and `finish`."""
+    """For each step: `new_window`, `run` each batch, `begin`, `check` after each call of the closure, and `finish`."""
 
-    def __init__(self, policy: Policy, reporter: Reporter) -> None:
-        self.policy, self.reporter = policy, reporter
-        self.incidents: list[Incident] = []
-        self.tally = Tally()
-        self._swaps: dict[Site, Swap] = {}
-        self._plan = Plan()
-        self._place_of: dict[Site, str] = {}
-        self._budget = SkipBudget(policy.skip)
+    def __init__(self, policy: Policy, ledger: Ledger, model: nn.Module, reporter: Reporter, ranks: Ranks) -> None:
+        self.policy, self.ledger, self.ranks, self._reporter = policy, ledger, ranks, reporter
+        self.journal = Journal(ledger, reporter)
+        self._passes = FirstPasses(policy, ledger, model, ranks.size > 1)
         self._detector, self._frozen, self._observed = Detector(), FrozenWatch(), ObservedLosses()
-        self._overflowing = self._closure_repeats = False
-        self.forget_step()
+        self._examiner = Examiner(self._detector, ranks, self._passes.is_sharded)
+        self._recovery = Recovery(policy)
+        self._spikes = None if policy.spike is None else defaultdict[int, SpikeWatch](partial(SpikeWatch, policy.spike))
+        self._overflowing: set[int] = set()  # by optimizer
+        self._closure_repeats = False
+        self._charted: Optimizer | None = None
+        # On an accelerator the scan's time is mostly a wait for the backward pass.
+        self._times_the_scan = all(parameter.is_cpu for parameter in model.parameters())
+        self._clock = perf_counter()
+        self._forget_step()
 
-    @property
-    def swaps(self) -> tuple[Swap, ...]:
-        return tuple(self._swaps.values())
-
-    def forget_step(self) -> None:
-        self._used, self._unproven = Plan(), False
-        self._incident: Incident | None = None
+    def _forget_step(self) -> None:
+        self._outcome, self._saw_huge_values = Outcome(), False
         self._first: Step | None = None
+        self._raised: Diagnosis | None = None
         self._weights: SavedWeights | None = None
 
-    def run(self, runner: Runner, model: nn.Module, parameters: list[Tensor]) -> Any:
-        """One batch's forward and backward pass. Nothing is intercepted until there is a swap."""
-        if not self._plan:
-            return runner()
-        session = Session(self._plan, model, parameters)
-        result = session.run(runner)
-        self._used |= session.findings.used
-        for error in session.findings.errors[:1]:
-            _warn_of(error)
-            self._unproven |= bool(session.findings.used)
-        return result
+    def preinstalled(self) -> AbstractContextManager[None]:
+        return preinstall.installed() if self.policy.repair.preinstall else nullcontext()
+
+    def new_window(self, state: ModelState, **options: Any) -> Window:
+        self._clock = start = perf_counter()
+        self._forget_step()
+        self._passes.take_findings()
+        preinstall.take_alarm()
+        window = Window(state, **options)
+        self.ledger.tally.guard_seconds += perf_counter() - start
+        return window
+
+    def run(self, window: Window, runner: Runner, prepare: Recording, parameters: list[Tensor]) -> Any:
+        """One batch's forward and backward pass. The caller closes it in the window."""
+        start = perf_counter()
+        window.open(prepare)
+        self.ledger.tally.guard_seconds += perf_counter() - start
+        return self._passes.run(runner, parameters)
+
+    def absorbs(self, error: Exception, step: Step) -> bool:
+        """Whether a pass that raised did so because of a NaN, and its step will be skipped. If not, raise it on."""
+        if not may_come_from_a_nan(error):
+            return False
+        try:
+            found = self._rescue(step).explain_exception(error)
+        except Exception as failure:
+            warn_of(repr(failure))
+            return False
+        if found is None:
+            return False
+        incident = self._incident(step, found, (EXCEPTION,))
+        if self.ranks.size == 1 and incident.action != "observed":
+            self._raised = self._raised or found
+            return True
+        # The other ranks are waiting in a collective, where no vote can reach them.
+        incident = self.journal.record(replace(incident, action="halted"))
+        error.add_note(self._reporter.halt_message(incident))
+        return False
 
     def begin(self, optimizer: Optimizer) -> None:
         """LBFGS has moved the weights by its second closure call, so only a copy can undo its step."""
@@ -80,136 +109,170 @@ class Guard:
 
     def check(self, step: Step) -> bool:
         """Returns whether the step now stands as a replay left it. Raises `StepSkipped` if it must not be taken."""
-        is_first_call = self._first is None
+        start, is_first_call = perf_counter(), self._first is None
         self._closure_repeats |= not is_first_call
-        self._first = self._first or step
-        replayed = self._decide(step)
-        if is_first_call:
-            self._warn_of_frozen(step)
+        self._first, self._charted = self._first or step, self._charted or step.optimizer
+        try:
+            with self._passes.paused():
+                measure = is_first_call and (self._spikes is not None or self._charts(step))
+                audit = is_first_call and self._recovery.wants_audit(step.number)
+                found = self._examiner.examine(step, self.ledger.plan, self._passes.take_findings(), measure, audit)
+                start = start if self._times_the_scan else perf_counter()
+                return self._decide(step, found, is_first_call, audit)
+        finally:
+            self.ledger.tally.guard_seconds += perf_counter() - start
+
+    def _charts(self, step: Step) -> bool:
+        return self.journal.wants_sample and step.optimizer is self._charted
+
+    def _decide(self, step: Step, found: Examination, is_first_call: bool, audited: bool) -> bool:
+        outcome, replayed = self._outcome, False
+        self._saw_huge_values |= found.saw_huge_values
+        self._note_mends(found)
+        symptoms = (EXCEPTION,) if self._raised else tuple(each for each in found.symptoms if each not in DAMAGE)
+        damage = tuple(each for each in found.symptoms if each in DAMAGE)
+        if audited and not damage and self._recovery.lacks_snapshot:
+            self._recovery.take_snapshot(step)  # even a bad first step started from good weights
+        if self._overflowing and not (symptoms == (GRADIENTS,) and step.loss_scale > 1):
+            self._overflowing.discard(id(step.optimizer))
+        if symptoms and id(step.optimizer) not in self._overflowing:
+            replayed = self._treat(step, symptoms, found)
+        if is_first_call and (replayed or (outcome.incident and not found.sample)):
+            found.sample = self._examiner.sample(step)
+        if damage and not self._is_undone:
+            outcome.incident = self._recovery.incident_for(step.number, damage) or outcome.incident
+        if found.sample and self._spikes is not None and not self._is_undone:
+            self._judge_spike(
+                step, self._spikes[id(step.optimizer)].judge(found.sample.loss, found.sample.gradient_norm)
+            )
+        if found.sample and step.optimizer is self._charted and (outcome.incident or self._charts(step)):
+            outcome.sample = found.sample
+        if self._is_undone:
+            raise StepSkipped
+        if audited and not damage and (replayed or not symptoms):
+            self._recovery.take_snapshot(step)
+        if is_first_call and self._frozen.has_suspects:
+            self._frozen.warn(step.model, mended=bool(outcome.sites))
         return replayed
 
-    def _decide(self, step: Step) -> bool:
-        symptoms = self._detector.symptoms(step, step.window.losses) or ((GRADIENTS,) if self._unproven else ())
-        self._overflowing &= symptoms == (GRADIENTS,) and step.loss_scale > 1
-        if not symptoms or self._overflowing:
+    @property
+    def _is_undone(self) -> bool:
+        return self._outcome.incident is not None and self._outcome.incident.action in _UNDONE
+
+    def _note_mends(self, found: Examination) -> None:
+        if found.used:
+            outcome = self._outcome
+            outcome.sites = tuple(dict.fromkeys((*outcome.sites, *found.used.swapped)))
+            outcome.fidelity, outcome.shares = fidelity_of(found.used, self._passes.registry), found.shares
+
+    def _treat(self, step: Step, symptoms: tuple[str, ...], examined: Examination) -> bool:
+        signature = tuple(self.ranks.gather(signature_of(step))) if symptoms == (LOSS,) else None
+        if signature and (known := self._observed.recall(signature)):
+            self._outcome.incident = known
+            return False
+        rescue = self._rescue(step)
+        rescue.wants_gradients = self.ledger.reproducers < self.policy.reproducers.keep and not self._passes.is_sharded
+        swaps_were_idle = examined.needs_all_ranks or (self.ledger.is_compiled and bool(self.ledger.plan))
+        found = self._raised or rescue.run(symptoms, swaps_were_idle)
+        self.ledger.is_compiled |= found.is_compiled
+        if found.error:
+            warn_of(found.error)
+        if found.scaler_overflow and not examined.is_unproven:
+            self._overflowing.add(id(step.optimizer))
+            return False
+        if found.repair is None:
+            incident = self._incident(step, found, symptoms + self._examiner.damage(step))
+            self._outcome.incident = self._with_reproducer(step, incident, None)
+            if signature and incident.action == "observed":
+                self._observed.remember(signature, incident)
             return False
 
-        fallback = self._fallback(symptoms)
-        is_observed_loss = fallback == "observed" and symptoms == (LOSS,)
-        if is_observed_loss and (known := self._observed.recall(step)):
-            self._incident = known
-            return False
-        bookmark = Bookmark(step.window.state, step.parameters, step.scaler)
-        rescue = Rescue(step, self._plan, self._detector)
-        try:
-            rescue.run(symptoms, self._accepted(symptoms))
-        except Exception as error:
-            _warn_of(error)
-            rescue.diagnosis = Diagnosis(rescue.diagnosis.culprits, f"the replay failed: {error!r}")
-        found = rescue.diagnosis
-        incident = Incident(
-            step.number, fallback, None, found.culprits, symptoms, found.reason, rescue.replays, path=rescue.path
+        self._outcome.sites, self._outcome.fidelity = (), "exact"
+        self._note_mends(Examination(used=found.repair, shares=found.shares))
+        incident = replace(self._incident(step, found, symptoms), action="repaired", fidelity=self._outcome.fidelity)
+        if self.ledger.install(found.repair, found, incident.place) or not found.repair:
+            gradients = rescue.own_gradients or [parameter.grad for parameter in step.parameters]
+            self._outcome.incident = self._with_reproducer(step, incident, gradients)
+        if rescue.bookmark is not None and found.repair:
+            self._frozen.suspect(rescue.bookmark.gradients, incident.place)
+        return True
+
+    def _rescue(self, step: Step) -> Rescue:
+        return Rescue(step, self._passes.scene(step.parameters), self.ledger.plan, self._detector, self.ranks)
+
+    def _incident(self, step: Step, found: Diagnosis, symptoms: tuple[str, ...]) -> Incident:
+        """As it stands if there is no repair."""
+        module = next((culprit.module for culprit in found.culprits if culprit.phase != "input"), None)
+        action: Action = self._recovery.fallback(self.policy.for_module(module), symptoms)
+        return Incident(
+            step.number, action, None, found.culprits, symptoms, found.reason, found.replays, found.rank, found.path
         )
-        if found.repair:
-            self._install(found, found.repair, incident)
-            self._frozen.suspect(bookmark.gradients, incident.place)
-            return True
-        bookmark.restore()
-        if found.scaler_overflow and not self._unproven:
-            self._overflowing = True
-            return False
-        self._incident = incident
-        if is_observed_loss:
-            self._observed.remember(step, incident)
-        if fallback == "observed":
-            return False
-        raise StepSkipped
 
-    def finish(self, optimizer: Optimizer) -> None:
-        """Undo the step if it was skipped, then count and report it. May raise `TrainingHalted`."""
-        step, incident, used, weights = self._first, self._incident, self._used, self._weights
-        self.forget_step()
+    def _judge_spike(self, step: Step, reason: str | None) -> None:
+        if reason:
+            if self._outcome.incident is not None and self._outcome.incident.action == "repaired":
+                self.journal.record(self._outcome.incident)  # its swap stays
+            self._outcome.incident = self._incident(step, Diagnosis(reason=reason), (SPIKE,))
+
+    def _with_reproducer(self, step: Step, incident: Incident, gradients: list[Tensor | None] | None) -> Incident:
+        is_first = incident.culprits and not self.ledger.has_seen(incident.place)
+        if not is_first or self.ledger.reproducers >= self.policy.reproducers.keep or self._passes.is_sharded:
+            return incident
+        path = self._reporter.reproducer(step, incident, gradients) if self.ranks.rank == incident.rank else None
+        path = self.ranks.gather(path)[incident.rank]
+        self.ledger.reproducers += path is not None
+        return replace(incident, reproducer=path)
+
+    def finish(self) -> bool:
+        """Count and report the step. Returns whether it was undone. May raise `TrainingHalted`."""
+        start, step, outcome, weights, undone = (
+            perf_counter(),
+            self._first,
+            self._outcome,
+            self._weights,
+            self._is_undone,
+        )
+        audit = self._saw_huge_values and not undone
+        self._forget_step()
         if step is None:  # the optimizer never called the closure
-            return
-        skipped = incident is not None and incident.action in ("skipped", "halted")
-        if skipped:
-            _undo(step, optimizer, weights)
-        self._count(step, incident, Plan() if skipped else used)
+            return False
+        if undone:
+            _undo(step, weights)
+        damage = self._examiner.damage(step) if audit else ()
+        outcome.incident, sequel = self._recovery.settle(step.number, outcome.incident, damage)
+        tally, now = self.ledger.tally, perf_counter()
+        tally.guard_seconds += now - start
+        tally.total_seconds += now - self._clock
+        self._clock = now
+        self.journal.enter(step.number, outcome, "rolled_back" if sequel and sequel.action == "rolled_back" else None)
+        last = self._follow_up(sequel) or outcome.incident
+        if last and last.action == "halted":
+            raise TrainingHalted(self._reporter.halt_message(last), last)
+        return undone or (last is not None and last.action == "rolled_back")
+
+    def audit(self, step: Step) -> None:
+        """Look for damage that the last steps left, when no step will follow to reveal it."""
+        incident = self._follow_up(self._recovery.settle_damage(step.number, self._examiner.damage(step)))
         if incident and incident.action == "halted":
-            raise TrainingHalted(self.reporter.halt_message(incident), incident)
-        if (limit := self._budget.spend(skipped)) and incident:
-            self._budget = SkipBudget(self.policy.skip)
-            halt = replace(incident, action="halted", reason=f"{limit}; on the last, {incident.reason}", replays=0)
-            self._record(halt)
-            raise TrainingHalted(self.reporter.halt_message(halt), halt)
+            raise TrainingHalted(self._reporter.halt_message(incident), incident)
 
-    def _warn_of_frozen(self, step: Step) -> None:
-        for frozen in self._frozen.update(mended=bool(self._used)):
-            name = next((name for name, each in step.model.named_parameters() if each is frozen.parameter), "?")
-            warnings.warn(
-                f"GradGuard: {int(frozen.elements.sum())} element(s) of `{name}` had exactly zero gradient on all of "
-                f"{STEPS_TO_WARN} steps repaired for {frozen.place}. The branch that your code selects there does not "
-                "depend on them, so they are frozen. Give that branch their first-order term, or start them elsewhere.",
-                GuardWarning,
-                stacklevel=1,
-            )
+    def has_spoiled_weights(self, model: nn.Module) -> bool:
+        return any(self.ranks.gather(bool(self._detector.damage(model, []))))
 
-    def _fallback(self, symptoms: tuple[str, ...]) -> Literal["skipped", "observed", "halted"]:
-        if symptoms == (LOSS,) and self.policy.nonfinite_loss == "observe":
-            return "observed"
-        for action in self.policy.actions:
-            if action != "repair":
-                return "skipped" if action == "skip" else "observed"
-        return "halted"
-
-    def _accepted(self, symptoms: tuple[str, ...]) -> Iterable[Fidelity]:
-        """With finite gradients and buffers the run must stay bit-identical, so there is nothing to repair."""
-        repairs = self.policy.actions[:1] == ("repair",) and symptoms != (LOSS,)
-        return self.policy.repair.accept if repairs else ()
-
-    def _install(self, found: Diagnosis, repair: Plan, incident: Incident) -> None:
-        is_news = replace(self._plan | repair, watch=self._plan.watch) != self._plan
-        self._plan, self._used, self._unproven = self._plan | repair, repair, False
-        for site in sorted(repair.mend | repair.mask_products, key=lambda site: (site.file, site.line, site.column)):
-            self._swaps.setdefault(site, Swap(site)).rules.update(found.rules.get(site, ()))
-            self._place_of.setdefault(site, incident.place)
-        if is_news:
-            fidelity: Fidelity = "convention" if repair.immaterial else "exact"
-            self._incident = replace(incident, action="repaired", fidelity=fidelity)
-
-    def _count(self, step: Step, incident: Incident | None, used: Plan) -> None:
-        sites = used.mend | used.mask_products
-        for site in sites:
-            self._swaps[site].mended_steps += 1
-        if incident is None and not sites:
-            self.tally.count("clean")
-            return
-        action: Action = (
-            "repaired" if incident is None else "skipped" if incident.action == "halted" else incident.action
-        )
-        # The cause of a non-finite loss is reported once; after that it is only counted.
-        if incident and not (action == "observed" and self.tally.by_place[incident.place]["observed"]):
-            self._record(incident)
-        places = {self._place_of[site] for site in sites} if action == "repaired" else set()
-        self.tally.count(action, places | ({incident.place} if incident else set()))
-        self.reporter.counts(step.number, self.tally)
-
-    def _record(self, incident: Incident) -> None:
-        self.incidents.append(incident)
-        self.reporter.incident(incident)
+    def _follow_up(self, incident: Incident | None) -> Incident | None:
+        return incident and self.journal.record(incident)
 
 
-def _undo(step: Step, optimizer: Optimizer, weights: SavedWeights | None) -> None:
-    step.window.start.restore()
-    if weights is not None:
-        weights.restore()
+def _undo(step: Step, weights: SavedWeights | None) -> None:
+    try:
+        step.start.restore()
+        if weights is not None:
+            weights.restore()
+    except Exception as error:
+        warn_of(repr(error))
     if step.scaler is not None and any(parameter.grad is not None for parameter in step.parameters):
         with suppress(RuntimeError):  # the user may have unscaled already
-            step.scaler.unscale_(optimizer)  # so that the scaler learns of the step, as it would have
+            step.scaler.unscale_(step.optimizer)  # so that the scaler learns of the step, as it would have
         step.scaler.update()
     for parameter in step.parameters:
         parameter.grad = None
-
-
-def _warn_of(error: Exception) -> None:
-    warnings.warn(f"GradGuard could not examine a step and left it unrepaired: {error!r}", GuardWarning, stacklevel=1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -115,6 +116,10 @@ class Culprit:
     excerpt: Excerpt | None = None
     element_map: ElementMap | None = None
     """Kept for an incident's first few culprits only."""
+
+    @property
+    def share(self) -> float:
+        return self.count / max(math.prod(self.shape), 1)
 
     @property
     def place(self) -> str:

@@ -17,16 +17,15 @@ class ObservedLosses:
         self._incidents: dict[Hashable, Incident] = {}
         self._repeats = Counter[Hashable]()
 
-    def recall(self, step: Step) -> Incident | None:
-        signature = _signature(step)
+    def recall(self, signature: Hashable) -> Incident | None:
         self._repeats[signature] += 1
         return self._incidents.get(signature) if self._repeats[signature] % _REDIAGNOSE_EVERY else None
 
-    def remember(self, step: Step, incident: Incident) -> None:
-        self._incidents[_signature(step)] = incident
+    def remember(self, signature: Hashable, incident: Incident) -> None:
+        self._incidents[signature] = incident
 
 
-def _signature(step: Step) -> Hashable:
+def signature_of(step: Step) -> Hashable:
     """Whether the loss is NaN or infinite, and which inputs are not finite."""
     is_nan = any(bool(loss.isnan().any()) for loss in step.window.losses if loss is not None)
     return is_nan, frozenset(path for path, tensor in step.inputs() if not all_finite(tensor))

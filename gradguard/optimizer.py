@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from gradguard.closures import ClosureRecorder
+from gradguard.closures import ClosureLoop
+from gradguard.distributed import Ranks
 from gradguard.guard import Guard, StepSkipped
 from gradguard.incident import Incident, Swap
+from gradguard.ledger import Ledger
 from gradguard.policy import PolicyLike, load_policy
 from gradguard.report import text
-from gradguard.report.reporter import Reporter
+from gradguard.report.reporter import Reporter, log_folder
 
 
 class GuardedOptimizer(Optimizer):
@@ -25,6 +28,7 @@ class GuardedOptimizer(Optimizer):
     The closure runs the forward and backward pass on a fixed batch and returns the loss; it is called again to replay.
     Without a closure, `step` can only detect and skip. With a `scaler`, scale the loss in the closure as usual, and
     leave `scaler.step` and `scaler.update` to this `step`. Reports go to `gradguard_logs` under `log_dir`.
+    In a process group, every rank must call `step` equally often, since the ranks vote on each step.
     """
 
     def __init__(
@@ -39,29 +43,38 @@ class GuardedOptimizer(Optimizer):
             raise TypeError(f"`optimizer` must be a torch.optim.Optimizer, got {type(optimizer).__name__}")
         if not isinstance(model, nn.Module):
             raise TypeError(f"`model` must be a torch.nn.Module, got {type(model).__name__}")
-        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-            raise NotImplementedError("GuardedOptimizer runs on one process: a rank that replays alone hangs the rest")
-        self._inner = optimizer
+        self._inner, self._model = optimizer, model
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        self._guard = Guard(load_policy(policy), Reporter(log_dir))
-        self._recorder = ClosureRecorder(self._guard, optimizer, model, self._scaler)
+        self._policy, self._ledger, self._folder = load_policy(policy), Ledger(), log_folder(log_dir)
+        self._loop = ClosureLoop(self, optimizer, model, self._scaler)
+        self._guard: Guard | None = None
         self._steps = 0
         self._scaler_is_stepping = False
         self.skipped = False
-        """Whether the last step was skipped. Hold back your scheduler when it was."""
+        """Whether the last step was skipped or rolled back. Hold back your scheduler when it was."""
         super().__setstate__({})  # the hook tables; `__init__` would take over the parameter groups
 
     @property
     def incidents(self) -> tuple[Incident, ...]:
-        return tuple(self._guard.incidents)
+        return self._ledger.incidents()
 
     @property
     def swaps(self) -> tuple[Swap, ...]:
-        return self._guard.swaps
+        return tuple(self._ledger.swaps.values())
 
     def summary(self) -> str:
-        """The table of clean, repaired, observed and skipped steps, by site."""
-        return text.summary(self._guard.tally)
+        """The table of steps by site and outcome."""
+        if self._guard is not None:
+            self._guard.journal.flush()
+        return text.summary(self._ledger.tally)
+
+    def _started(self) -> Guard:
+        """Not before the first step: by then the process group exists and the model is on its device."""
+        if self._guard is None:
+            ranks = Ranks(together=True)
+            self._guard = Guard(self._policy, self._ledger, self._model, Reporter(self._folder, ranks.rank), ranks)
+            weakref.finalize(self, self._guard.journal.flush)  # a plain loop has no moment at which it ends
+        return self._guard
 
     # Read through each time: `load_state_dict` replaces them.
     param_groups = property(lambda self: self._inner.param_groups)
@@ -73,13 +86,13 @@ class GuardedOptimizer(Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._inner.load_state_dict(state_dict)
-        self._recorder.distrust_saved_buffers()
+        self._loop.distrust_saved_buffers()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._inner.add_param_group(param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._recorder.gradients_cleared = True
+        self._loop.gradients_cleared = True
         self._inner.zero_grad(set_to_none)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -89,36 +102,27 @@ class GuardedOptimizer(Optimizer):
         """Returns the closure's loss: the repaired one after a repair, the bad one after a skip."""
         if self._scaler_is_stepping:
             return self._inner.step()
-        guard, loss = self._guard, None
+        guard, results = self._started(), list[Any]()
+        window = self._loop.start_step(guard, closure)
 
         def checked() -> Any:
-            nonlocal loss
-            if closure is None:
-                guard.check(self._recorder.step_without_closure(self._steps))
-                return None
-            step, results = self._recorder.run(closure, self._steps)
-            loss = results[0]
-            if guard.check(step):
-                loss = results[-1]
-            return loss
+            self._loop.check(guard, window, self._steps, results)
+            return results[-1] if results else None
 
-        guard.forget_step()
         guard.begin(self._inner)
-        try:
+        with guard.preinstalled(), suppress(StepSkipped):
             if closure is None or self._scaler is not None:
                 checked()
                 self._step_on_present_gradients()
             else:
                 self._inner.step(checked)
-            self.skipped = False
-        except StepSkipped:
-            self.skipped = True
         self._steps += 1
+        self.skipped = True  # if it halts
         try:
-            guard.finish(self)
+            self.skipped = guard.finish()
         finally:
-            self._recorder.end_step(had_closure=closure is not None)
-        return loss
+            self._loop.end_step()
+        return results[-1] if results else None
 
     def _step_on_present_gradients(self) -> None:
         if self._scaler is None:

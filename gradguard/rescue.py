@@ -2,176 +2,223 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from functools import reduce
-from operator import or_
 
 import torch
+from torch import Tensor
 
+from gradguard import reasons
+from gradguard.detector import GRADIENTS, LOSS, Detector
 from gradguard.diagnosis.culprits import merged
-from gradguard.diagnosis.trace import Trace
-from gradguard.incident import Culprit, Fidelity, Hop, Rule, Site
-from gradguard.ops import all_finite
-from gradguard.repair.findings import Findings
-from gradguard.repair.session import Session
-from gradguard.repair.swaps import Plan
-from gradguard.state.replaying import replaying
-from gradguard.state.window import Loss, as_loss
-from gradguard.step import GRADIENTS, LOSS, Detector, Step
+from gradguard.distributed import RankFailed, Ranks
+from gradguard.incident import FIDELITIES, Culprit, Fidelity, Hop, Rule, Site
+from gradguard.repair.registry import Registry
+from gradguard.repair.scene import Scene
+from gradguard.repair.swaps import NOTHING, Plan
+from gradguard.replays import Replay, Replayer
+from gradguard.state.window import Bookmark
+from gradguard.step import Step
+from gradguard.tensors import is_dense
+from gradguard.torch_private import local_part
 
-_ATTEMPTS = 2  # the exact rules alone, then Immaterial as well: the better label wins
-_LOSS_TOLERANCE = 1e-4
-_UNFAITHFUL = "a replay gave another loss, so the step depends on something that the guard cannot rewind"
-
-
-@dataclass
-class Replay:
-    losses: list[Loss]
-    findings: list[Findings]
-    symptoms: tuple[str, ...]
-
-    @property
-    def used(self) -> Plan:
-        return reduce(or_, (each.used for each in self.findings))
-
-    @property
-    def worth_trying(self) -> Plan:
-        return reduce(or_, (each.worth_trying for each in self.findings))
+_ATTEMPTS = 2  # the exact rules alone, then the others as well: the better label wins
 
 
 @dataclass
 class Diagnosis:
+    """The same on every rank."""
+
     culprits: tuple[Culprit, ...] = ()
     reason: str = ""
     repair: Plan | None = None
     """If set, the gradients now hold the repaired step, which needed these swaps."""
     rules: dict[Site, set[Rule]] = field(default_factory=dict)
+    shares: dict[Site, float] = field(default_factory=dict)
+    path: tuple[Hop, ...] = ()
+    rank: int = 0
+    replays: int = 0
     scaler_overflow: bool = False
+    is_compiled: bool = False
+    error: str | None = None
 
 
 class Rescue:
-    def __init__(self, step: Step, installed: Plan, detector: Detector) -> None:
-        self._step, self._installed, self._detector = step, installed, detector
-        self.replays = 0
-        self.path: tuple[Hop, ...] = ()
-        self.diagnosis = Diagnosis()
-        """The best so far, which survives an error."""
+    """Unless it ends in a repair, the step is left as its first pass left it."""
 
-    def run(self, symptoms: tuple[str, ...], accept: Iterable[Fidelity]) -> None:
-        """Diagnose, and repair if a rule of an accepted fidelity applies."""
-        scaled, accept = self._step.loss_scale > 1, set(accept)
-        if obstacle := self._step.obstacle():
-            self.diagnosis = Diagnosis(reason=obstacle, scaler_overflow=scaled and symptoms == (GRADIENTS,))
+    def __init__(self, step: Step, scene: Scene, installed: Plan, detector: Detector, ranks: Ranks) -> None:
+        self._step, self._scene, self._installed, self._ranks = step, scene, installed, ranks
+        self._replayer = Replayer(step, scene, detector, ranks)
+        self._found = Diagnosis()
+        self._expected = step.window.losses
+        self._replaced: list[Culprit] = []
+        self.bookmark: Bookmark | None = None
+        self.wants_gradients = False
+        self.own_gradients: list[Tensor | None] | None = None
+        """If wanted: this rank's repaired gradients, before DDP's average and without a loss scale."""
+
+    def run(self, symptoms: tuple[str, ...], swaps_were_idle: bool) -> Diagnosis:
+        """`swaps_were_idle` says that the first pass could not use the installed swaps in full."""
+        try:
+            try:
+                self._rescue(symptoms, swaps_were_idle)
+                self._ranks.gather(None)
+            except RankFailed:
+                raise
+            except Exception as error:
+                raise self._ranks.fail(error) from error
+        except RankFailed as failure:
+            self._found = replace(self._found, reason=f"the replay failed {failure}", repair=None, error=str(failure))
+        if self._found.repair is None and self.bookmark is not None:
+            self.bookmark.restore()
+        return replace(self._found, replays=self._replayer.count)
+
+    def explain_exception(self, error: Exception) -> Diagnosis | None:
+        """None unless a NaN caused it."""
+        if self._obstacle():
+            return None
+        bookmark = Bookmark(self._step.window.state, self._step.parameters, self._step.scaler)
+        try:
+            findings = self._replayer.up_to_exception(self._installed)
+        finally:
+            bookmark.restore()
+        if not findings:
+            return None
+        message = str(error).partition("\n")[0][:200]
+        reason = f"the forward pass raised on a non-finite value: {type(error).__name__}: {message}"
+        return Diagnosis(
+            merged([findings[-1].unmended]), reason, path=findings[-1].path, rank=self._ranks.rank, replays=1
+        )
+
+    def _obstacle(self) -> str | None:
+        error = self._step.window.error
+        return f"the step could not be recorded: {error!r}" if error else self._step.loop.obstacle()
+
+    def _rescue(self, symptoms: tuple[str, ...], swaps_were_idle: bool) -> None:
+        step, found = self._step, self._found
+        # With finite gradients and buffers the run must stay bit-identical, so there is nothing to repair.
+        accept = self._scene.permissions.anywhere if symptoms != (LOSS,) else frozenset()
+        scaled = step.loss_scale > 1
+        if obstacle := next(filter(None, self._ranks.gather(self._obstacle())), None):
+            found.reason, found.scaler_overflow = obstacle, scaled and symptoms == (GRADIENTS,)
             return
-        with self._step.unscaled():
+        self.bookmark = Bookmark(step.window.state, step.parameters, step.scaler)
+        if accept and swaps_were_idle and LOSS not in symptoms:
+            replay = self._replayer.run(self._installed, self._expected, traced=False)
+            if replay.is_faithful and replay.used and not replay.symptoms:
+                return self._adopt(replay)
+        with step.unscaled():
             replay = self._traced(self._installed)
-            if scaled and symptoms == (GRADIENTS,) and not replay.symptoms:
-                self.diagnosis.scaler_overflow = True
+            if scaled and symptoms == (GRADIENTS,) and not replay.symptoms and not (swaps_were_idle and replay.used):
+                found.scaler_overflow = True
                 return
-            if accept and _agree(self._step.window.losses, replay.losses):
+            if not replay.symptoms and not replay.used:
+                return self._settle_vanished_fault(replay, bool(accept) and LOSS not in symptoms)
+            # Compiled code rounds and draws its dropout differently, so there eager replays must agree with each other.
+            found.is_compiled = any(each.is_compiled for each in replay.findings)
+            if found.is_compiled:
+                self._expected, replay.is_faithful = replay.losses, True
+            if accept and replay.is_faithful:
                 replay = self._attempt_repair(replay, accept)
-        if not _agree(self._step.window.losses, replay.losses):
-            self.diagnosis.reason = _UNFAITHFUL
+        if not replay.is_faithful:
+            found.reason = reasons.UNFAITHFUL
         elif replay.symptoms:
-            self.diagnosis.reason = _why_no_rule_applies(replay, accept)
+            found.reason = reasons.why_no_rule_applies(replay, found.culprits, self._scene.permissions)
         elif not replay.used or not accept:
-            self.diagnosis.reason = "the fault did not come back on a replay"
-        elif "exact" not in accept and not replay.used.immaterial:
-            self.diagnosis.reason = "the repair would be exact, which the policy does not accept"
-        elif not scaled and LOSS not in symptoms:
-            self._adopt(replay)
-        else:
+            found.reason = reasons.NO_RETURN
+        elif (fidelity := fidelity_of(replay.used, self._scene.registry)) not in accept:
+            found.reason = f"the repair would be {fidelity}, which the policy does not accept"
+        elif scaled or self._scene.has_peers or LOSS in symptoms or (found.is_compiled and swaps_were_idle):
             self._confirm(replay, scaled)
+        else:
+            self._adopt(replay)
 
-    def _attempt_repair(self, replay: Replay, accept: set[Fidelity]) -> Replay:
+    def _attempt_repair(self, replay: Replay, accept: frozenset[Fidelity]) -> Replay:
         plan = self._installed
         for _ in range(_ATTEMPTS):
-            wider = plan | replay.worth_trying
+            targets = self._scene.registry.around([each for found in replay.findings for each in found.unmended])
+            wider = plan | replay.worth_trying | Plan(registered=frozenset(target.site for target in targets))
             if "convention" not in accept:
                 wider = replace(wider, immaterial=plan.immaterial)
-            may_change_the_loss = wider.mask_products != plan.mask_products or any(
-                each.forward_took_a_bad_gradient for each in replay.findings
-            )
+            if "approximate" not in accept:
+                wider = replace(wider, dropped=plan.dropped)
+            may_change_the_loss = (wider.mask_products, wider.registered) != (
+                plan.mask_products,
+                plan.registered,
+            ) or any(each.forward_took_a_bad_gradient for each in replay.findings)
             if not replay.symptoms or wider == plan or (LOSS in replay.symptoms and not may_change_the_loss):
                 break
-            plan, replay = wider, self._traced(wider)
+            before, plan, replay = self._found.culprits, wider, self._traced(wider)
+            self._note_stand_ins(before, replay)
         return replay
 
+    def _note_stand_ins(self, culprits: tuple[Culprit, ...], replay: Replay) -> None:
+        """A replaced target's ops no longer run, so its culprits are those of the replay before."""
+        targets = [target for site in replay.used.registered if (target := self._scene.registry.target(site.op))]
+        for target in targets:
+            inside = [each for each in culprits if target.holds(each)]
+            self._replaced += [replace(each, rule="registered", replacement=target.replacement_name) for each in inside]
+
+    def _settle_vanished_fault(self, replay: Replay, may_repair: bool) -> None:
+        """Two NaN losses are no evidence of a faithful replay, hence `may_repair`."""
+        self._found.reason = reasons.NO_RETURN
+        if not may_repair:
+            return
+        if replay.is_faithful and self._scene.has_peers:
+            replay = self._replayer.run(self._installed, self._expected, traced=False)
+        if replay.is_faithful and not replay.symptoms and all(self._ranks.gather(self._finite_elements_came_back())):
+            self._found.repair = NOTHING
+            self._found.reason += " that gave the same loss, so that replay's gradient is used"
+        else:
+            self._found.reason += ", but that replay was not faithful, so its gradient is not used"
+
+    def _finite_elements_came_back(self) -> bool:
+        assert self.bookmark is not None
+        for parameter, first in self.bookmark.gradients:
+            old, new = local_part(first), local_part(parameter.grad)
+            if (old is None) != (new is None):
+                return False
+            if is_dense(old):
+                known = old.isfinite()
+                tolerance = max(1e-3, 4 * torch.finfo(old.dtype).eps) * float(old[known].norm())
+                if float((new - old)[known].norm()) > tolerance:
+                    return False
+        return True
+
     def _confirm(self, repaired: Replay, scaled: bool) -> None:
-        """Run at the real loss scale. Also, two NaN losses are no evidence that a replay saw the same batch."""
-        again = self._replay(self._installed | repaired.used, traced=False)
-        if not _agree(repaired.losses, again.losses):
-            self.diagnosis.reason = _UNFAITHFUL
+        """Run at the real loss scale and with DDP's average. This also checks a loss that the first pass lacked."""
+        if self.wants_gradients:
+            self.own_gradients = [
+                p.grad if p.grad is None else p.grad.to("cpu", copy=True) for p in self._step.parameters
+            ]
+        again = self._replayer.run(self._installed | repaired.used, repaired.losses, traced=False)
+        if not again.is_faithful:
+            self._found.reason = reasons.UNFAITHFUL
         elif again.symptoms and not (scaled and again.symptoms == (GRADIENTS,)):
-            self.diagnosis.reason = "the repair did not hold on a second replay"
+            self._found.reason = "the repair did not hold on a second replay"
         else:
             self._adopt(repaired)
 
     def _adopt(self, replay: Replay) -> None:
-        culprits = merged(each.mended for each in replay.findings)
-        self.diagnosis = Diagnosis(culprits, _why_it_is_right(culprits), replay.used)
+        found = self._found
+        found.culprits = merged([self._replaced, *(each.mended for each in replay.findings)])
+        found.reason, found.repair = reasons.why_it_is_right(found.culprits), replay.used
+        found.rules = {site: {"registered"} for site in replay.used.registered}
         for findings in replay.findings:
+            found.shares |= findings.shares
             for site, rules in findings.rules.items():
-                self.diagnosis.rules.setdefault(site, set()).update(rules)
+                found.rules.setdefault(site, set()).update(rules)
 
     def _traced(self, plan: Plan) -> Replay:
-        replay = self._replay(plan, traced=True)
-        self.diagnosis.culprits = merged(each.unmended for each in replay.findings) or self.diagnosis.culprits
-        self.path = self.path or next((each.path for each in replay.findings if each.path), ())
+        replay, found = self._replayer.run(plan, self._expected, traced=True), self._found
+        if culprits := merged(each.unmended for each in replay.findings):
+            found.culprits = culprits
+            found.rank = next(rank for rank, own in enumerate(replay.by_rank) if any(each.unmended for each in own))
+        found.path = found.path or next((each.path for each in replay.findings if each.path), ())
         return replay
 
-    def _replay(self, plan: Plan, traced: bool) -> Replay:
-        step, losses, findings = self._step, [], []
-        self.replays += 1
-        if step.scaler is not None:
-            step.scaler.update(step.loss_scale)  # a closure may call `unscale_`, which is allowed once per update
-        with replaying(), torch.compiler.set_stance("force_eager") if traced else ExitStack():
-            for index, rerun in enumerate(step.window.reruns()):
-                trace = Trace(step.model, rerun.inputs, index) if traced else None
-                session = Session(plan, step.model, step.parameters, trace)
-                losses.append(as_loss(session.run(rerun.run)))
-                findings.append(session.findings)
-                if session.findings.errors:
-                    raise session.findings.errors[0]
-        return Replay(losses, findings, self._detector.symptoms(step, losses))
 
-
-def _agree(first: list[Loss], second: list[Loss]) -> bool:
-    """Whether each finite loss came back. Accelerators do not repeat sums bit for bit."""
-    for old, new in zip(first, second, strict=True):
-        if old is None or new is None:
-            if old is not new:
-                return False
-        elif all_finite(old):
-            tolerance = max(_LOSS_TOLERANCE, 2 * torch.finfo(old.dtype).eps)
-            if old.shape != new.shape or not torch.allclose(new, old, rtol=tolerance, atol=0):
-                return False
-    return True
-
-
-def _why_no_rule_applies(replay: Replay, accept: set[Fidelity]) -> str:
-    refusals = [refusal for each in replay.findings for refusal in each.refusals]
-    if replay.symptoms == (LOSS,):
-        return "the loss is not finite, but every gradient is"
-    if LOSS in replay.symptoms:
-        return "the non-finite value reaches the loss: nothing discards it"
-    if GRADIENTS not in replay.symptoms:
-        return "a non-finite value was written to a buffer"
-    if not accept:
-        return "the policy allows no repair"
-    if refusals:
-        return refusals[0]
-    if replay.worth_trying.immaterial and "convention" not in accept:
-        return "the slope is infinite or undefined, and the policy accepts exact repairs only"
-    return "the non-finite gradient reaches a parameter from elements that no selection discards"
-
-
-def _why_it_is_right(culprits: tuple[Culprit, ...]) -> str:
-    reasons = {
-        "discarded": "the bad elements are discarded by a selection, but backward multiplied their zero by NaN or inf",
-        "planted": "the bad elements are infinities from the batch, a buffer or a literal, so no parameter moves them",
-        "immaterial": "the slope there is infinite or undefined, but no value in its place changes the gradient",
-    }
-    return "; ".join(dict.fromkeys(reasons[culprit.rule] for culprit in culprits if culprit.rule))
+def fidelity_of(used: Plan, registry: Registry) -> Fidelity:
+    """The worst among the rules that a pass used."""
+    found: list[Fidelity] = [target.fidelity for site in used.registered if (target := registry.target(site.op))]
+    found.append("approximate" if used.dropped else "convention" if used.immaterial else "exact")
+    return max(found, key=FIDELITIES.index)

@@ -2,30 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 from torch.amp import GradScaler
+from torch.optim import Optimizer
 
-from gradguard.ops import all_finite
-from gradguard.state.snapshots import SavedBuffer
-from gradguard.state.window import Loss, Window
+from gradguard.state.batches import named_tensors
+from gradguard.state.snapshots import Snapshot
+from gradguard.state.window import Window
+from gradguard.torch_private import local_part
 
-LOSS, GRADIENTS = "loss", "gradients"
+
+class Loop(Protocol):
+    """What a training loop can tell about its current step. Only bad steps and snapshots ask."""
+
+    def obstacle(self) -> str | None:
+        """Why the step cannot be replayed, if it cannot."""
+
+    def batches(self) -> list[Any]:
+        """The step's batches, as they arrived."""
+
+    def recipe(self) -> dict[str, Any] | None:
+        """What a new process needs besides the batches and the model to run the step; None if that is not enough."""
+
+    def optimizers(self) -> list[Optimizer]: ...
+
+    def schedulers(self) -> list[Any]: ...
 
 
 @dataclass
 class Step:
     number: int
     window: Window
+    optimizer: Optimizer
     parameters: list[Tensor]
+    loop: Loop
+    start: Snapshot
+    """What a skip goes back to: the window's start, or the moment at which another optimizer last stepped."""
     scaler: GradScaler | None = None
-    obstacle: Callable[[], str | None] = lambda: None
-    """Why the step cannot be replayed, if it cannot."""
-    inputs: Callable[[], Iterable[tuple[str, Tensor]]] = tuple
-    """The tensors of all its batches, by path."""
 
     @property
     def model(self) -> nn.Module:
@@ -34,6 +52,14 @@ class Step:
     @property
     def loss_scale(self) -> float:
         return 1.0 if self.scaler is None else self.scaler.get_scale()
+
+    def gradients(self) -> list[Tensor]:
+        """This rank's part of each gradient that exists."""
+        found = [gradient for parameter in self.parameters if (gradient := parameter.grad) is not None]
+        return [each if type(each) is Tensor else local_part(each) for each in found]
+
+    def inputs(self) -> list[tuple[str, Tensor]]:
+        return [named for batch in self.loop.batches() for named in named_tensors(batch)]
 
     @contextmanager
     def unscaled(self) -> Iterator[None]:
@@ -47,25 +73,3 @@ class Step:
             yield
         finally:
             self.scaler.update(scale)
-
-
-class Detector:
-    """Finds NaN and infinity in the losses, the gradients and the buffers that were finite."""
-
-    def __init__(self) -> None:
-        self._exempt: set[Hashable] = set()  # such as an attention mask of -inf
-
-    def symptoms(self, step: Step, losses: list[Loss]) -> tuple[str, ...]:
-        """Empty on a healthy step, which takes one scan."""
-        gradients = [parameter.grad for parameter in step.parameters]
-        buffers = step.window.start.buffers
-        watched = [buffer.current for buffer in buffers if not self._is_exempt(buffer)]
-        if all_finite([*losses, *gradients, *watched]):
-            return ()
-        self._exempt = {buffer.key for buffer in buffers if not all_finite([buffer.value])}
-        spoiled = [each for each in buffers if each.key not in self._exempt and not all_finite([each.current])]
-        found = [name for name, tensors in ((LOSS, losses), (GRADIENTS, gradients)) if not all_finite(tensors)]
-        return (*found, *(f"buffer {buffer.name_in(step.model)}" for buffer in spoiled))
-
-    def _is_exempt(self, buffer: SavedBuffer) -> bool:
-        return buffer.key in self._exempt and not all_finite([buffer.value])

@@ -7,13 +7,14 @@ from collections.abc import Iterable
 
 from gradguard.policy import SkipPolicy
 
-OUTCOMES = ("clean", "repaired", "observed", "skipped")
-
 
 class Tally:
     def __init__(self) -> None:
         self.totals = Counter[str]()
+        self.repaired = Counter[str]()
+        """By fidelity."""
         self.by_place: dict[str, Counter[str]] = defaultdict(Counter)
+        self.guard_seconds = self.total_seconds = 0.0
 
     def count(self, outcome: str, places: Iterable[str] = ()) -> None:
         self.totals[outcome] += 1

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
 from torch.autograd.graph import Node, _engine_run_backward, get_gradient_edge
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _python_dispatch
 
 from gradguard.patching import patched
@@ -78,6 +80,46 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
 def saved_unscale_records(scaler: GradScaler) -> Callable[[], None]:
     """A function that restores which optimizers the scaler has unscaled since its last update."""
     return partial(setattr, scaler, "_per_optimizer_states", scaler._per_optimizer_states)
+
+
+def enters_compiled_code(frame: FrameType) -> bool:
+    """Whether this is the wrapper that `torch.compile` returned. It is on the stack under `force_eager` too."""
+    return frame.f_code.co_name == "compile_wrapper" and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
+
+
+def has_compiled_parts(model: torch.nn.Module) -> bool:
+    marks = ("_orig_mod", "_compiled_call_impl", "_compiler_ctx")  # the last is Lightning's
+    return any(getattr(module, mark, None) is not None for module in model.modules() for mark in marks)
+
+
+def local_part(tensor: Any) -> Any:
+    """This rank's shard of a DTensor; anything else as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def script_as(function: Callable[..., Any], aten_name: str) -> None:
+    """Let TorchScript compile calls of a wrapper as the op that it wraps."""
+    torch.jit._builtins._register_builtin(function, aten_name)
+
+
+@contextmanager
+def ddp_kept_local(broadcast_buffers: bool) -> Iterator[None]:
+    """Like `no_sync` on every DDP wrapper that runs, which the guard may never have been shown."""
+    plain, wrappers = DistributedDataParallel.forward, {}
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self not in wrappers:
+            wrappers[self] = self.require_backward_grad_sync, self.require_forward_param_sync
+            self.require_forward_param_sync = broadcast_buffers
+        self.require_backward_grad_sync = False
+        return plain(self, *args, **kwargs)
+
+    try:
+        with patched(DistributedDataParallel, "forward", forward):
+            yield
+    finally:
+        for wrapper, flags in wrappers.items():
+            wrapper.require_backward_grad_sync, wrapper.require_forward_param_sync = flags
 
 
 def mutated_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

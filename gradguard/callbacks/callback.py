@@ -9,12 +9,20 @@ from typing import Any
 import lightning.pytorch
 import pytorch_lightning
 
-from gradguard.callbacks.training_loop import GuardedLoop
+from gradguard import torch_private
+from gradguard.callbacks import spawn
+from gradguard.callbacks.automatic import AutomaticLoop
+from gradguard.callbacks.loop import LightningLoop
+from gradguard.callbacks.manual import ManualLoop
+from gradguard.distributed import Ranks
 from gradguard.guard import Guard
 from gradguard.incident import GuardWarning, Incident, Swap
+from gradguard.ledger import Ledger
 from gradguard.policy import PolicyLike, load_policy
-from gradguard.report import text
-from gradguard.report.reporter import Reporter
+from gradguard.report import checkpoint, text
+from gradguard.report.reporter import Reporter, log_folder
+
+_STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"}
 
 
 class GradGuard(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
@@ -25,55 +33,76 @@ class GradGuard(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type
     """
 
     def __init__(self, policy: PolicyLike = None) -> None:
-        self._reporter = Reporter(None)
-        self._guard = Guard(load_policy(policy), self._reporter)
-        self._patches: ExitStack | None = None
+        self._policy, self._ledger = load_policy(policy), Ledger()
+        self._address = spawn.expect_results(self)
+        self._loop: LightningLoop | None = None
+        self._running: ExitStack | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_address": spawn.expect_results(self), "_loop": None, "_running": None}
 
     @property
     def incidents(self) -> tuple[Incident, ...]:
-        return tuple(self._guard.incidents)
+        return self._ledger.incidents()
 
     @property
     def swaps(self) -> tuple[Swap, ...]:
-        return self._guard.swaps
+        return tuple(self._ledger.swaps.values())
 
     def summary(self) -> str:
-        """The table of clean, repaired, observed and skipped steps, by site."""
-        return text.summary(self._guard.tally)
+        """The table of steps by site and outcome."""
+        return text.summary(self._ledger.tally)
+
+    def state_dict(self) -> dict[str, Any]:
+        return checkpoint.to_state(self._ledger)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._ledger = checkpoint.from_state(state_dict)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         guards = [callback for callback in trainer.callbacks if isinstance(callback, GradGuard)]
         if len(guards) > 1:
             raise ValueError(f"a Trainer takes one GradGuard, got {len(guards)}")
-        if reason := _unsupported(trainer, pl_module):
+        if reason := _unsupported(trainer.strategy):
             warnings.warn(f"GradGuard is NOT protecting this run: {reason}.", GuardWarning, stacklevel=1)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        """Not earlier: some strategies restore a checkpoint after `on_fit_start`."""
+        if _unsupported(trainer.strategy) or self._running is not None:
             return
-        self._reporter = self._guard.reporter = Reporter(trainer.log_dir)
-        self._patches = ExitStack()
-        self._patches.enter_context(GuardedLoop(self._guard, trainer).installed())
+        ranks, ledger = Ranks(together=trainer.world_size > 1), self._ledger
+        reporter = Reporter(log_folder(trainer.log_dir), ranks.rank)
+        ledger.drop(set().union(*ranks.gather(checkpoint.stale_sites(ledger))))
+        ledger.is_compiled |= torch_private.has_compiled_parts(pl_module)
+        guard = Guard(self._policy, ledger, pl_module, reporter, ranks)
+        self._loop = (AutomaticLoop if pl_module.automatic_optimization else ManualLoop)(guard, trainer)
+        self._running = ExitStack()
+        self._running.callback(reporter.conclude, ledger.tally)
+        self._running.callback(guard.journal.flush)
+        self._running.enter_context(self._loop.installed())
+        spawn.send_results(trainer, self._address, ledger)
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._loop is not None:
+            self._loop.audit()
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        self._stand_down(trainer)
+        self._stand_down()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._stand_down(trainer)
+        self._stand_down()
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._stand_down(trainer)
+        self._stand_down()
 
-    def _stand_down(self, trainer: Any) -> None:
-        if self._patches is not None:
-            self._patches.close()
-            self._patches = None
-            self._guard.forget_step()
-            self._reporter.conclude(trainer.global_step, self._guard.tally)
+    def _stand_down(self) -> None:
+        running, self._running, self._loop = self._running, None, None
+        if running is not None:
+            running.close()
 
 
-def _unsupported(trainer: Any, module: Any) -> str | None:
-    if trainer.world_size > 1:
-        return "it supports one process, and this run has several"
-    if not module.automatic_optimization:
-        return "it does not support manual optimization"
-    if trainer.strategy.handles_gradient_accumulation or "FSDP" in type(trainer.strategy).__name__:
-        return f"it does not support {type(trainer.strategy).__name__}"
+def _unsupported(strategy: Any) -> str | None:
+    lineage = {each.__name__ for each in type(strategy).__mro__}
+    if lineage.isdisjoint(_STRATEGIES) or strategy.handles_gradient_accumulation or any("XLA" in n for n in lineage):
+        return f"it supports one device, DDP and FSDP2, and not {type(strategy).__name__}"
     return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -9,18 +10,22 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from gradguard import torch_private
-from gradguard.incident import Site
+from gradguard.incident import Fidelity, Site
 from gradguard.tensors import non_finite
 from gradguard.torch_private import BackwardCall, Edge
+
+_COLLECTIVE = re.compile("c10d|CppNode|AllReduce|AllGather|AllToAll|ReduceScatter|WaitTensor", re.IGNORECASE)
 
 
 @dataclass(eq=False)
 class Call:
     site: Site
+    accepted: frozenset[Fidelity] = frozenset()
+    """What the policy accepts of a repair at this call."""
     under_checkpoint: bool = field(default_factory=torch_private.saved_tensors_are_hooked)
 
 
@@ -54,8 +59,13 @@ def leaf_of(node: Node) -> Tensor | None:
     return None if torch_private.is_python_node(node) else getattr(node, "variable", None)
 
 
+def may_communicate(node: Node) -> bool:
+    """Whether running a node on one rank alone could hang the others."""
+    return torch_private.is_python_node(node) or bool(_COLLECTIVE.search(node.name()))
+
+
 class Graph:
-    def __init__(self, request: BackwardCall, parameters: Iterable[Tensor]) -> None:
+    def __init__(self, request: BackwardCall, parameters: list[Tensor]) -> None:
         self.roots = [torch_private.edge_of(root) for root in request.roots]
         self.consumers: dict[Node, list[tuple[Node, int]]] = defaultdict(list)
         """For each node, the nodes that send it a gradient, and which of their gradients that is."""
@@ -72,9 +82,16 @@ class Graph:
         self.targets = request.inputs or self._leaves_among(parameters)
         """What the pass differentiates with respect to."""
 
-    def _leaves_among(self, parameters: Iterable[Tensor]) -> tuple[Tensor, ...]:
-        present = {id(leaf_of(node)) for node in self.nodes}
+    def _leaves_among(self, parameters: list[Tensor]) -> tuple[Tensor, ...]:
+        present = {id(leaf): leaf for node in self.nodes if (leaf := leaf_of(node)) is not None}
+        if any(torch_private.local_part(parameter) is not parameter for parameter in parameters):
+            # FSDP computes with gathered copies, which the optimizer never sees.
+            return tuple(leaf for leaf in present.values() if isinstance(leaf, nn.Parameter))
         return tuple(parameter for parameter in parameters if id(parameter) in present)
+
+    @property
+    def may_communicate(self) -> bool:
+        return any(map(may_communicate, self.nodes))
 
     def between_roots_and(self, ends: Iterable[Node]) -> set[Node]:
         found = {node for node in ends if node in self.nodes}

@@ -42,6 +42,7 @@ class Interceptor(TorchFunctionMode):
         """Whether a checkpoint is rebuilding its activations, which makes no new nodes."""
         self.backward_runs_once = False
         """Selective checkpointing frees what it saved during the first backward pass."""
+        self.saw_checkpoint = False
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -54,17 +55,17 @@ class Interceptor(TorchFunctionMode):
         return self._route(_op_name(function), function, args, kwargs or {})
 
     def _route(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op in _METADATA or not self._handler.wants(op) or not self._listening():
+        if op in _METADATA or not self._handler.wants(op) or not self.is_listening():
             return function(*args, **kwargs)
-        with self._occupied():
+        with self.paused():
             return self._handler.call(op, function, args, kwargs)
 
-    def _listening(self) -> bool:
+    def is_listening(self) -> bool:
         ours = self.recomputing or threading.get_ident() == self._thread
         return ours and not self._busy and not torch_private.inside_func_transform()
 
     @contextmanager
-    def _occupied(self, busy: bool = True) -> Iterator[None]:
+    def paused(self, busy: bool = True) -> Iterator[None]:
         before, self._busy = self._busy, busy
         try:
             yield
@@ -72,31 +73,32 @@ class Interceptor(TorchFunctionMode):
             self._busy = before
 
     def _backward(self, request: BackwardCall) -> Any:
-        if not self._listening() or torch.compiler.is_compiling():
+        if not self.is_listening() or torch.compiler.is_compiling():
             return request.run()
-        with self._occupied():
+        with self.paused():
             return self._handler.backward(request)
 
     def _apply(self, cls: Any, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._listening() or torch.compiler.is_compiling():
+        if not self.is_listening() or torch.compiler.is_compiling():
             return apply(*args, **kwargs)
         if cls is CheckpointFunction and _needs_gradient(args[2:]):
             # The reentrant kind hides its block from the graph. The other gives the same gradients in plain sight.
             block, preserve, *inputs = args
             return checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=preserve, early_stop=False)
         op = f"{cls.__name__}.apply"
-        with self._occupied():
+        with self.paused():
             return self._handler.call(op, apply, args, kwargs) if self._handler.wants(op) else apply(*args, **kwargs)
 
     def _recomputation(self, recompute: Callable[..., None], runs_once: bool) -> Callable[..., None]:
-        if not self._listening():
+        if not self.is_listening():
             return recompute
         self.backward_runs_once |= runs_once
+        self.saw_checkpoint = True
 
         def as_in_forward(*args: Any, **kwargs: Any) -> None:
             before, self.recomputing = self.recomputing, True
             try:
-                with torch_private.without_dispatch_modes(), self._occupied(False), self:
+                with torch_private.without_dispatch_modes(), self.paused(False), self:
                     recompute(*args, **kwargs)
             finally:
                 self.recomputing = before

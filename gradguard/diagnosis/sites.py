@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 import linecache
 import sys
@@ -9,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from functools import lru_cache
 from types import CodeType, FrameType
 
+from gradguard import torch_private
 from gradguard.incident import Excerpt, Frame, Site
 
 _NEVER_A_SITE = ("torch", "gradguard")
@@ -30,9 +32,11 @@ class Context:
 
     def __init__(self, outermost: FrameType | None, module_paths: Mapping[int, str]) -> None:
         self.module: str | None = None
+        self.is_compiled = False
         self._lines = []
         for frame in itertools.takewhile(lambda frame: frame is not outermost, _frames()):
             code = frame.f_code
+            self.is_compiled |= torch_private.enters_compiled_code(frame)
             if self.module is None and code.co_argcount and code.co_varnames[0] == "self":
                 self.module = module_paths.get(id(frame.f_locals.get("self")))
             if not _belongs_to(frame, _NEVER_A_SITE + _TRAINING_LOOPS):
@@ -55,6 +59,13 @@ def excerpt_at(site: Site) -> Excerpt | None:
     first, last = max(site.line - _LINES_AROUND, 1), max(site.end_line, site.line) + _LINES_AROUND
     lines = linecache.getlines(site.file)[first - 1 : last]
     return Excerpt(first, tuple(line.rstrip("\n") for line in lines)) if lines else None
+
+
+def fingerprint_of(site: Site) -> str:
+    """Changes when the site's lines are edited or moved."""
+    linecache.checkcache(site.file)
+    lines = linecache.getlines(site.file)[site.line - 1 : max(site.end_line, site.line)]
+    return hashlib.sha256("".join(lines).encode(errors="replace")).hexdigest()[:16]
 
 
 def _frames() -> Iterator[FrameType]:

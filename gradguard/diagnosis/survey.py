@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -20,8 +20,9 @@ Gradients = tuple[Tensor | None, ...]
 class Survey:
     """Watches one backward pass. The first NaN is not the one to blame: harmless ones often come earlier."""
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, is_fatal: Callable[[Node], bool]) -> None:
+        """A bad gradient from a node that `is_fatal` counts even if it reaches no parameter."""
+        self._graph, self._is_fatal = graph, is_fatal
         self._bad: set[tuple[Node, int]] = set()
         self.born: dict[Node, Tensor | None] = {}
         """Nodes that made a non-finite gradient from finite ones, each with its mask."""
@@ -41,7 +42,7 @@ class Survey:
 
     def carriers(self) -> set[Node]:
         """The nodes on an unbroken path of non-finite gradients that ends at a target."""
-        pending = []
+        pending = [node for node in self.born if self._is_fatal(node)]
         for edge in map(torch_private.edge_of, self._graph.targets):
             pending += [node for node, index in self._senders(edge[0]) if node.next_functions[index] == edge]
         found = set(pending)

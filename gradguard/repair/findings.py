@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -12,26 +12,37 @@ from gradguard.diagnosis.trace import Trace
 from gradguard.incident import Culprit, Hop, Rule, Site
 from gradguard.repair.mending import Cause, Mend
 from gradguard.repair.selection import only_takes_a_view
-from gradguard.repair.swaps import Plan
+from gradguard.repair.swaps import NOTHING, Plan
 
 
 @dataclass
 class Findings:
-    used: Plan = field(default_factory=Plan)
+    used: Plan = NOTHING
     """The swaps that changed an element."""
-    errors: list[Exception] = field(default_factory=list)
+    errors: list[str] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
     shares: dict[Site, float] = field(default_factory=dict)
     """Of each used site's elements, how many were changed."""
+    needs_all_ranks: bool = False
+    """A proof was put off, because it takes extra backward passes that one rank cannot run alone."""
 
     # Only a traced pass fills in the rest.
     rules: dict[Site, set[Rule]] = field(default_factory=dict)
     mended: list[Culprit] = field(default_factory=list)
     unmended: list[Culprit] = field(default_factory=list)
+    is_compiled: bool = False
+    """Whether some op would have run inside `torch.compile`."""
+    raised_for_a_nan: bool = False
     path: tuple[Hop, ...] = ()
-    worth_trying: Plan = field(default_factory=Plan)
+    worth_trying: Plan = NOTHING
     forward_took_a_bad_gradient: bool = False
     """Through `autograd.grad`, so that mending a backward pass may cure the loss."""
+
+    def taken(self) -> Findings:
+        """A copy of what an untraced pass has found so far, which starts afresh."""
+        copy = replace(self)
+        self.used, self.errors, self.shares, self.needs_all_ranks = NOTHING, [], {}, False
+        return copy
 
     def note_share(self, site: Site, changed: Tensor) -> None:
         self.shares[site] = max(self.shares.get(site, 0.0), int(changed.count_nonzero()) / max(changed.numel(), 1))

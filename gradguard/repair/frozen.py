@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from gradguard.incident import GuardWarning
 from gradguard.tensors import is_dense
 
 STEPS_TO_WARN = 5
@@ -43,8 +45,23 @@ class FrozenWatch:
             if zeroed.any():
                 self._suspects.setdefault(id(parameter), Frozen(parameter, zeroed, place))
 
-    def update(self, mended: bool) -> list[Frozen]:
-        """Call before each optimizer step. Returns what has just been found frozen."""
+    @property
+    def has_suspects(self) -> bool:
+        return bool(self._suspects)
+
+    def warn(self, model: nn.Module, mended: bool) -> None:
+        """Call before each optimizer step."""
+        for frozen in self._newly_frozen(mended):
+            name = next((name for name, each in model.named_parameters() if each is frozen.parameter), "?")
+            warnings.warn(
+                f"GradGuard: {int(frozen.elements.sum())} element(s) of `{name}` had exactly zero gradient on all of "
+                f"{STEPS_TO_WARN} steps repaired for {frozen.place}. The branch that your code selects there does not "
+                "depend on them, so they are frozen. Give that branch their first-order term, or start them elsewhere.",
+                GuardWarning,
+                stacklevel=1,
+            )
+
+    def _newly_frozen(self, mended: bool) -> list[Frozen]:
         found = []
         for key, suspect in list(self._suspects.items()):
             if (gradient := suspect.parameter.grad) is not None and is_dense(gradient):

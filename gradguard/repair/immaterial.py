@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from gradguard import torch_private
 from gradguard.diagnosis.survey import Gradients
 from gradguard.ops import all_finite
 from gradguard.repair.mending import Fill
-from gradguard.repair.precision import operand_underflowed, slope_overflowed
+from gradguard.repair.precision import OutOfReach, operand_underflowed, slope_overflowed
 from gradguard.tensors import Noise, in_double, mapped
 
 TOLERANCE = 1e-3
@@ -31,10 +32,13 @@ class _Singularity:
     scale: float
 
 
-def prove(probe: Callable[[Fill], Gradients], allowed: set[Node], seed_scale: float) -> Fill | None:
+def prove(
+    probe: Callable[[Fill], Gradients], allowed: set[Node], seed_scale: float, can_run: Callable[[Node], bool]
+) -> Fill | None:
     """The fill that puts zero in place of the singular slopes, or None if there are none.
 
-    `probe` runs the backward pass with a fill and returns the parameters' gradients.
+    `probe` runs the backward pass with a fill and returns the parameters' gradients. It is called at most twice.
+    `can_run` says whether a node may be run by itself.
     """
     found: dict[tuple[Node, int], _Singularity] = {}
     noise = Noise()
@@ -61,15 +65,20 @@ def prove(probe: Callable[[Fill], Gradients], allowed: set[Node], seed_scale: fl
     with_zeros = probe(record)
     if not found or not all_finite(with_zeros):
         return None
-    if any(slope_overflowed(*edge, each.mask, each.cotangents) for edge, each in found.items()):
-        raise NotImmaterial("the slope is finite in float64, so it overflowed, and the true gradient is not zero")
-    # At all sites at once and independently: in `sqrt(a) * sqrt(a)` each root alone is multiplied by zero.
-    if not _unchanged(with_zeros, probe(plant)):
-        raise NotImmaterial(
-            "the slope is infinite or undefined, and the gradient depends on the value put in its place"
-        )
-    if any(operand_underflowed(*edge, each.mask) for edge, each in found.items()):
-        raise NotImmaterial("the operand underflowed: in float64 it is not zero, and nor is the true gradient")
+    try:
+        if not all(torch_private.is_python_node(node) or can_run(node) for node, _ in found):
+            raise OutOfReach
+        if any(slope_overflowed(*edge, each.mask, each.cotangents) for edge, each in found.items()):
+            raise NotImmaterial("the slope is finite in float64, so it overflowed, and the true gradient is not zero")
+        # At all sites at once and independently: in `sqrt(a) * sqrt(a)` each root alone is multiplied by zero.
+        if not _unchanged(with_zeros, probe(plant)):
+            raise NotImmaterial(
+                "the slope is infinite or undefined, and the gradient depends on the value put in its place"
+            )
+        if any(operand_underflowed(*edge, each.mask, can_run) for edge, each in found.items()):
+            raise NotImmaterial("the operand underflowed: in float64 it is not zero, and nor is the true gradient")
+    except OutOfReach:
+        raise NotImmaterial("the slope cannot be checked in float64 without the other ranks") from None
     return zero
 
 

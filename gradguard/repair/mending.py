@@ -5,7 +5,7 @@ An element is dead when its cotangent is zero by selection (the rule Discarded),
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -63,9 +63,10 @@ class MendingPass:
         swapped: set[Node],
         fill: Fill | None = None,
         explain: bool = False,
+        droppable: Container[Node] = (),
     ) -> None:
         self._graph, self._tape, self._planted, self._swapped = graph, tape, planted, swapped
-        self._fill, self._explain = fill, explain
+        self._fill, self._explain, self._droppable = fill, explain, droppable
         self._noise = Noise()
         self._flows: dict[Edge, _Flow] = {root: _Flow(None, {}) for root in graph.roots}
         self._running: dict[Node, tuple[NodeTracker, dict[Cause, None]]] = {}
@@ -156,10 +157,10 @@ class MendingPass:
             return gradient
         self.singular.add(node)
         filled = self._fill(node, index, gradient, cotangents) if self._fill else None
-        if filled is None:
+        if filled is None and node not in self._droppable:
             return gradient
-        self.mends[node] = Mend(~gradient.isfinite(), rule="immaterial")
-        return filled
+        mend = self.mends[node] = Mend(~gradient.isfinite(), rule="dropped" if filled is None else "immaterial")
+        return gradient.masked_fill(mend.mask, 0) if filled is None else filled
 
     def _send(self, edge: Edge, live: Live, selector: Node | None, causes: dict[Cause, None]) -> None:
         causes = dict(causes) if self._explain and live is not None else {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,14 +13,20 @@ from torch.autograd.graph import Node
 from gradguard import torch_private
 from gradguard.diagnosis.graph import leaf_of
 from gradguard.diagnosis.survey import Gradients
-from gradguard.tensors import Noise, in_double, is_dense_float, mapped
+from gradguard.tensors import Noise, floats_in, in_double, is_dense_float, mapped
 
 _TINY = 2.0**-200
 _NODES_TO_FOLLOW = 24
 
 
+class OutOfReach(Exception):
+    """A node cannot be run on this rank alone."""
+
+
 class _InDouble(torch_private.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(each.numel() and not each.untyped_storage().nbytes() for each in floats_in(args)):
+            raise OutOfReach  # FSDP frees a weight's memory while the graph still refers to it
         if not op.is_view and not torch_private.mutated_arguments(op, args, kwargs or {}):
             args, kwargs = mapped(in_double, (tuple(args), kwargs or {}))
         return op(*args, **(kwargs or {}))
@@ -39,13 +46,13 @@ def slope_overflowed(node: Node, index: int, mask: Tensor, cotangents: Gradients
 
 
 @torch.no_grad()
-def operand_underflowed(node: Node, index: int, mask: Tensor) -> bool:
+def operand_underflowed(node: Node, index: int, mask: Tensor, can_run: Callable[[Node], bool]) -> bool:
     """Whether the operand is at the pole only because a square underflowed, as `x * x` does at 1e-4 in float16.
 
     A cotangent sent back from the singular elements dies at a true zero. At an underflow it shrinks, and lives on.
     """
     start = Noise().like(mask.double(), 0.5, 1.5) * mask
-    paths = deque([(*node.next_functions[index], start, False)])
+    paths: deque[tuple[Any, int, Tensor, bool]] = deque([(*node.next_functions[index], start, False)])
     for _ in range(_NODES_TO_FOLLOW):
         if not paths:
             break
@@ -54,6 +61,8 @@ def operand_underflowed(node: Node, index: int, mask: Tensor) -> bool:
             if has_shrunk:
                 return True
             continue
+        if not can_run(current):
+            raise OutOfReach
         dtype, gradients = _send_through(current, slot, cotangent)
         floor = 4 * (torch.finfo(dtype).tiny * torch.finfo(dtype).eps) ** 0.5
         for (child, child_slot), gradient in zip(current.next_functions, gradients, strict=True):

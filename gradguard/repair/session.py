@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import Node
 
+from gradguard.diagnosis import raised
 from gradguard.diagnosis.culprits import Birth, by_call, merged, name_culprits
 from gradguard.diagnosis.graph import Call, Graph, Tape, made_since
 from gradguard.diagnosis.interception import Interceptor
@@ -21,13 +22,15 @@ from gradguard.diagnosis.survey import Survey
 from gradguard.diagnosis.trace import Trace
 from gradguard.incident import Culprit
 from gradguard.ops import all_finite
-from gradguard.repair import mask_products
+from gradguard.repair import mask_products, preinstall
 from gradguard.repair.backward import Mender
 from gradguard.repair.findings import Findings, explain
 from gradguard.repair.mending import MendingPass
 from gradguard.repair.planted import Planted, PlantedInfinities
+from gradguard.repair.scene import Scene
+from gradguard.repair.stand_ins import StandIns
 from gradguard.repair.swaps import Plan
-from gradguard.state.window import Runner, as_loss
+from gradguard.state.window import Loss, Runner, as_loss
 from gradguard.tensors import floats_in
 from gradguard.torch_private import BackwardCall
 
@@ -37,32 +40,55 @@ _FUSED_RECURRENCES = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 class Session:
     """Without a trace, only the plan's sites are looked at. An error in here is noted, and the pass goes on."""
 
-    def __init__(self, plan: Plan, model: nn.Module, parameters: list[Tensor], trace: Trace | None = None) -> None:
+    def __init__(self, plan: Plan, scene: Scene, trace: Trace | None = None, in_step: bool = False) -> None:
         self.findings = Findings()
-        self._plan, self._model, self._parameters, self._trace = plan, model, parameters, trace
+        self.interceptor = Interceptor(self)
+        self._plan, self._scene, self._model, self._trace = plan, scene, scene.model, trace
         self._tape, self._planted, self._masks = Tape(), PlantedInfinities(), mask_products.MaskProducts()
-        self._mender = Mender(plan, self._tape, self._planted.at, model, self.findings)
-        self._interceptor = Interceptor(self)
+        self._mender = Mender(plan, self._tape, self._planted.at, scene, self.interceptor, self.findings, in_step)
         self._mended: dict[Call, Birth] = {}
         self._unmended: dict[Call, Birth] = {}
         self._untraced: list[Culprit] = []
         self._losses: list[Tensor] = []
         self._route: list[Node] = []
+        self._refused: tuple[int, list[Tensor]] | None = None
+        """The `id` of an exception that an op raised for its non-finite operands, and those."""
 
     def run(self, runner: Runner) -> Any:
+        """If a traced pass raises because of a NaN, the findings name its culprits."""
         if self._trace:
             self._trace.outermost = sys._getframe()
         try:
-            with self._interceptor.active():
+            with self.interceptor.active(), self._stand_ins():
                 result = runner()
-            if self._trace:
-                self._conclude(self._trace, result)
+        except Exception as error:
+            with self._contained():
+                if self._trace and (refused := self._values_refused_by(error)):
+                    self.findings.raised_for_a_nan = True
+                    self._conclude(self._trace, refused)
+            raise
+        else:
+            with self._contained():
+                if self._trace:
+                    self._conclude(self._trace, [*self._losses, as_loss(result)])
             return result
         finally:
             # The interceptor and this session refer to each other, which must not keep the graph alive.
             for holder in (self._tape.calls, self._tape.bad_outputs, self._planted.at, self._losses, self._route):
                 holder.clear()
-            self._trace = None
+            self._trace = self._refused = None
+
+    def _stand_ins(self) -> AbstractContextManager[object]:
+        if not self._plan.registered:
+            return nullcontext()
+        targets = [target for site in self._plan.registered if (target := self._scene.registry.target(site.op))]
+        return StandIns(self.interceptor, self._scene.permissions, self.findings).installed(targets)
+
+    def _values_refused_by(self, error: Exception) -> list[Loss]:
+        if self._refused is not None and self._refused[0] == id(error):
+            return list(self._refused[1])
+        value = raised.value_refused_by_validation(error)
+        return [] if value is None else [value]
 
     def wants(self, op: str) -> bool:
         return self._trace is not None or op in self._plan.ops
@@ -75,22 +101,27 @@ class Session:
                 planted_operands = self._planted.among_operands(invocation)
         if invocation is None or self.findings.errors:
             return function(*args, **kwargs)
-        with _unfused() if op in _FUSED_RECURRENCES and invocation.bad_inputs else ExitStack():
-            result = function(*args, **kwargs)
+        try:
+            with _unfused() if op in _FUSED_RECURRENCES and invocation.bad_inputs else nullcontext():
+                result = function(*args, **kwargs)
+        except Exception as error:
+            if self._trace and raised.runs_on_finite_operands(invocation):
+                self._refused = id(error), [bad.tensor for bad in invocation.bad_inputs]
+            raise
         with self._contained():
             self._record(invocation, planted_operands, result)
         return result
 
     def _record(self, invocation: Invocation, planted_operands: dict[int, Planted], result: Any) -> None:
-        site, call = invocation.site, Call(invocation.site)
+        site, call = invocation.site, Call(invocation.site, self._scene.permissions.here(invocation.site))
         unwanted = self._masks.let_through(invocation, result)
-        if unwanted is not None and site in self._plan.mask_products:
+        if unwanted is not None and site in self._plan.mask_products and call.accepted:
             mask_products.remove(unwanted, result)
-            if not self._interceptor.recomputing:
+            if not self.interceptor.recomputing:
                 self.findings.used |= Plan(mask_products=frozenset({site}))
                 self.findings.note_share(site, unwanted)
                 self._mended[call] = Birth(unwanted, "discarded", site)
-        if self._interceptor.recomputing:
+        if self.interceptor.recomputing:
             return
         outputs = invocation.outputs(result)
         self._tape.add(call, outputs, made_since(invocation.first_node))
@@ -100,27 +131,29 @@ class Session:
             self._trace.add(call, invocation, outputs, mask_product=unwanted is not None)
 
     def backward(self, request: BackwardCall) -> Any:
-        call = Call(call_site("autograd.grad"))
-        if self._interceptor.recomputing or (call.under_checkpoint and not request.accumulate_grad):
+        site = call_site("autograd.grad")
+        call = Call(site, self._scene.permissions.here(site))
+        if self.interceptor.recomputing or (call.under_checkpoint and not request.accumulate_grad):
             return request.run()  # a block must compute the same values each time it runs
         keeps_nodes = request.create_graph and not request.accumulate_grad and call.site in self._plan.sites
         graph = mending = survey = None
         with self._contained():
             needs_mending = not self.findings.errors and self._mender.is_needed(request)
             if needs_mending or keeps_nodes or self._trace:
-                graph = Graph(request, self._parameters)
-                survey = Survey(graph) if self._trace else None
+                graph = Graph(request, self._scene.parameters)
+                survey = Survey(graph, preinstall.raises_alarm) if self._trace else None
                 if needs_mending:
-                    runs_once = self._interceptor.backward_runs_once
-                    mending = self._mender.prepare(request, graph, runs_once, explain=survey is not None)
-        with mending.hooked() if mending else ExitStack(), survey.watching() if survey else ExitStack():
+                    mending = self._mender.prepare(request, graph, explain=survey is not None)
+        with self._contained():
+            self._mender.keep_step(request)
+        with mending.hooked() if mending else nullcontext(), survey.watching() if survey else nullcontext():
             result = request.run()
         with self._contained():
             if mending:
                 self._note_mends(mending)
             if graph and not request.accumulate_grad:
                 self._tape.add(call, floats_in(result), lambda node: node not in graph.nodes)
-            if survey and self._trace:
+            if survey and self._trace and graph and graph.targets:
                 self._note_survey(self._trace, survey, mending, request, call, result)
         return result
 
@@ -131,11 +164,12 @@ class Session:
             call = self._tape.calls[node]
             site = frozenset({call.site})
             watch = frozenset().union(*(cause.planted.sites for cause in mend.causes if cause.planted))
-            self.findings.used |= Plan(site, site if mend.rule == "immaterial" else frozenset(), watch=watch)
+            immaterial, dropped = (site if mend.rule == rule else frozenset() for rule in ("immaterial", "dropped"))
+            self.findings.used |= Plan(site, immaterial, watch=watch, dropped=dropped)
             self.findings.note_share(call.site, mend.mask)
             if mend.rule == "planted":  # it absorbed a NaN that another call made
                 self.findings.rules.setdefault(call.site, set()).add(mend.rule)
-            elif self._trace and (call not in self._mended or mend.rule == "immaterial"):
+            elif self._trace and (call not in self._mended or mend.rule):
                 self._mended[call] = explain(mend, self._tape, self._trace)
 
     def _note_survey(
@@ -145,7 +179,8 @@ class Session:
         named = by_call(self._tape, births)
         sites = frozenset(site for site in map(self._tape.site_of, carriers) if site)
         has_singular = mending is not None and not mending.singular.isdisjoint(births)
-        self.findings.worth_trying |= Plan(sites, sites if has_singular else frozenset())
+        singular = sites if has_singular else frozenset()
+        self.findings.worth_trying |= Plan(sites, singular, dropped=singular)
         if mending and any(mend.rule == "planted" for mend in mending.mends.values()):
             for born, birth in by_call(self._tape, survey.born).items():
                 if born.site in self._plan.mend:
@@ -162,8 +197,8 @@ class Session:
             self._unmended |= named
             self._untraced += [Culprit("backward", op=node.name()) for node in births if node not in self._tape.calls]
 
-    def _conclude(self, trace: Trace, result: Any) -> None:
-        losses = [trace.provenance_of(loss) for loss in (*self._losses, as_loss(result))]
+    def _conclude(self, trace: Trace, results: list[Loss]) -> None:
+        losses = [trace.provenance_of(loss) for loss in results]
         buffers = [trace.provenance_of(buffer) for buffer in trace.buffers_that_were_finite(self._model)]
         origins = [origin for each in losses + buffers for origin in each.nan | each.infinity]
         products = frozenset().union(*(loss.mask_products for loss in losses))
@@ -171,6 +206,7 @@ class Session:
         self.findings.unmended = list(merged([name_culprits(trace, self._unmended, origins), self._untraced]))
         at_loss = {origin for each in losses for origin in each.nan | each.infinity}
         self.findings.path = path_of(trace, self._tape, self._model, at_loss, self._route)
+        self.findings.is_compiled = any(record.context.is_compiled for record in trace.records.values())
         self.findings.mended = name_culprits(trace, self._mended)
         for call, birth in self._mended.items():
             if birth.rule:
@@ -181,7 +217,7 @@ class Session:
         try:
             yield
         except Exception as error:
-            self.findings.errors.append(error)
+            self.findings.errors.append(repr(error))
 
 
 @contextmanager

@@ -9,49 +9,68 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from torch import Tensor
 from tqdm import tqdm
 
 from gradguard.incident import GuardWarning, Incident
-from gradguard.report import incident_log, text
+from gradguard.progress import Progress
+from gradguard.report import incident_log, reproducer, text
 from gradguard.report.events import EventFile
+from gradguard.step import Step
 from gradguard.tally import Tally
 
 FOLDER_NAME = "gradguard_logs"
 
 
-class Reporter:
-    """Writes nothing until there is an incident. A failure to write costs one warning."""
+def log_folder(log_dir: str | os.PathLike[str] | None) -> Path:
+    # A remote directory such as s3://bucket cannot be appended to, so its log stays in the working directory.
+    is_local = log_dir is not None and "://" not in os.fspath(log_dir)
+    return Path(log_dir if log_dir and is_local else "").expanduser().absolute() / FOLDER_NAME
 
-    def __init__(self, log_dir: str | os.PathLike[str] | None) -> None:
-        # A remote directory such as s3://bucket cannot be appended to, so its log stays in the working directory.
-        is_local = log_dir is not None and "://" not in os.fspath(log_dir)
-        self.folder = Path(log_dir if log_dir and is_local else "").expanduser().absolute() / FOLDER_NAME
-        self._events = EventFile(self.folder)
+
+class Reporter:
+    """Rank 0 prints and logs for all. A failure to write costs one warning."""
+
+    def __init__(self, folder: Path, rank: int) -> None:
+        self._folder, self._speaks = folder, rank == 0
+        self._events = EventFile(folder)
         self._printed: set[tuple[str, str]] = set()
         self._warned = False
 
+    def with_fix(self, incident: Incident) -> Incident:
+        return incident
+
     def incident(self, incident: Incident) -> None:
-        if (incident.place, incident.action) not in self._printed and incident.action != "halted":
+        if not self._speaks:
+            return
+        is_repeat = (incident.place, incident.action) in self._printed and incident.action != "rolled_back"
+        if not is_repeat and incident.action != "halted":
             self._printed.add((incident.place, incident.action))
             with self._harmless():
                 _print(text.describe(incident))
         with self._harmless():
-            incident_log.append(self.folder, incident)
+            incident_log.append(self._folder, incident)
         with self._harmless():
             self._events.add_incident(incident)
 
-    def counts(self, step: int, tally: Tally) -> None:
+    def reproducer(self, step: Step, incident: Incident, gradients: list[Tensor | None] | None) -> str | None:
+        path = None
         with self._harmless():
-            self._events.add_counts(step, tally)
+            path = reproducer.save(self._folder / "reproducers", step, incident, gradients)
+        return None if path is None else str(path)
+
+    def progress(self, progress: Progress) -> None:
+        if self._speaks:
+            with self._harmless():
+                self._events.add_progress(progress)
 
     def halt_message(self, incident: Incident) -> str:
         return text.halt_message(incident)
 
-    def conclude(self, step: int, tally: Tally) -> None:
-        if tally.by_place:
-            self.counts(step, tally)
+    def conclude(self, tally: Tally) -> None:
+        if tally.by_place and self._speaks:
             with self._harmless():
-                _print(f"{text.summary(tally)}\n  The incident log and TensorBoard events are in {self.folder}")
+                _print(f"{text.summary(tally)}\n  The incident log and TensorBoard events are in {self._folder}")
 
     @contextmanager
     def _harmless(self) -> Iterator[None]:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 import os
 import re
+import shlex
 
 from gradguard.incident import Culprit, Incident
+from gradguard.progress import OUTCOMES
 from gradguard.report.advice import advice_for
-from gradguard.tally import OUTCOMES, Tally
+from gradguard.tally import Tally
 
 _SHOWN_SAMPLES = 8
 _SHOWN_PLACES = 3
@@ -16,6 +18,7 @@ _DID = {
     "repaired": "replayed the step with the op swapped; the swap stays, and proves itself again on each step it mends",
     "skipped": "rolled the step back and skipped it",
     "observed": "took the step as it was",
+    "rolled_back": "restored a snapshot of the weights and the optimizer, and went on with the next batches",
     "halted": "rolled the step back and stopped; the weights are those of the last good step",
 }
 
@@ -23,13 +26,45 @@ _DID = {
 def describe(incident: Incident) -> str:
     """What happened, where, why, what the guard did, and how to fix the source."""
     label = f" ({incident.fidelity})" if incident.fidelity else ""
-    verb = "halted at" if incident.action == "halted" else incident.action
-    rows = [("input", _input(each)) for each in incident.culprits if each.phase == "input"][:_SHOWN_PLACES]
-    rows += _where([each for each in incident.culprits if each.phase != "input"])
-    rows += [("why", incident.reason), ("did", _DID[incident.action]), ("fix", advice_for(incident))]
-    lines = [f"GradGuard {verb} step {incident.step}{label}: non-finite {_listed(incident.symptoms)}"]
-    lines += [f"  {name:<6}{_printable(text)}" for name, text in rows]
-    return "\n".join(lines)
+    verb = {"halted": "halted at", "rolled_back": "rolled back at"}.get(incident.action, incident.action)
+    rank = f", on rank {incident.rank}" if incident.rank else ""
+    rows = [*_findings(incident), ("did", _what_the_guard_did(incident)), ("fix", advice_for(incident))]
+    if incident.fix:
+        rows += [("", f"  {line}") for line in incident.fix.rewrite.splitlines()]
+    if incident.reproducer:
+        rows.append(("again", f"gradguard replay {shlex.quote(_shortened(incident.reproducer))}"))
+    return f"GradGuard {verb} step {incident.step}{label}: {_what_was_wrong(incident.symptoms)}{rank}\n{_table(rows)}"
+
+
+def diagnosis(incident: Incident) -> str:
+    """Where and why, without what the guard did."""
+    return _table(_findings(incident))
+
+
+def place_of(incident: Incident) -> str:
+    return _printable(_shortened(incident.place))
+
+
+def _findings(incident: Incident) -> list[tuple[str, str]]:
+    inputs = [("input", _input(each)) for each in incident.culprits if each.phase == "input"][:_SHOWN_PLACES]
+    return [*inputs, *_where([each for each in incident.culprits if each.phase != "input"]), ("why", incident.reason)]
+
+
+def _table(rows: list[tuple[str, str]]) -> str:
+    return "\n".join(f"  {name:<6}{_printable(text)}" for name, text in rows)
+
+
+def _what_was_wrong(symptoms: tuple[str, ...]) -> str:
+    named: dict[tuple[str, ...], str] = {("spike",): "a spike", ("exception",): "a NaN made the forward pass raise"}
+    return named.get(symptoms) or _printable(f"non-finite {_listed(symptoms)}")
+
+
+def _what_the_guard_did(incident: Incident) -> str:
+    if incident.action == "repaired" and not incident.culprits:
+        return "took the step with the replay's gradient; nothing was swapped"
+    if incident.action == "halted" and "weights" in incident.symptoms and "is restored" not in incident.reason:
+        return "stopped; resume from a checkpoint, or add `rollback` to the policy's `actions`"
+    return _DID[incident.action]
 
 
 def halt_message(incident: Incident) -> str:
@@ -39,12 +74,13 @@ def halt_message(incident: Incident) -> str:
 
 def summary(tally: Tally) -> str:
     """The table of steps by site."""
-    rows = [["site", *OUTCOMES]]
+    outcomes = [name for name in OUTCOMES if name != "rolled_back" or tally.totals[name]]
+    rows = [["site", *(name.replace("_", " ") for name in outcomes)]]
     for place, counts in sorted(tally.by_place.items(), key=lambda item: -item[1].total()):
-        rows.append([_printable(_shortened(place)), "", *(str(counts[name]) for name in OUTCOMES[1:])])
-    rows.append(["all steps", *(str(tally.totals[name]) for name in OUTCOMES)])
+        rows.append([_printable(_shortened(place)), "", *(str(counts[name]) for name in outcomes[1:])])
+    rows.append(["all steps", *(str(tally.totals[name]) for name in outcomes)])
     width = max(len(row[0]) for row in rows)
-    lines = [f"  {row[0]:<{width}}" + "".join(f"{cell:>10}" for cell in row[1:]) for row in rows]
+    lines = [f"  {row[0]:<{width}}" + "".join(f" {cell:>9}" for cell in row[1:]) for row in rows]
     return "\n".join([f"GradGuard: {tally.totals.total():,} steps", *lines])
 
 
@@ -67,6 +103,8 @@ def _where(ops: list[Culprit]) -> list[tuple[str, str]]:
         facts.append(f"operands {', '.join(root.operands)}")
     if discarder := next((each.discarded_by for each in ops if each.discarded_by), None):
         facts.append(f"discarded by {_shortened(str(discarder))}")
+    if root.replacement:
+        facts.append(f"replaced by {root.replacement}")
     return rows + ([("what", "; ".join(facts))] if facts else [])
 
 

@@ -17,12 +17,19 @@ _OPAQUE = (str, bytes, int, float, type(None), type, types.ModuleType, types.Fun
 _MAX_DEPTH = 8  # also ends reference cycles
 
 
+class Variables(dict[str, Any]):
+    """What a closure reads, by name. It stands in for the batch."""
+
+
 def named_tensors(batch: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Tensor]]:
     """Each tensor with its path, such as `[0]['image']` or `.labels`."""
     if isinstance(batch, Tensor):
         yield path, batch
     elif isinstance(batch, _OPAQUE) or depth == _MAX_DEPTH:
         return
+    elif isinstance(batch, Variables):
+        for name, item in batch.items():
+            yield from named_tensors(item, name, depth + 1)
     elif isinstance(batch, Mapping):
         for key, item in batch.items():
             yield from named_tensors(item, f"{path}[{key!r}]", depth + 1)
@@ -42,21 +49,21 @@ class RecordedBatch:
     """
 
     def __init__(self, batch: Any, clone: bool) -> None:
-        self.tensors = list(named_tensors(batch))
-        self._versions = [torch_private.version(tensor) for _, tensor in self.tensors]
-        self._batch = _rebuilt(batch, _cloned if clone else lambda leaf: leaf)
+        self._tensors = list(named_tensors(batch))
+        self._versions = [torch_private.version(tensor) for _, tensor in self._tensors]
+        self.batch = _rebuilt(batch, _cloned if clone else lambda leaf: leaf)
         self._is_clone = clone
 
     @property
     def edited(self) -> bool:
-        return self._versions != [torch_private.version(tensor) for _, tensor in self.tensors]
+        return self._versions != [torch_private.version(tensor) for _, tensor in self._tensors]
 
     @property
     def intact(self) -> bool:
         return self._is_clone or not self.edited
 
     def fresh_copy(self) -> Any:
-        return _rebuilt(self._batch, _cloned)
+        return _rebuilt(self.batch, _cloned)
 
 
 def _cloned(leaf: Tensor | np.ndarray) -> Tensor | np.ndarray:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,3 +26,18 @@ class RandomStreams:
             generator.set_state(state)
         for device, state in self._devices:
             torch.get_device_module(device).set_rng_state(state, device)
+
+    def to_plain(self) -> dict[str, Any]:
+        """Containers, primitives and arrays, for another process."""
+        return {
+            "python": self._python,
+            "numpy": self._numpy,
+            "generators": [state for _, state in self._generators],
+            "devices": [state for _, state in self._devices],
+        }
+
+    def load(self, plain: dict[str, Any]) -> None:
+        """Take on states from `to_plain`, for as many generators and devices as both processes have."""
+        self._python, self._numpy = plain["python"], plain["numpy"]
+        self._generators = [(old[0], new) for old, new in zip(self._generators, plain["generators"], strict=False)]
+        self._devices = [(old[0], new) for old, new in zip(self._devices, plain["devices"], strict=False)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -39,6 +40,17 @@ class SavedBuffer:
     def current(self) -> Tensor | None:
         return torch_private.own_buffers(self._module).get(self._name)
 
+    def tensors(self) -> dict[str, Any]:
+        return {self._name: self.value}
+
+    def again(self) -> SavedBuffer:
+        return SavedBuffer(self._module, self._name, self.current)
+
+    def on_host(self) -> SavedBuffer:
+        moved = copy.copy(self)
+        moved.value = None if self.value is None else self.value.cpu()
+        return moved
+
     def name_in(self, model: nn.Module) -> str:
         path = next((path for path, module in model.named_modules() if module is self._module), "")
         return f"{path}.{self._name}".lstrip(".")
@@ -52,7 +64,7 @@ class SavedBuffer:
         if target.layout is torch.strided and target.shape == self.value.shape and 0 not in target.stride():
             target.copy_(self.value)
         else:
-            self._tensor.data = self.value.clone()
+            self._tensor.data = self.value.to(target.device, copy=True)
 
 
 class SavedAttributes:
@@ -68,6 +80,9 @@ class SavedAttributes:
     @property
     def stamp(self) -> Hashable:
         return tuple(id(value) for value in self._attributes.values() if _holds_tensors(value))
+
+    def tensors(self) -> dict[str, Any]:
+        return {name: value for name, value in self._attributes.items() if _holds_tensors(value) and name[0] != "_"}
 
     def restore(self) -> None:
         attributes = vars(self._module)
@@ -109,6 +124,10 @@ def save_model(model: nn.Module) -> Iterator[Saved]:
         for name, tensor in torch_private.own_buffers(module).items():
             if tensor is None or not nn.parameter.is_lazy(tensor):
                 yield SavedBuffer(module, name, tensor)
+
+
+def save_buffers(model: nn.Module) -> Snapshot:
+    return Snapshot(Snapshot(save_model(model)).buffers)
 
 
 @contextmanager

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.amp import GradScaler
 
 from gradguard import torch_private
+from gradguard.ops import all_finite
 from gradguard.state.random_streams import RandomStreams
 from gradguard.state.snapshots import Saved, Snapshot, save_model
 
@@ -28,9 +30,16 @@ class Rerun:
     """The batch's tensors, by path."""
 
 
+class Recording(Protocol):
+    """How one batch is run again."""
+
+    def __call__(self, sync: bool) -> Rerun:
+        """`sync` is whether DDP should average the gradients at the end of this batch."""
+
+
 @dataclass
-class _Microbatch:
-    prepare: Callable[[], Rerun]
+class Microbatch:
+    prepare: Recording
     streams: RandomStreams
     outside_changes: Snapshot | None
     """What hooks or validation changed since the batch before. A replay does not rerun those."""
@@ -58,29 +67,50 @@ class Window:
 
     def __init__(self, state: ModelState, start: Snapshot | None = None) -> None:
         self.state = state
-        self.start = start or state.snapshot()
+        self.error: Exception | None = None
+        """What kept the record from being complete."""
+        self.start = start or self.snapshot()
         self.losses: list[Loss] = []
-        self._microbatches: list[_Microbatch] = []
+        self.microbatches: list[Microbatch] = []
         self._after_last: Snapshot | None = None
 
-    def run(self, runner: Runner, prepare: Callable[[], Rerun], more_follow: bool) -> Any:
-        """Run a batch for the first time."""
-        changes = self._after_last and self.state.snapshot().changes_since(self._after_last)
-        self._microbatches.append(_Microbatch(prepare, self.state.streams(), changes))
-        result = runner()
-        self.losses.append(as_loss(result))
-        self._after_last = self.state.snapshot() if more_follow else None
-        return result
+    def snapshot(self) -> Snapshot:
+        try:
+            return self.state.snapshot()
+        except Exception as error:
+            self.error = error
+            return Snapshot(())
 
-    def reruns(self) -> Iterator[Rerun]:
+    def open(self, prepare: Recording) -> None:
+        """Call just before a batch first runs."""
+        changes = self._after_last and self.snapshot().changes_since(self._after_last)
+        self.microbatches.append(Microbatch(prepare, self.state.streams(), changes))
+        self.losses.append(None)
+
+    def close(self, result: Any, more_follow: bool) -> None:
+        self.losses[-1] = as_loss(result)
+        self._after_last = self.snapshot() if more_follow else None
+
+    def reruns(self, sync: bool) -> Iterator[Rerun]:
         """Each batch again, with the state and the random streams set as it first found them."""
         self.start.restore()
-        for microbatch in self._microbatches:
+        for microbatch in self.microbatches:
             if microbatch.outside_changes:
                 microbatch.outside_changes.restore()
-            rerun = microbatch.prepare()
+            rerun = microbatch.prepare(sync and microbatch is self.microbatches[-1])
             microbatch.streams.restore()
             yield rerun
+
+    @contextmanager
+    def shielded(self) -> Iterator[None]:
+        """Hide buffers that a batch has spoiled, from a validation or checkpoint that falls before the step."""
+        spoiled = [each for each in self.start.buffers if not all_finite([each.current]) and all_finite([each.value])]
+        present = Snapshot(each.again() for each in spoiled)
+        Snapshot(spoiled).restore()
+        try:
+            yield
+        finally:
+            present.restore()
 
 
 class Bookmark:
@@ -105,5 +135,5 @@ class Bookmark:
 
 def as_loss(result: Any) -> Loss:
     if isinstance(result, Tensor):
-        return result.detach()
+        return torch_private.local_part(result.detach())
     return torch.tensor(result, dtype=torch.float64) if isinstance(result, float) else None

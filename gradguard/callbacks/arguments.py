@@ -1,0 +1,81 @@
+"""Record what `training_step` was given, so that a replay can be given the same."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+from gradguard.state.batches import RecordedBatch
+
+Arguments = OrderedDict[str, Any]
+
+_ITERATOR = "dataloader_iter"
+_PROGRESS = ("done", "fetched", "length")
+
+
+class _Recorder(Iterator[Any]):
+    """Stands in for `dataloader_iter`. A replay that used the real one would read the next batch."""
+
+    def __init__(self, source: Any, copy: bool) -> None:
+        self._source, self._copy = source, copy
+        self.items: list[RecordedBatch] = []
+        self.progress = [self._progress()]
+
+    def _progress(self) -> dict[str, Any]:
+        return {name: getattr(self._source, name, None) for name in _PROGRESS}
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._source, name)
+
+    def __next__(self) -> Any:
+        try:
+            item = next(self._source)
+        finally:
+            self.progress.append(self._progress())
+        self.items.append(RecordedBatch(item, self._copy))
+        return item
+
+
+class _Player(Iterator[Any]):
+    def __init__(self, items: list[Any], progress: list[dict[str, Any]]) -> None:
+        self._items, self._progress = iter(items), iter(progress)
+        vars(self).update(next(self._progress))
+
+    def __next__(self) -> Any:
+        vars(self).update(next(self._progress, {}))
+        return next(self._items)
+
+
+class RecordedArguments:
+    def __init__(self, kwargs: Arguments, copy: bool) -> None:
+        self.kwargs = kwargs
+        """For the first pass."""
+        self._recorder = _Recorder(kwargs[_ITERATOR], copy) if _ITERATOR in kwargs else None
+        if self._recorder is not None:
+            self.kwargs, self._records = OrderedDict(kwargs, dataloader_iter=self._recorder), self._recorder.items
+        else:
+            self._records = [RecordedBatch(kwargs["batch"], copy)]
+
+    @property
+    def edited(self) -> bool:
+        return any(each.edited for each in self._records)
+
+    @property
+    def intact(self) -> bool:
+        return all(each.intact for each in self._records)
+
+    @property
+    def batch(self) -> Any:
+        return self._batch_in([each.batch for each in self._records])
+
+    def fresh_copy(self) -> tuple[Arguments, Any]:
+        """Arguments for a replay, and the batch in them."""
+        items = [each.fresh_copy() for each in self._records]
+        if self._recorder is None:
+            return OrderedDict(self.kwargs, batch=items[0]), items[0]
+        return OrderedDict(self.kwargs, dataloader_iter=_Player(items, self._recorder.progress)), self._batch_in(items)
+
+    def _batch_in(self, items: list[Any]) -> Any:
+        batches = items if self._recorder is None else [batch for batch, *_ in items]
+        return batches[0] if len(batches) == 1 else batches

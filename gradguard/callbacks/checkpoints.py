@@ -1,0 +1,41 @@
+"""Keep a checkpoint of non-finite weights from taking a good one's place."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from lightning.fabric.utilities.cloud_io import get_filesystem
+
+from gradguard.guard import Guard
+from gradguard.incident import GuardWarning
+
+
+class CheckpointProtection:
+    def __init__(self, guard: Guard, trainer: Any, shielded: Callable[[], AbstractContextManager[None]]) -> None:
+        self._guard, self._trainer, self._shielded = guard, trainer, shielded
+        self._spoiled: set[str] = set()
+        self._last_was_spoiled = False
+
+    def save(self, plain: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
+        path = os.fspath(filepath)
+        self._last_was_spoiled = self._guard.has_spoiled_weights(self._trainer.lightning_module)
+        if not self._last_was_spoiled:
+            self._spoiled.discard(path)
+        else:
+            if self._guard.ranks.gather(path not in self._spoiled and get_filesystem(path).exists(path))[0]:
+                stem, suffix = os.path.splitext(path)
+                filepath = path = f"{stem}-nonfinite{suffix}"
+            self._spoiled.add(path)
+            message = f"GradGuard: {path} holds non-finite weights. Earlier checkpoints are kept."
+            warnings.warn(message, GuardWarning, stacklevel=1)
+        with self._shielded():
+            plain(filepath, *args, **kwargs)
+
+    def remove(self, plain: Callable[[Any], None], filepath: Any) -> None:
+        """`ModelCheckpoint` removes the file that its newest one replaces."""
+        if not self._last_was_spoiled or os.fspath(filepath) in self._spoiled:
+            plain(filepath)

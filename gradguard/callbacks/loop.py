@@ -1,0 +1,119 @@
+"""What the adapters to Lightning's two private training loops share. All patches are on the one trainer's objects."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cached_property, partial
+from typing import Any
+
+from torch.optim import Optimizer
+
+from gradguard.callbacks.arguments import Arguments, RecordedArguments
+from gradguard.callbacks.checkpoints import CheckpointProtection
+from gradguard.callbacks.logged_values import LoggedValues
+from gradguard.guard import Guard
+from gradguard.patching import patched
+from gradguard.state.snapshots import SavedAttributes, SavedBuffer, Snapshot
+from gradguard.state.weights import parameters_of
+from gradguard.state.window import ModelState, Window
+from gradguard.step import Step
+
+Wrapper = tuple[object, str, Callable[..., Any]]
+"""An owner, a method's name, and a function that gets the plain method and then its arguments."""
+
+_EDITED = "the step edited its batch in place, so it could not be replayed; from now on batches are copied first"
+
+
+class LightningLoop:
+    def __init__(self, guard: Guard, trainer: Any) -> None:
+        self._guard, self._trainer = guard, trainer
+        self._logged = LoggedValues(trainer)
+        self._window: Window | None = None
+        self._arguments: list[RecordedArguments] = []
+        self._published: list[dict[str, Any]] = []
+        self._undone: Snapshot | None = None
+        """The start of the window, if this batch's step was undone."""
+        self._copies_batches: bool | None = None  # unknown until a step has shown whether it edits its batch
+
+    def _wrappers(self) -> list[Wrapper]:
+        protection = CheckpointProtection(self._guard, self._trainer, self._shielded)
+        return [
+            (self._trainer._logger_connector, "on_batch_end", self._on_batch_end),
+            (self._trainer.fit_loop.epoch_loop.val_loop, "run", self._validate),
+            (self._trainer, "save_checkpoint", protection.save),
+            (self._trainer.strategy, "remove_checkpoint", protection.remove),
+        ]
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(self._guard.preinstalled())
+            for owner, name, wrapper in self._wrappers():
+                plain = getattr(owner, name)
+                replacement = partial(wrapper, plain)
+                vars(replacement).update(getattr(plain, "__dict__", {}))  # schedulers look for their mark on `step`
+                stack.enter_context(patched(owner, name, replacement))
+            yield
+
+    def obstacle(self) -> str | None:
+        return None if all(each.intact for each in self._arguments) else _EDITED
+
+    def batches(self) -> list[Any]:
+        return [each.batch for each in self._arguments]
+
+    def recipe(self) -> dict[str, Any] | None:
+        return None
+
+    def optimizers(self) -> list[Optimizer]:
+        return list(self._trainer.optimizers)
+
+    def schedulers(self) -> list[Any]:
+        return [config.scheduler for config in self._trainer.lr_scheduler_configs]
+
+    def audit(self) -> None:
+        if self._trainer.optimizers:
+            self._guard.audit(self._step(Window(self._state, Snapshot(())), self._trainer.optimizers[0]))
+
+    @cached_property
+    def _state(self) -> ModelState:
+        return ModelState(self._trainer.lightning_module, self._logged.save)
+
+    def _step(self, window: Window, optimizer: Optimizer) -> Step:
+        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+        scaler = scaler if scaler is not None and scaler.is_enabled() else None
+        return Step(self._trainer.global_step, window, optimizer, parameters_of(optimizer), self, window.start, scaler)
+
+    def _open_window(self) -> Window:
+        self._window, self._arguments = self._guard.new_window(self._state), []
+        self._published = self._logged.published()
+        return self._window
+
+    def _record(self, kwargs: Arguments) -> RecordedArguments:
+        self._undone = None
+        self._arguments.append(RecordedArguments(kwargs, copy=self._copies_batches is not False))
+        return self._arguments[-1]
+
+    def _close_window(self) -> None:
+        self._copies_batches = bool(self._copies_batches) or any(each.edited for each in self._arguments)
+        self._window, self._arguments = None, []
+
+    def _shielded(self) -> AbstractContextManager[None]:
+        return self._window.shielded() if self._window else nullcontext()
+
+    def _validate(self, plain: Callable[[], Any]) -> Any:
+        with self._shielded():
+            return plain()
+
+    def _withdraw_logs(self, start: Snapshot) -> None:
+        names = self._logged.names()
+        for piece in start.pieces:
+            if not isinstance(piece, SavedBuffer | SavedAttributes):
+                piece.restore()
+        self._logged.withdraw(names, self._published)
+
+    def _on_batch_end(self, plain: Callable[[], None]) -> None:
+        """`on_train_batch_end` hooks have just seen the skipped batch, and may have logged or counted it."""
+        if self._undone and self._trainer.training:
+            self._withdraw_logs(self._undone)
+        plain()

@@ -1,0 +1,290 @@
+"""The adapter to Lightning's manual optimization, where `training_step` steps its optimizers itself.
+
+A bad step is replayed from inside that optimizer's `step`: `training_step` runs again up to the same call, with the
+earlier optimizers' steps played back from copies. Then the first pass goes on, with the repaired gradients.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradguard.callbacks.arguments import Arguments, RecordedArguments
+from gradguard.callbacks.loop import LightningLoop, Wrapper
+from gradguard.guard import Guard, StepSkipped
+from gradguard.ops import all_finite
+from gradguard.state.batches import named_tensors
+from gradguard.state.gradients import StartingGradients
+from gradguard.state.replaying import is_replaying
+from gradguard.state.snapshots import Snapshot
+from gradguard.state.weights import parameters_of
+from gradguard.state.window import Rerun, Window
+from gradguard.step import Step
+from gradguard.torch_private import local_part
+
+_MAX_WINDOW = 256  # batches, for a loop that never steps
+_NO_COPY = "an earlier optimizer had stepped in this batch, and no copy of its weights was kept; from now on one is"
+_MOVED = "the optimizer had already moved the weights when it called the closure again"
+
+
+class _Arrived(BaseException):
+    """Ends a replay at the step in question, past any `except Exception` of the user's."""
+
+
+@dataclass
+class _Taken:
+    """An optimizer step of this batch that is over."""
+
+    weights_before: list[tuple[Tensor, Tensor]] | None
+    state_after: Snapshot
+    was_undone: bool
+    optimizer: Optimizer
+
+
+@dataclass
+class _Pass:
+    """One run of `training_step`."""
+
+    steps: int = 0
+    losses: list[Tensor] = field(default_factory=list)
+    """Since the last optimizer step; but two optimizers can share a backward pass."""
+    losses_are_used: bool = False
+
+    @property
+    def loss(self) -> Tensor | None:
+        return torch.stack([each.float().mean() for each in self.losses]) if self.losses else None
+
+
+class ManualLoop(LightningLoop):
+    def __init__(self, guard: Guard, trainer: Any) -> None:
+        super().__init__(guard, trainer)
+        self._module = trainer.lightning_module
+        self._parameters = list(dict.fromkeys(p for each in trainer.optimizers for p in parameters_of(each)))
+        self._gradients = StartingGradients([], copy=False)
+        self._copies_gradients: bool | None = None
+        self._pass: _Pass | None = None
+        self._taken: list[_Taken] = []
+        self._most_steps = 0
+        self._obstacle: str | None = None
+        self._stepping = False
+        self._present: dict[int, Tensor] = {}
+        self._resume: Callable[[list[Tensor]], None] | None = None
+        self._scheduled: set[int] = set()
+        self._scheduled_before: set[int] = set()
+
+    def _wrappers(self) -> list[Wrapper]:
+        strategy, untraced = self._trainer.strategy, torch.compiler.disable
+        return [
+            *super()._wrappers(),
+            (self._trainer.fit_loop.epoch_loop.manual_optimization, "advance", self._advance),
+            (strategy, "backward", untraced(self._backward)),
+            (strategy, "optimizer_step", untraced(self._strategy_step)),
+            # `self.optimizers(use_pl_optimizer=False)` goes past the strategy.
+            *((each, "step", untraced(partial(self._raw_step, each))) for each in self._trainer.optimizers),
+            *((each, "step", untraced(partial(self._schedule, each))) for each in self.schedulers()),
+        ]
+
+    def obstacle(self) -> str | None:
+        if any(each.weights_before is None for each in self._taken):
+            return _NO_COPY
+        return self._obstacle or super().obstacle()
+
+    def _advance(self, plain: Callable[[Arguments], None], kwargs: Arguments) -> None:
+        if self._window is None or len(self._arguments) >= _MAX_WINDOW:
+            self._open_window()
+            self._gradients = StartingGradients(self._parameters, copy=self._copies_gradients is not False)
+        window, arguments, toggles = self._window, self._record(kwargs), self._toggles()
+        assert window is not None
+        self._pass, self._taken = (first := _Pass()), []
+        self._scheduled_before, self._scheduled = self._scheduled, set()
+        try:
+            prepare = partial(self._prepare, arguments, toggles)
+            self._guard.run(window, partial(plain, arguments.kwargs), prepare, self._parameters)
+        except Exception as error:
+            if not self._absorbs(error, window):
+                raise
+            toggles()
+            self._trainer.fit_loop.epoch_loop.manual_optimization._output = {"loss": torch.tensor(torch.nan)}
+        finally:
+            self._pass, taken, self._taken = None, self._taken, []
+        window.close(first.loss, more_follow=not taken)
+        if taken:
+            self._most_steps = max(self._most_steps, len(taken))
+            self._close_window()
+        if any(each.was_undone for each in taken):
+            self._undone = window.start
+            self._withdraw_logs(window.start)
+
+    def _absorbs(self, error: Exception, window: Window) -> bool:
+        stepped = [each.optimizer for each in self._taken]
+        optimizer = next((each for each in self.optimizers() if each not in stepped), self.optimizers()[0])
+        step = replace(self._next_step(window, optimizer), parameters=self._parameters)
+        with self._resumable(self._parameters):
+            if not self._guard.absorbs(error, step):
+                return False
+        with suppress(StepSkipped):
+            self._guard.check(step)
+        self._trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
+        self._taken.append(_Taken([], step.start, self._guard.finish(), optimizer))
+        return True
+
+    def _next_step(self, window: Window, optimizer: Optimizer) -> Step:
+        step = self._step(window, optimizer)
+        return replace(step, start=self._taken[-1].state_after) if self._taken else step
+
+    def _toggles(self) -> Callable[[], None]:
+        """A function that puts `toggle_optimizer`'s work back as it is now."""
+        flags, state = [each.requires_grad for each in self._parameters], dict(self._module._param_requires_grad_state)
+
+        def restore() -> None:
+            self._module._param_requires_grad_state = dict(state)
+            for parameter, flag in zip(self._parameters, flags, strict=True):
+                parameter.requires_grad = flag
+
+        return restore
+
+    def _backward(self, plain: Callable[..., Any], loss: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if (current := self._pass) is not None:
+            if current.losses_are_used:
+                current.losses, current.losses_are_used = [], False
+            current.losses.append(local_part(loss.detach()))
+        return plain(loss, *args, **kwargs)
+
+    def _strategy_step(
+        self, plain: Callable[..., Any], optimizer: Optimizer, closure: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        has_closure = getattr(closure, "__name__", "") != "do_nothing_closure"
+        return self._step_of(
+            optimizer, closure if has_closure else None, lambda c: plain(optimizer, c or closure, *args, **kwargs)
+        )
+
+    def _raw_step(self, optimizer: Optimizer, plain: Callable[..., Any], closure: Any = None, **kwargs: Any) -> Any:
+        return self._step_of(optimizer, closure, lambda c: plain(closure=c, **kwargs) if c else plain(**kwargs))
+
+    def _step_of(self, optimizer: Optimizer, closure: Any, take: Callable[[Any], Any]) -> Any:
+        current, window = self._pass, self._window
+        if is_replaying() and current is not None:
+            return self._play_back(current, closure)
+        if current is None or window is None or self._stepping:
+            return take(closure)
+        step, calls = self._next_step(window, optimizer), 0
+
+        def checked() -> Any:
+            nonlocal calls
+            result = closure() if closure else None
+            calls += 1
+            self._obstacle = _MOVED if calls > 1 else None
+            self._check(step, current)
+            return result
+
+        is_last = self._most_steps and len(self._taken) + 1 >= max(self._most_steps, len(self._trainer.optimizers))
+        before = None if is_last else [(each, local_part(each.detach()).clone()) for each in step.parameters]
+        self._guard.begin(optimizer)
+        self._stepping, result = True, None
+        try:
+            with suppress(StepSkipped):
+                result = take(checked) if closure else take(checked())
+        finally:
+            self._stepping = False
+        undone = self._guard.finish()
+        self._taken.append(_Taken(before, window.snapshot(), undone, optimizer))
+        return result
+
+    def _check(self, step: Step, current: _Pass) -> None:
+        if (survived := self._gradients.survive_in(step.parameters)) is not None:
+            self._copies_gradients = bool(self._copies_gradients) or survived
+        step.window.losses[-1], current.losses_are_used = current.loss, True
+        with self._resumable(step.parameters):
+            repaired = self._guard.check(step)
+            for old, new in zip(current.losses, self._pass.losses, strict=False) if repaired and self._pass else ():
+                old.data.copy_(new)  # what the rest of `training_step` goes on to log
+
+    @contextmanager
+    def _resumable(self, own: list[Tensor]) -> Iterator[None]:
+        """Leave the paused first pass as it was, whatever replays have run, but for the gradients that they mended."""
+        current, self._resume = self._pass, None
+        try:
+            yield
+        finally:
+            if self._resume is not None:
+                self._resume(own)
+            self._pass, self._present = current, {}
+
+    def _pause(self) -> None:
+        """Before the first replay."""
+        weights = list(dict.fromkeys([*self._module.parameters(), *self._parameters]))
+        self._present = present = {id(each): local_part(each.detach()).clone() for each in weights}
+        gradients, toggles = [(each, each.grad) for each in self._parameters], self._toggles()
+        loop = self._trainer.fit_loop.epoch_loop.manual_optimization
+        progress = loop.optim_step_progress.state_dict()
+
+        def resume(own: list[Tensor]) -> None:
+            toggles()
+            loop.optim_step_progress.load_state_dict(progress)
+            _load((each, present[id(each)]) for each in weights)
+            settled = set(map(id, own))
+            for parameter, first in gradients:
+                was_mended = not all_finite([local_part(first)]) and all_finite([local_part(parameter.grad)])
+                if id(parameter) not in settled and not (was_mended and parameter.grad is not None):
+                    parameter.grad = first
+
+        self._resume = resume
+
+    def _prepare(self, arguments: RecordedArguments, toggles: Callable[[], None], sync: bool) -> Rerun:
+        if self._resume is None:
+            self._pause()
+        if arguments is self._arguments[0]:
+            self._gradients.restore()
+            for taken in reversed(self._taken):
+                _load(taken.weights_before or ())
+        toggles()
+        kwargs, batch = arguments.fresh_copy()
+        if "batch" in kwargs:
+            self._logged.weigh_by(batch)
+        return Rerun(partial(self._rerun, kwargs, sync), list(named_tensors(batch)))
+
+    def _rerun(self, kwargs: Arguments, sync: bool) -> Tensor | None:
+        self._pass = current = _Pass()
+        block = getattr(self._trainer.strategy, "block_backward_sync", None)
+        precision = self._trainer.precision_plugin.train_step_context()
+        with block() if block and not sync else nullcontext(), precision, suppress(_Arrived), torch.enable_grad():
+            self._module.training_step(*kwargs.values())
+        return current.loss
+
+    def _play_back(self, current: _Pass, closure: Any) -> Any:
+        result = closure() if closure else None
+        if current.steps == len(self._taken):
+            raise _Arrived
+        taken, current.steps, current.losses_are_used = self._taken[current.steps], current.steps + 1, True
+        later = next((each for each in self._taken[current.steps :] if each.optimizer is taken.optimizer), None)
+        moved = parameters_of(taken.optimizer)
+        _load((later.weights_before or ()) if later else ((each, self._present[id(each)]) for each in moved))
+        taken.state_after.restore()
+        for parameter in moved if taken.was_undone else ():
+            parameter.grad = None
+        return result
+
+    def _schedule(self, scheduler: Any, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Holds a per-step scheduler back after a skip. One that steps on the last batch only is per epoch."""
+        if self._pass is not None:
+            if is_replaying():
+                return None
+            self._scheduled.add(id(scheduler))
+            is_per_step = id(scheduler) in self._scheduled_before or not self._trainer.is_last_batch
+            own = [each for each in self._taken if each.optimizer is scheduler.optimizer]
+            if is_per_step and own and own[-1].was_undone:
+                return None
+        return plain(*args, **kwargs)
+
+
+def _load(values: Any) -> None:
+    """Through `.data`, so that the paused pass's graphs stay valid."""
+    for parameter, value in values:
+        local_part(parameter.data).copy_(value)

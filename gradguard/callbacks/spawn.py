@@ -1,0 +1,37 @@
+"""The adapter to Lightning's spawn launcher, which hands back weights and metrics, but nothing of a callback."""
+
+from __future__ import annotations
+
+from typing import Any
+from weakref import WeakValueDictionary
+
+_waiting: WeakValueDictionary[int, Any] = WeakValueDictionary()
+
+
+def expect_results(callback: Any) -> int:
+    """Call in the main process. Returns the address that a worker's copy of the callback sends its ledger to."""
+    _waiting[id(callback)] = callback
+    return id(callback)
+
+
+def send_results(trainer: Any, address: int, ledger: Any) -> None:
+    """Call in a worker. The patch outlives `fit`, since the launcher collects afterwards; then the process ends."""
+    launcher = trainer.strategy.launcher
+    if hasattr(launcher, "get_extra_results"):
+        plain = launcher.get_extra_results
+        launcher.get_extra_results = lambda trainer: {**plain(trainer), "gradguard": _Parcel(address, ledger)}
+
+
+class _Parcel:
+    """Delivers itself when the main process unpickles it: no hook of a callback runs there."""
+
+    def __init__(self, address: int, ledger: Any) -> None:
+        self._contents = address, ledger
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _deliver, self._contents
+
+
+def _deliver(address: int, ledger: Any) -> None:
+    if address in _waiting:
+        _waiting[address]._ledger = ledger

@@ -1,0 +1,57 @@
+"""Find NaN and infinity: in a step's results, and in the weights and optimizer state that steps leave behind."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradguard.ops import all_finite
+from gradguard.repair import preinstall
+from gradguard.state.snapshots import SavedBuffer
+from gradguard.state.window import Loss
+from gradguard.step import Step
+from gradguard.tensors import flattened
+from gradguard.torch_private import local_part
+
+LOSS, GRADIENTS, WEIGHTS, OPTIMIZER_STATE = "loss", "gradients", "weights", "optimizer state"
+EXCEPTION, SPIKE = "exception", "spike"
+DAMAGE = (WEIGHTS, OPTIMIZER_STATE)
+"""What a skip cannot undo."""
+
+
+class Detector:
+    def __init__(self) -> None:
+        self._exempt: set[Hashable] = set()  # such as an attention mask of -inf
+        self._planted_weights: dict[str, int] | None = None
+        self.saw_huge_values = False
+        """Whether the last scan met a finite value whose square overflows, which can ruin an optimizer's state."""
+
+    def symptoms(self, step: Step, losses: list[Loss]) -> tuple[str, ...]:
+        """Of the losses, the gradients and the buffers that were finite. Empty on a healthy step, after one scan."""
+        gradients, buffers = step.gradients(), step.start.buffers
+        watched = [buffer.current for buffer in buffers if not (self._exempt and self._is_exempt(buffer))]
+        bad_grid = preinstall.take_alarm()
+        self.saw_huge_values = False
+        if not bad_grid and all_finite([*losses, *gradients, *watched]):
+            return ()
+        self._exempt = {buffer.key for buffer in buffers if not all_finite([buffer.value])}
+        spoiled = [each for each in buffers if each.key not in self._exempt and not all_finite([each.current])]
+        found = [LOSS] * (not all_finite(losses)) + [GRADIENTS] * (bad_grid or not all_finite(gradients))
+        return (*found, *(f"buffer {buffer.name_in(step.model)}" for buffer in spoiled))
+
+    def _is_exempt(self, buffer: SavedBuffer) -> bool:
+        return buffer.key in self._exempt and not all_finite([buffer.value])
+
+    def damage(self, model: nn.Module, optimizers: list[Optimizer]) -> tuple[str, ...]:
+        """Infinite weights that were there at the first look are the user's own, as in a CRF's transitions."""
+        weights = {name: local_part(each) for name, each in model.named_parameters() if not nn.parameter.is_lazy(each)}
+        spoiled = {} if all_finite(weights.values()) else {n: w for n, w in weights.items() if not all_finite(w)}
+        if self._planted_weights is None:
+            self._planted_weights = {name: int(weight.isinf().sum()) for name, weight in spoiled.items()}
+        planted = self._planted_weights
+        bad_weights = any(w.isnan().any() or w.isinf().sum() > planted.get(name, 0) for name, w in spoiled.items())
+        states = flattened([dict(state) for optimizer in optimizers for state in optimizer.state.values()])
+        bad_state = not all_finite(local_part(each) for each in states if isinstance(each, Tensor))
+        return (WEIGHTS,) * bad_weights + (OPTIMIZER_STATE,) * bad_state

@@ -1,0 +1,88 @@
+"""What the guard remembers of a run: its swaps, its incidents and its counts. The same on every rank."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from dataclasses import replace
+
+from gradguard.diagnosis.sites import fingerprint_of
+from gradguard.incident import Culprit, Incident, Site, Swap
+from gradguard.repair.swaps import NOTHING, Plan
+from gradguard.rescue import Diagnosis
+from gradguard.tally import Tally
+
+DETAILED = 3
+"""How many incidents with one site and action keep their pictures and source."""
+_MAX_DETAILED = 300
+_MAX_REPEATS = 10_000
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.plan = NOTHING
+        self.swaps: dict[Site, Swap] = {}
+        self.place_of: dict[Site, str] = {}
+        """The incident that installed each swap."""
+        self.fingerprints: dict[Site, str] = {}
+        self.tally = Tally()
+        self.is_compiled = False
+        """Then first passes run as they are, since a function mode would recompile them, and swaps mend in replays."""
+        self.seen = Counter[tuple[str, str]]()
+        """Incidents by place and action."""
+        self.reproducers = 0
+        self._detailed: list[tuple[int, Incident]] = []
+        self._repeats: deque[tuple[int, Incident]] = deque(maxlen=_MAX_REPEATS)
+        self._shared: dict[object, tuple[Culprit, ...]] = {}
+        self._serial = 0
+
+    def incidents(self, latest_repeats: int = _MAX_REPEATS) -> tuple[Incident, ...]:
+        """Each site's first incidents, and the latest of the rest."""
+        kept = [*self._detailed, *list(self._repeats)[-latest_repeats:]]
+        return tuple(incident for _, incident in sorted(kept, key=lambda entry: entry[0]))
+
+    def has_seen(self, place: str) -> bool:
+        return any(each == place for each, _ in self.seen)
+
+    def wants_details(self, incident: Incident) -> bool:
+        return self.seen[incident.place, incident.action] < DETAILED and len(self._detailed) < _MAX_DETAILED
+
+    def add(self, incident: Incident) -> Incident:
+        """Returns the incident as it is stored."""
+        self._serial += 1
+        if self.wants_details(incident):
+            self._detailed.append((self._serial, incident))
+        else:
+            incident = self._lightened(incident)
+            self._repeats.append((self._serial, incident))
+        self.seen[incident.place, incident.action] += 1
+        return incident
+
+    def _lightened(self, incident: Incident) -> Incident:
+        culprits = tuple(replace(each, excerpt=None, element_map=None) for each in incident.culprits[:DETAILED])
+        if len(self._shared) > _MAX_DETAILED:
+            self._shared.clear()
+        earlier = self._shared.setdefault((incident.place, len(culprits)), culprits)
+        # A repeat points at an earlier one's strings and stack, or a long run would hold thousands of copies.
+        culprits = tuple(
+            replace(new, **{name: value for name, value in vars(old).items() if getattr(new, name) == value})
+            for new, old in zip(culprits, earlier, strict=True)
+        )
+        return replace(incident, culprits=earlier if culprits == earlier else culprits, path=(), fix=None)
+
+    def install(self, repair: Plan, found: Diagnosis, place: str) -> bool:
+        """Returns whether this is news: a site, or a rule at a site, that was not swapped before."""
+        is_news = replace(self.plan | repair, watch=self.plan.watch) != self.plan
+        if repair:
+            self.plan |= repair
+        for site in (repair.sites | repair.registered) - self.fingerprints.keys():
+            self.fingerprints[site] = fingerprint_of(site)
+        for site in repair.swapped:
+            self.swaps.setdefault(site, Swap(site)).rules.update(found.rules.get(site, ()))
+            self.place_of.setdefault(site, place)
+        return is_news
+
+    def drop(self, sites: set[Site]) -> None:
+        self.plan = self.plan.without(sites) or NOTHING
+        for site in sites:
+            self.swaps.pop(site, None)
+            self.fingerprints.pop(site, None)

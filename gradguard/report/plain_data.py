@@ -1,0 +1,118 @@
+"""Batches as containers, primitives and tensors, which `torch.load(weights_only=True)` opens without running code."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import os
+import sys
+from collections import UserDict
+from collections.abc import Mapping
+from functools import reduce
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+_MAX_DEPTH = 12
+_PRIMITIVES = (type(None), bool, int, float, str, bytes)
+_LEFT_OUT = ("left out",)
+
+
+def encode(value: Any, depth: int = 0) -> Any:
+    """A primitive or a tensor as it is; anything else as a tuple that starts with its kind."""
+    if type(value) in _PRIMITIVES or isinstance(value, torch.dtype):
+        return value
+    if isinstance(value, Tensor):
+        return compact(value)
+    if depth == _MAX_DEPTH or isinstance(value, nn.Module) or callable(value):
+        return _LEFT_OUT
+    if isinstance(value, np.ndarray | np.generic):
+        return _encode_array(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    name = (type(value).__module__, type(value).__qualname__)
+    if isinstance(value, enum.Enum):
+        return "enum", name, value.name
+    if isinstance(value, Mapping):
+        items = [(encode(key, depth + 1), encode(item, depth + 1)) for key, item in value.items()]
+        return "mapping", name, items, _encode_attributes(value, depth)
+    if isinstance(value, list | tuple):
+        kind = "list" if isinstance(value, list) else "tuple"
+        return kind, name, [encode(item, depth + 1) for item in value], list(getattr(value, "_fields", ()))
+    return "object", name, _encode_attributes(value, depth)
+
+
+def compact(tensor: Tensor) -> Tensor:
+    """A slice of a data set would be saved with all of it."""
+    tensor = tensor.detach().as_subclass(Tensor) if tensor.layout is torch.strided else tensor.detach()
+    is_slice = tensor.layout is torch.strided and tensor.untyped_storage().nbytes() > tensor.nbytes
+    return tensor.clone() if is_slice else tensor
+
+
+def _encode_array(value: np.ndarray | np.generic) -> Any:
+    if value.dtype.hasobject:
+        return _LEFT_OUT
+    content = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+    return "array", value.dtype.str, list(value.shape), content, isinstance(value, np.generic)
+
+
+def _encode_attributes(value: Any, depth: int) -> dict[str, Any]:
+    names = [each.name for each in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+    attributes = {name: getattr(value, name, None) for name in names} | dict(getattr(value, "__dict__", {}))
+    if isinstance(value, UserDict):
+        del attributes["data"]
+    return {name: encode(item, depth + 1) for name, item in attributes.items()}
+
+
+def decode(plain: Any) -> Any:
+    """Imports nothing and calls no constructor. A class that is not loaded gives way to a dict, tuple or namespace."""
+    if not isinstance(plain, tuple):
+        return plain
+    kind, *parts = plain
+    if kind == "array":
+        dtype, shape, content, is_scalar = parts
+        array = np.frombuffer(content.cpu().numpy().tobytes(), np.dtype(dtype)).reshape(shape).copy()
+        return array[()] if is_scalar else array
+    if plain == _LEFT_OUT:
+        return None
+    cls = _loaded_class(*parts[0])
+    if kind == "enum":
+        return cls[parts[1]] if cls and issubclass(cls, enum.Enum) else parts[1]
+    if kind == "mapping":
+        return _decode_mapping(cls, {decode(key): decode(item) for key, item in parts[1]}, parts[2])
+    if kind == "object":
+        is_plain = cls is not None and cls.__new__ is object.__new__
+        return _with_attributes(object.__new__(cls) if cls and is_plain else SimpleNamespace(), parts[1])
+    items = [decode(item) for item in parts[1]]
+    if kind == "tuple" and parts[2] and cls and issubclass(cls, tuple):
+        return tuple.__new__(cls, items)
+    return items if kind == "list" else tuple(items)
+
+
+def _decode_mapping(cls: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> Any:
+    if cls is not None and issubclass(cls, UserDict):
+        mapping = object.__new__(cls)
+        vars(mapping)["data"] = items
+        return _with_attributes(mapping, attributes)
+    if cls is not None and issubclass(cls, dict) and cls.__module__ not in ("builtins", "collections"):
+        mapping = dict.__new__(cls)
+        for key, item in items.items():
+            mapping[key] = item
+        return _with_attributes(mapping, attributes)
+    return items
+
+
+def _with_attributes(value: Any, attributes: dict[str, Any]) -> Any:
+    for name, item in attributes.items():
+        if not name.startswith("__"):
+            object.__setattr__(value, name, decode(item))
+    return value
+
+
+def _loaded_class(module: str, name: str) -> Any:
+    """Not one with a finalizer, which a crafted file could point at anything."""
+    found = reduce(lambda owner, part: vars(owner).get(part) if owner else None, name.split("."), sys.modules.get(module))
+    return found if isinstance(found, type) and not hasattr(found, "__del__") else None

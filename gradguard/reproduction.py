@@ -1,0 +1,198 @@
+"""Run a reproducer's step again, in a process that has the model's code but no data loader."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradguard.detector import EXCEPTION, Detector
+from gradguard.diagnosis.raised import may_come_from_a_nan
+from gradguard.distributed import Ranks
+from gradguard.incident import Culprit, Incident
+from gradguard.ledger import Ledger
+from gradguard.passes import FirstPasses
+from gradguard.policy import Policy
+from gradguard.repair import preinstall
+from gradguard.repair.swaps import NOTHING
+from gradguard.report import incident_log, plain_data, reproducer, text
+from gradguard.rescue import Diagnosis, Rescue
+from gradguard.state.batches import RecordedBatch, named_tensors
+from gradguard.state.window import ModelState, Rerun, Window
+from gradguard.step import Step
+
+_TOLERANCE = 1e-3  # of each parameter's gradient norm
+_ROUNDING = 1e-6  # of the whole gradient's
+
+
+@dataclass(frozen=True)
+class Reproduction:
+    """What `replay` found. Print it for the verdict in words."""
+
+    original: Incident
+    incident: Incident | None
+    """The fault that the step has now; None if it is gone."""
+    gradient_matches: bool | None = None
+    """Once the fault is gone: whether the gradient equals the repaired one. None if the step was not repaired."""
+    difference: float | None = None
+    """The largest difference from the repaired gradient, relative to that parameter's gradient norm."""
+
+    @property
+    def reproduced(self) -> bool:
+        return self.incident is not None
+
+    @property
+    def culprits(self) -> tuple[Culprit, ...]:
+        return self.incident.culprits if self.incident else ()
+
+    def __str__(self) -> str:
+        if self.incident is not None:
+            moved = self.incident.place != self.original.place
+            was = f" It was at {text.place_of(self.original)}." if moved else ""
+            return f"Reproduced: step {self.original.step} still has a fault.{was}\n{text.diagnosis(self.incident)}"
+        verdicts = {
+            None: "The step was not repaired, so there is no gradient to compare with.",
+            True: "The new gradient equals the repaired one.",
+            False: f"The new gradient differs from the repaired one, by up to {self.difference or 0:.2g} of its norm.",
+        }
+        return f"The fault is gone: step {self.original.step} is finite.\n{verdicts[self.gradient_matches]}"
+
+
+def replay(
+    path: str | os.PathLike[str], module: nn.Module, loss: Callable[[Any, dict[str, Any]], Tensor] | None = None
+) -> Reproduction:
+    """Run the step saved in a `.ggrepro` file, and say whether its fault is still there.
+
+    Args:
+        path: The reproducer. Opening it runs no pickled code.
+        module: A new instance of the model that was trained. It is given the saved weights and buffers.
+        loss: Only for a run under `GuardedOptimizer`: gets the module and the closure's variables by name, and
+            returns the loss.
+    """
+    saved = reproducer.load(path)
+    original, recipe = incident_log.from_record(saved["incident"]), plain_data.decode(saved["recipe"])
+    weights = _load_model(module, saved, is_lightning=recipe["loop"] == "lightning")
+    state = ModelState(module)
+    streams = state.streams()
+    try:
+        with _runner(module, recipe, original.step, loss) as run, preinstall.installed(), torch.enable_grad():
+            found, symptoms = _run_step(state, [weights[name] for name in saved["trained"]], saved, run)
+    finally:
+        streams.restore()
+    if found is not None:
+        now = {"culprits": found.culprits, "reason": found.reason, "path": found.path, "replays": found.replays}
+        return Reproduction(original, replace(original, symptoms=symptoms, fix=None, **now))
+    if not saved["gradients"]:
+        return Reproduction(original, None)
+    difference, tolerance = _difference(weights, saved["gradients"], saved["trained"]), _tolerance(recipe, weights)
+    return Reproduction(original, None, difference <= tolerance, difference)
+
+
+def _load_model(model: nn.Module, saved: dict[str, Any], is_lightning: bool) -> dict[str, Tensor]:
+    if is_lightning and saved["weights"].keys() - dict(reproducer.weights_of(dict(reproducer.modules_of(model)))).keys():
+        from gradguard.callbacks.standalone import build_layers
+
+        build_layers(model)
+    model.to(next((each.device for each in saved["weights"].values()), None))
+    modules = dict(reproducer.modules_of(model))
+    weights = dict(reproducer.weights_of(modules))
+    for name, value in saved["weights"].items():
+        if name not in weights:
+            raise ValueError(f"the reproducer has a weight `{name}`, which this {type(model).__name__} lacks")
+        if nn.parameter.is_lazy(weights[name]):
+            weights[name].materialize(value.shape)  # type: ignore[attr-defined]
+        if weights[name].shape != value.shape:
+            raise ValueError(f"`{name}` has shape {tuple(weights[name].shape)}, and the reproducer {tuple(value.shape)}")
+    trained = {id(weights[name]) for name in saved["trained"]}
+    for name, value in saved["weights"].items():
+        weight = weights[name]
+        weight.data, weight.grad, weight.requires_grad = value, None, id(weight) in trained
+    for path, each in modules.items():
+        each.training = path not in saved["in_eval_mode"]
+        for name, value in saved["state"].get(path, {}).items():
+            setattr(each, name, plain_data.decode(value))
+    return weights
+
+
+@contextmanager
+def _runner(module: nn.Module, recipe: dict[str, Any], step: int, loss: Any) -> Iterator[Callable[[Any, int], Any]]:
+    if recipe["loop"] == "lightning":
+        from gradguard.callbacks.standalone import training_steps
+
+        device = next((each.device.type for each in module.parameters()), "cpu")
+        with training_steps(module, recipe, step, device) as run:
+            yield run
+        return
+    if loss is None:
+        raise ValueError("this reproducer is of a plain loop: pass `loss`, a function of the model and its variables")
+
+    def run_closure(variables: dict[str, Any], index: int) -> Tensor:
+        value = loss(module, variables)
+        value.backward()
+        return value
+
+    yield run_closure
+
+
+class _SavedLoop:
+    def obstacle(self) -> None: ...
+
+    def recipe(self) -> None: ...
+
+    def batches(self) -> list[Any]:
+        return []
+
+    optimizers = schedulers = batches
+
+
+def _run_step(
+    state: ModelState, parameters: list[Tensor], saved: dict[str, Any], run: Callable[[Any, int], Any]
+) -> tuple[Diagnosis | None, tuple[str, ...]]:
+    window, detector = Window(state), Detector()
+    step = Step(0, window, torch.optim.SGD([{"params": parameters}]), parameters, _SavedLoop(), window.start)
+    scene = FirstPasses(Policy(), Ledger(), state.model, False).scene(parameters)
+
+    def prepare(batch: RecordedBatch, index: int, sync: bool) -> Rerun:
+        for parameter in parameters if index == 0 else ():
+            parameter.grad = None
+        copy = batch.fresh_copy()
+        return Rerun(partial(run, copy, index), list(named_tensors(copy)))
+
+    preinstall.take_alarm()
+    for index, (batch, plain) in enumerate(zip(saved["batches"], saved["streams"], strict=True)):
+        again, streams = partial(prepare, RecordedBatch(plain_data.decode(batch), clone=False), index), state.streams()
+        streams.load(plain_data.decode(plain))
+        streams.restore()
+        window.open(again)
+        try:
+            window.close(again(False).run(), more_follow=False)
+        except Exception as error:
+            rescue = Rescue(step, scene, NOTHING, detector, Ranks())
+            if not may_come_from_a_nan(error) or (found := rescue.explain_exception(error)) is None:
+                raise
+            return found, (EXCEPTION,)
+    symptoms = detector.symptoms(step, window.losses)
+    return Rescue(step, scene, NOTHING, detector, Ranks()).run(symptoms, False) if symptoms else None, symptoms
+
+
+def _difference(weights: dict[str, Tensor], repaired: dict[str, Tensor], names: list[str]) -> float:
+    def dense(name: str, gradient: Tensor | None) -> Tensor:
+        return (torch.zeros_like(weights[name]) if gradient is None else gradient.to_dense()).cpu()
+
+    def norm(values: Tensor) -> float:
+        return float(values.abs().double().norm())
+
+    floor = _ROUNDING / _TOLERANCE * sum(norm(each.to_dense()) ** 2 for each in repaired.values()) ** 0.5
+    pairs = ((dense(name, repaired.get(name)), dense(name, weights[name].grad)) for name in names)
+    return max(norm(new - old) / (norm(old) + floor or 1.0) for old, new in pairs)
+
+
+def _tolerance(recipe: dict[str, Any], weights: dict[str, Tensor]) -> float:
+    in_half = "16" in recipe.get("precision", "") or any(each.dtype.itemsize == 2 for each in weights.values())
+    return 20 * _TOLERANCE if in_half else _TOLERANCE

@@ -1,0 +1,54 @@
+"""Verified snapshots, and which of them to go back to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from gradguard.policy import RollbackPolicy
+from gradguard.state.host_copy import HostCopy
+from gradguard.step import Step
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    step: int
+    state: HostCopy
+
+
+class Rollback:
+    def __init__(self, policy: RollbackPolicy) -> None:
+        self._policy = policy
+        self._snapshots: list[_Snapshot] = []
+        self._next_at = 0
+        self._last: tuple[int, int] | None = None
+        """When the last rollback happened, and the step that it went back to."""
+        self.count = 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._snapshots
+
+    @property
+    def is_spent(self) -> bool:
+        return self.count >= self._policy.max_rollbacks
+
+    def is_due(self, number: int) -> bool:
+        return number >= self._next_at
+
+    def take(self, step: Step) -> None:
+        """Call before the optimizer steps, so that the weights are ones that have just given finite gradients."""
+        self._next_at = (step.number // self._policy.every_n_steps + 1) * self._policy.every_n_steps
+        del self._snapshots[: max(len(self._snapshots) + 1 - self._policy.keep, 0)]
+        others = [*step.loop.schedulers(), *([step.scaler] if step.scaler else [])]
+        self._snapshots.append(_Snapshot(step.number, HostCopy(step.model, step.start, step.loop.optimizers(), others)))
+
+    def restore(self, number: int) -> int:
+        """Go back, and further than last time if the failure has returned soon. Returns the step gone back to."""
+        if self._last is not None and number - self._last[0] <= 2 * self._policy.every_n_steps:
+            older = [each for each in self._snapshots if each.step < self._last[1]]
+            self._snapshots = older or self._snapshots[:1]
+        snapshot = self._snapshots[-1]
+        snapshot.state.restore()
+        self._last, self._next_at = (number, snapshot.step), number + self._policy.every_n_steps
+        self.count += 1
+        return snapshot.step

@@ -1,0 +1,76 @@
+"""A copy of everything that training changes, in host memory, to roll back to."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradguard.state.snapshots import Snapshot
+from gradguard.state.weights import parameters_of
+from gradguard.tensors import mapped
+from gradguard.torch_private import local_part
+
+
+class _HostTensor:
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+        self._value = local_part(tensor.detach()).to("cpu", copy=True)
+
+    @torch.no_grad()
+    def restored(self) -> Tensor:
+        target = local_part(self._tensor.data)
+        if target.layout is torch.strided and target.shape == self._value.shape and 0 not in target.stride():
+            target.copy_(self._value)
+        else:
+            self._tensor.data = self._value.to(target.device, copy=True)
+        return self._tensor
+
+
+class _HostOptimizer:
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._state = {parameter: mapped(_to_host, dict(state)) for parameter, state in optimizer.state.items()}
+        self._groups = [mapped(_to_host, _settings(group)) for group in optimizer.param_groups]
+
+    def restore(self) -> None:
+        self._optimizer.state.clear()
+        self._optimizer.state.update({parameter: mapped(_from_host, state) for parameter, state in self._state.items()})
+        for group, settings in zip(self._optimizer.param_groups, self._groups, strict=False):  # groups may be added
+            group.update(mapped(_from_host, settings))
+
+
+class HostCopy:
+    """`buffers` are as they were before the forward pass. `others`, such as schedulers, have a `state_dict`."""
+
+    def __init__(self, model: nn.Module, buffers: Snapshot, optimizers: list[Optimizer], others: Iterable[Any]) -> None:
+        parameters = dict.fromkeys([*model.parameters(), *(p for each in optimizers for p in parameters_of(each))])
+        self._weights = [_HostTensor(each) for each in parameters if not nn.parameter.is_lazy(each)]
+        self._buffers = Snapshot(each.on_host() for each in buffers.buffers)
+        self._optimizers = [_HostOptimizer(each) for each in optimizers]
+        self._others = [(each, copy.deepcopy(each.state_dict())) for each in others]
+
+    def restore(self) -> None:
+        for weight in self._weights:
+            weight.restored()
+        self._buffers.restore()
+        for optimizer in self._optimizers:
+            optimizer.restore()
+        for owner, state in self._others:
+            owner.load_state_dict(copy.deepcopy(state))
+
+
+def _settings(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if key != "params"}
+
+
+def _to_host(value: Any) -> Any:
+    return _HostTensor(value) if isinstance(value, Tensor) else copy.deepcopy(value)
+
+
+def _from_host(value: Any) -> Any:
+    return value.restored() if isinstance(value, _HostTensor) else copy.deepcopy(value)
