@@ -1,0 +1,24 @@
+"""The page's scripts and style, which the tab serves and the HTML report embeds."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+_STATIC = Path(__file__).with_name("static")
+
+
+def scripts() -> dict[str, str]:
+    """ES modules by name. They import each other as `./NAME`."""
+    modules = {each.name: each.read_text("utf-8") for each in sorted(_STATIC.glob("*.js"))}
+    # uPlot's only minified build is not a module.
+    modules["uplot.js"] = (_STATIC / "vendor/uPlot.iife.min.js").read_text("utf-8") + "\nexport default uPlot;\n"
+    return modules
+
+
+def style() -> str:
+    sheets = [_STATIC / "vendor/uPlot.min.css", *sorted(_STATIC.glob("*.css"))]
+    return "\n".join(each.read_text("utf-8") for each in sheets)
+
+
+def chart_licence() -> str:
+    return (_STATIC / "vendor/LICENSE").read_text("utf-8")

@@ -1,0 +1,58 @@
+"""Read GradGuard's records straight from event files, for the HTML report."""
+
+from __future__ import annotations
+
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import masked_crc32c
+
+from gradguard.dashboard.records import LATEST_TAG, PLUGIN_NAME, Folder
+
+_HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
+
+
+class _Damaged(Exception):
+    """Nothing after this point of the file can be trusted, and TensorBoard stops here too."""
+
+
+def read_folders(log_dir: Path) -> dict[str, Folder]:
+    """The folders that hold records, named as TensorBoard names its runs."""
+    folders: dict[str, Folder] = {}
+    for path in sorted(log_dir.rglob("*tfevents*")):
+        if path.is_file():
+            name = path.parent.relative_to(log_dir).as_posix()
+            folder = folders.setdefault(name, Folder())
+            known = len(folder.records)
+            try:
+                folder.add(_records(path))
+            except _Damaged:
+                folder.damaged += len(folder.records) > known or path.parent.name == "gradguard_logs"
+    return {name: each for name, each in folders.items() if each.records or each.refusal or each.damaged}
+
+
+def _records(path: Path) -> Iterator[bytes]:
+    for event in _our_events(path):
+        for value in Event.FromString(event).summary.value:
+            if value.metadata.plugin_data.plugin_name == PLUGIN_NAME and value.tag != LATEST_TAG:
+                yield from value.tensor.string_val
+
+
+def _our_events(path: Path) -> Iterator[bytes]:
+    """TensorBoard's reader would checksum a logger's gigabytes of images too, in pure Python."""
+    with open(path, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        while len(header := file.read(_HEADER.size)) == _HEADER.size:
+            length, checksum = _HEADER.unpack(header)
+            if checksum != masked_crc32c(header[:8]):
+                raise _Damaged
+            if file.tell() + length + _CHECKSUM.size > size:  # still being written, or the run was killed
+                return
+            event, (checksum,) = file.read(length), _CHECKSUM.unpack(file.read(_CHECKSUM.size))
+            if LATEST_TAG.encode() in event:
+                if checksum != masked_crc32c(event):
+                    raise _Damaged
+                yield event

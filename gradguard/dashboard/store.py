@@ -1,0 +1,63 @@
+"""The records that TensorBoard's loader has read, parsed once each."""
+
+from __future__ import annotations
+
+import threading
+from dataclasses import dataclass, field
+
+from tensorboard.context import RequestContext
+from tensorboard.data.provider import DataProvider, RunTagFilter
+
+from gradguard.dashboard.records import LATEST_TAG, PLUGIN_NAME, Folder
+from gradguard.dashboard.runs import Run, runs_in
+
+_TAGS_PER_REQUEST = 5000  # the fast loader's requests and answers are limited in size
+
+
+@dataclass
+class _Cached:
+    latest: bytes = b""
+    tags: set[str] = field(default_factory=set)
+    folder: Folder = field(default_factory=Folder)
+    runs: list[Run] = field(default_factory=list)
+
+
+class Store:
+    def __init__(self, provider: DataProvider, experiment: str) -> None:
+        self._provider = provider
+        self._scope = {"experiment_id": experiment, "plugin_name": PLUGIN_NAME}
+        self._cache: dict[str, _Cached] = {}
+        self._lock = threading.Lock()
+
+    def read(self, context: RequestContext) -> tuple[dict[str, Folder], dict[str, Run]]:
+        """Folders by TensorBoard's name for them, and runs by id."""
+        with self._lock:
+            latest = self._values(context, RunTagFilter(tags=[LATEST_TAG]))
+            self._cache = {name: self._cache.get(name) or _Cached() for name in sorted(latest) if latest[name]}
+            for name, cached in self._cache.items():
+                if cached.latest != latest[name][LATEST_TAG]:
+                    self._catch_up(context, name, cached)
+                    cached.latest = latest[name][LATEST_TAG]
+            folders = {name: each.folder for name, each in self._cache.items()}
+            return folders, {run.id: run for each in self._cache.values() for run in each.runs}
+
+    def _catch_up(self, context: RequestContext, name: str, cached: _Cached) -> None:
+        listing = self._provider.list_tensors(context, run_tag_filter=RunTagFilter(runs=[name]), **self._scope)
+        tags = listing.get(name, {}).keys() - {LATEST_TAG}
+        if cached.tags - tags:  # the folder was deleted and written anew
+            cached.tags, cached.folder = set(), Folder()
+        new = sorted(tags - cached.tags)
+        for start in range(0, len(new), _TAGS_PER_REQUEST):
+            wanted = RunTagFilter(runs=[name], tags=new[start : start + _TAGS_PER_REQUEST])
+            values = self._values(context, wanted).get(name, {})
+            cached.folder.add(values.values())
+            cached.tags.update(values)
+        cached.runs = runs_in(name, cached.folder)
+
+    def _values(self, context: RequestContext, wanted: RunTagFilter) -> dict[str, dict[str, bytes]]:
+        """The last value of each tag, by folder."""
+        found = self._provider.read_tensors(context, downsample=1, run_tag_filter=wanted, **self._scope)
+        return {
+            name: {tag: points[-1].numpy.item() for tag, points in tags.items() if points}
+            for name, tags in found.items()
+        }
