@@ -1,0 +1,48 @@
+import os
+from urllib.parse import urlsplit
+
+import pytest
+from dashboard import serving, training
+from playwright.sync_api import expect
+
+expect.set_options(timeout=serving.PATIENCE * 1000)
+
+
+@pytest.fixture(scope="package")
+def logs(tmp_path_factory):
+    """Moved after training, and without its other files: event files must be enough."""
+    original = tmp_path_factory.mktemp("trained") / "logs"
+    training.train_all(original)
+    for path in original.rglob("*"):
+        if path.is_file() and "tfevents" not in path.name:
+            path.unlink()
+    return original.rename(original.with_name("copy"))
+
+
+@pytest.fixture(scope="package")
+def browser():
+    if not serving.chromium_path():
+        stop = pytest.fail if os.environ.get("GRADGUARD_REQUIRE_BROWSER") == "1" else pytest.skip
+        stop("chromium is not on PATH; `.ci/install-browser` installs it")
+    with serving.chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    """Fails the test if our page throws, opens a dialog, or asks for anything beyond the test's own server."""
+    context = browser.new_context(viewport={"width": 1440, "height": 1000}, locale="en-GB")
+    context.set_default_timeout(serving.PATIENCE * 1000)
+    page, faults = context.new_page(), []
+
+    def note_request(request):
+        url = urlsplit(request.url)
+        if url.scheme not in ("file", "data", "blob") and url.hostname != "127.0.0.1":
+            faults.append(request.url)
+
+    page.on("request", note_request)
+    page.on("pageerror", lambda error: faults.append(error.stack))
+    page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
+    yield page
+    context.close()
+    assert faults == []

@@ -1,0 +1,94 @@
+"""The one-file report. It needs no server, so it also tests the parts of the page that want unusual data."""
+
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from dashboard import training
+from dashboard.written import incident, launch, raw_record
+from playwright.sync_api import expect
+
+from gradguard.dashboard.export import write_html
+from gradguard.incident import Excerpt, Fix, Incident
+
+
+def show(page, log_dir):
+    target = Path("out/report.html").absolute()
+    write_html(log_dir, target)
+    page.goto(target.as_uri())
+
+
+def test_the_report_shows_real_runs_without_a_server(page, logs):
+    page.emulate_media(color_scheme="dark")
+    show(page, logs)
+    expect(page.locator(".runs tbody tr")).to_have_count(6)
+    expect(page.locator(".runs")).to_have_css("background-color", "rgb(48, 48, 48)")
+    expect(page.locator(".curves canvas")).to_have_count(2)
+    page.get_by_role("button", name="<i>a & b").click()
+    page.get_by_role("button", name="Open the incident at step 1", exact=True).click()
+    expect(page.locator(".culprit h3").first).to_contain_text(training.MARKUP)
+    expect(page.locator("img, b, i")).to_have_count(0)
+    assert list(Path("out").iterdir()) == [Path("out/report.html")]
+
+
+def test_the_diff_and_the_command_are_copied_as_they_are(page, tmp_path):
+    diff = "--- a/model.py\n+++ b/model.py\n@@ -7 +7 @@\n-y = x.log()\n+y = x.log1p()\n"
+    launch(tmp_path / "run", incident(3, fix=Fix("x.log1p()", diff), reproducer="/my logs/step 3.pt"))
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    show(page, tmp_path)
+    expect(page.locator(".diff .added")).to_have_text("+y = x.log1p()")
+
+    def copied(what):
+        control = page.get_by_role("button", name=f"Copy the {what}")
+        control.click()
+        expect(control).to_have_text("Copied")
+        return page.evaluate("navigator.clipboard.readText()")
+
+    assert copied("diff") == diff
+    page.evaluate("navigator.clipboard.writeText = undefined")  # as over plain HTTP
+    assert copied("command") == "gradguard replay '/my logs/step 3.pt'"
+
+
+def test_a_repeat_links_to_the_incident_stored_in_full(page, tmp_path):
+    excerpt = Excerpt(6, ("    def f(x):", "        return 1 + (x", "            ).log() + 2"))
+    culprit = replace(incident(0).culprits[0], excerpt=excerpt, column=19, end_line=8, end_column=19)
+    launch(tmp_path / "run", incident(1, culprits=(culprit,)), incident(2))
+    show(page, tmp_path)
+    page.get_by_role("button", name="Next incident").click()
+    expect(page.locator(".notice")).to_be_visible()
+    expect(page.locator(".excerpt")).to_have_count(0)
+    page.get_by_role("button", name="Open step 1").click()
+    expect(page.locator("mark")).to_have_text(["(x", ").log()"])
+
+
+def test_actions_and_ranks_filter_and_long_lists_have_pages(page, tmp_path):
+    spike = Incident(20, "rolled_back", symptoms=("spike",))
+    launch(tmp_path / "run", *(incident(step, rank=step % 2) for step in range(20)), spike)
+    show(page, tmp_path)
+    steps = page.locator(".incidents tbody th")
+    expect(page.locator(".verdict")).to_contain_text("rolled back 1 time")
+    expect(page.locator(".detail")).to_contain_text("A spike.")
+    page.get_by_label("rank", exact=True).select_option("1")
+    page.get_by_role("button", name="More incidents").click()
+    expect(steps).to_have_text(["17", "19"])
+    page.get_by_label("action", exact=True).select_option("rolled back")
+    expect(page.locator(".incidents")).to_contain_text("No incident matches")
+    page.get_by_label("rank", exact=True).select_option("all")
+    expect(steps).to_have_text(["20"])
+    expect(page.locator(".sites tbody th")).to_have_text([re.compile("spike")])
+
+
+def test_bad_input_is_refused_with_its_reason(tmp_path):
+    def refusal(log_dir, target=tmp_path / "report.html"):
+        with pytest.raises(ValueError) as caught:
+            write_html(log_dir, target)
+        return str(caught.value)
+
+    assert "is not a directory" in refusal(tmp_path / "absent")
+    assert "holds no GradGuard event files" in refusal(tmp_path)
+    launch(tmp_path / "run", incident(1))
+    assert "cannot write" in refusal(tmp_path, target=tmp_path / "run")
+    raw_record(tmp_path / "run", {"format": 2})
+    assert "newer GradGuard, in format 2" in refusal(tmp_path)
+    assert not (tmp_path / "report.html").exists()

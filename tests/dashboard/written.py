@@ -1,0 +1,47 @@
+"""Event files written directly, for what training is too slow or too well-behaved to produce."""
+
+import json
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from gradguard.dashboard.event_files import read_folders
+from gradguard.dashboard.runs import runs_in
+from gradguard.incident import Culprit, Incident
+from gradguard.progress import Progress, Sample
+from gradguard.report import events
+
+PLACE = "log at model.py:7"
+
+
+def incident(step, action="skipped", **fields):
+    culprit = Culprit("forward", op="log", file="model.py", line=7, module="encoder.0", count=1, shape=(2, 2))
+    return Incident(step, action, **{"culprits": (culprit,), "symptoms": ("gradients",), **fields})
+
+
+def progress(steps, loss=1.0, **totals):
+    by_place = {PLACE: {"skipped": totals["skipped"]}} if "skipped" in totals else {}
+    return Progress(steps[-1], totals, by_place=by_place, samples=tuple(Sample(each, loss, 2.0) for each in steps))
+
+
+def launch(folder, *items):
+    """What one process writes: a file of its own."""
+    file = events.EventFile(folder)
+    for each in items:
+        (file.add_incident if isinstance(each, Incident) else file.add_progress)(each)
+    path = max(folder.iterdir())
+    return path.rename(path.with_name(f"{path.name}.ended"))
+
+
+def raw_record(folder, record):
+    """A record that this version would never write."""
+    folder.mkdir(parents=True, exist_ok=True)
+    event = Event()
+    event.summary.value.append(events._string("gradguard/records/raw/0", "gradguard", json.dumps(record)))
+    event.summary.value.append(events._string(events.LATEST_TAG, "gradguard", "gradguard/records/raw/0"))
+    with open(folder / "events.out.tfevents.9999999999.raw", "wb") as file:
+        RecordWriter(file).write(event.SerializeToString())
+
+
+def read_runs(log_dir):
+    return [run for name, folder in read_folders(log_dir).items() for run in runs_in(name, folder)]
