@@ -1,0 +1,94 @@
+"""How long the tab takes to show a run of 5,000 incidents and 200,000 steps, and what writing that run costs.
+
+    python benchmarks/dashboard.py
+"""
+
+import math
+import statistics
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from playwright.sync_api import expect
+
+from gradguard.dashboard.export import write_html
+from gradguard.progress import Progress, Sample, Share
+from gradguard.report.events import EventFile
+
+sys.path[:0] = [str(Path(__file__).parents[1] / each) for each in ("tests", "examples")]
+from dashboard import serving, training
+
+INCIDENTS, STEPS, STEPS_PER_RECORD, VISITS = 5000, 200_000, 200, 3
+
+
+def write_run(scratch):
+    """Repeats an incident from real training, in full each time. The guard stores most repeats shorter."""
+    optimizer, model = training.guarded(scratch / "seed")
+    training.take_steps(optimizer, model, "-")
+    (incident,) = optimizer.incidents
+    file, costs = EventFile(scratch / "logs/run"), {"incident": [], "progress": []}
+
+    def timed(kind, write, item):
+        start = time.perf_counter()
+        write(item)
+        costs[kind].append(time.perf_counter() - start)
+
+    for end in range(STEPS_PER_RECORD, STEPS + 1, STEPS_PER_RECORD):
+        steps = range(end - STEPS_PER_RECORD, end)
+        bad = steps[:: STEPS // INCIDENTS]
+        for step in bad:
+            timed("incident", file.add_incident, replace(incident, step=step))
+        skipped = len(costs["incident"])
+        progress = Progress(
+            end - 1,
+            {"clean": end - skipped, "skipped": skipped},
+            by_place={incident.place: {"skipped": skipped}},
+            samples=tuple(Sample(step, (2 + math.sin(step)) / (1 + step) ** 0.3, 2 + math.cos(step)) for step in steps),
+            shares=tuple(Share(step, incident.place, 1 / 12) for step in bad),
+        )
+        timed("progress", file.add_progress, progress)
+    print(f"writing an incident: {statistics.median(costs['incident']) * 1e3:.2f} ms")
+    print(f"writing loss and gradient norm: {statistics.median(costs['progress']) / STEPS_PER_RECORD * 1e6:.1f} us a step")
+
+
+def seconds_to_show(browser, url):
+    """From the request for the page until an incident is open beside the charts."""
+    page = browser.new_page(viewport={"width": 1440, "height": 1000})
+    start = time.perf_counter()
+    page.goto(url)
+    page.wait_for_function("document.querySelector('.detail .culprit') && document.querySelector('.curves canvas')")
+    seconds = time.perf_counter() - start
+    expect(page.locator(".incidents .pager")).to_contain_text(f"of {INCIDENTS:,}")
+    page.close()
+    return seconds
+
+
+def time_tab(browser, logs, fast):
+    with serving.tensorboard(logs, f"--load_fast={fast}") as board:
+
+        def is_loaded():
+            """Asks another plugin, so that ours starts cold."""
+            body = board.request("data/plugin/scalars/scalars", run="run", tag="gradguard/skipped_steps")[1]
+            return f"{STEPS - 1}, {INCIDENTS}.0]" in body
+
+        serving.eventually(is_loaded)
+        first, *later = (seconds_to_show(browser, f"{board.url}data/plugin_entry.html?name=gradguard") for _ in range(1 + VISITS))
+        print(f"--load_fast={fast}: first visit {first:.2f} s, later {statistics.median(later):.2f} s")
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder, serving.chromium() as browser:
+        scratch = Path(folder)
+        write_run(scratch)
+        for fast in ("true", "false"):
+            time_tab(browser, scratch / "logs", fast)
+        report, start = scratch / "report.html", time.perf_counter()
+        write_html(scratch / "logs", report)
+        written = f"{report.stat().st_size / 1e6:.1f} MB, written in {time.perf_counter() - start:.1f} s"
+        print(f"HTML report: {written}, shown in {seconds_to_show(browser, report.as_uri()):.2f} s")
+
+
+if __name__ == "__main__":
+    main()
