@@ -1,0 +1,1 @@
+"""A package, so that the benchmark of the same name cannot shadow these helpers."""
