@@ -1,6 +1,6 @@
 """How long the tab takes to show a run of 5,000 incidents and 200,000 steps, and what writing that run costs.
 
-    python benchmarks/dashboard.py
+python benchmarks/dashboard.py
 """
 
 import math
@@ -18,7 +18,7 @@ from gradguard.progress import Progress, Sample, Share
 from gradguard.report.events import EventFile
 
 sys.path[:0] = [str(Path(__file__).parents[1] / each) for each in ("tests", "examples")]
-from dashboard import serving, training
+from dashboard import serving, training  # noqa: E402
 
 INCIDENTS, STEPS, STEPS_PER_RECORD, VISITS = 5000, 200_000, 200, 3
 
@@ -50,7 +50,9 @@ def write_run(scratch):
         )
         timed("progress", file.add_progress, progress)
     print(f"writing an incident: {statistics.median(costs['incident']) * 1e3:.2f} ms")
-    print(f"writing loss and gradient norm: {statistics.median(costs['progress']) / STEPS_PER_RECORD * 1e6:.1f} us a step")
+    print(
+        f"writing loss and gradient norm: {statistics.median(costs['progress']) / STEPS_PER_RECORD * 1e6:.1f} us a step"
+    )
 
 
 def seconds_to_show(browser, url):
@@ -74,7 +76,9 @@ def time_tab(browser, logs, fast):
             return f"{STEPS - 1}, {INCIDENTS}.0]" in body
 
         serving.eventually(is_loaded)
-        first, *later = (seconds_to_show(browser, f"{board.url}data/plugin_entry.html?name=gradguard") for _ in range(1 + VISITS))
+        first, *later = (
+            seconds_to_show(browser, f"{board.url}data/plugin_entry.html?name=gradguard") for _ in range(1 + VISITS)
+        )
         print(f"--load_fast={fast}: first visit {first:.2f} s, later {statistics.median(later):.2f} s")
 
 

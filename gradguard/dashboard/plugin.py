@@ -29,6 +29,8 @@ class GradGuardPlugin(TBPlugin):
         return False  # TensorBoard activates the tab itself once it has loaded a record
 
     def frontend_metadata(self) -> FrontendMetadata:
+        # Someone has opened TensorBoard. Fetching thousands of records takes a second, which can pass before the click.
+        self._store("").read_ahead()
         return FrontendMetadata(es_module_path="/static/tab.js", tab_name="GradGuard", disable_reload=True)
 
     def get_plugin_apps(self) -> dict[str, Any]:
@@ -74,9 +76,10 @@ class GradGuardPlugin(TBPlugin):
         raise errors.NotFoundError(f"no run has the id {wanted!r}")
 
     def _read(self, request: Request) -> tuple[dict[str, Folder], dict[str, Run]]:
-        experiment = plugin_util.experiment_id(request.environ)
-        store = self._stores.setdefault(experiment, Store(self._provider, experiment))
-        return store.read(plugin_util.context(request.environ))
+        return self._store(plugin_util.experiment_id(request.environ)).read(plugin_util.context(request.environ))
+
+    def _store(self, experiment: str) -> Store:
+        return self._stores.setdefault(experiment, Store(self._provider, experiment))
 
 
 def _required(request: Request, name: str) -> str:

@@ -69,9 +69,11 @@ class Run:
     def counts(self) -> Counts:
         """The last progress record's, and the incidents since: a killed run writes no final one."""
         last = self.last_progress
-        counts = Counts(Counter(last and last.totals), Counter(last and last.repaired), defaultdict(Counter))
-        for place, outcomes in last.by_place.items() if last else ():
-            counts.by_place[place].update(outcomes)
+        counts = Counts(Counter(), Counter(), defaultdict(Counter))
+        if last:
+            counts.totals.update(last.totals)
+            counts.repaired.update(last.repaired)
+            counts.by_place.update({place: Counter(outcomes) for place, outcomes in last.by_place.items()})
         for record in (each.record for each in self.entries if not each.redone):
             is_counted = last is not None and (record.launch, record.index) < (last.launch, last.index)
             if not is_counted and record.action != "halted":

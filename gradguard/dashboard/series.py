@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -48,4 +49,4 @@ def thinned(series: Series, buckets: int) -> Series:
 
 def as_json(series: Series) -> list[list[Any]]:
     """Steps and values, as the chart library takes them. A non-finite value is a gap."""
-    return [series.steps.tolist(), np.where(np.isfinite(series.values), series.values.astype(object), None).tolist()]
+    return [series.steps.tolist(), [each if math.isfinite(each) else None for each in series.values.tolist()]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from tensorboard.context import RequestContext
@@ -40,6 +41,14 @@ class Store:
                     cached.latest = latest[name][LATEST_TAG]
             folders = {name: each.folder for name, each in self._cache.items()}
             return folders, {run.id: run for each in self._cache.values() for run in each.runs}
+
+    def read_ahead(self) -> None:
+        def read() -> None:
+            with suppress(Exception):  # the tab's own request will meet the error again, and show it
+                self.read(RequestContext())
+
+        if not self._lock.locked():
+            threading.Thread(target=read, name="gradguard-read-ahead", daemon=True).start()
 
     def _catch_up(self, context: RequestContext, name: str, cached: _Cached) -> None:
         listing = self._provider.list_tensors(context, run_tag_filter=RunTagFilter(runs=[name]), **self._scope)

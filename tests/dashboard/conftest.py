@@ -2,8 +2,9 @@ import os
 from urllib.parse import urlsplit
 
 import pytest
-from dashboard import serving, training
 from playwright.sync_api import expect
+
+from dashboard import serving, training
 
 expect.set_options(timeout=serving.PATIENCE * 1000)
 

@@ -1,9 +1,9 @@
 from pathlib import Path
 
 import pytest
-from dashboard.written import incident, launch, raw_record, read_runs
 from torch.utils.tensorboard import SummaryWriter
 
+from dashboard.written import incident, launch, raw_record, read_runs
 from gradguard.dashboard import records
 from gradguard.dashboard.event_files import read_folders
 from gradguard.dashboard.views import incident_view, overview, run_view

@@ -5,10 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from dashboard import training
-from dashboard.written import incident, launch, raw_record
+from harness import INF, NAN
 from playwright.sync_api import expect
 
+from dashboard import training
+from dashboard.written import incident, launch, progress, raw_record
 from gradguard.dashboard.export import write_html
 from gradguard.incident import Excerpt, Fix, Incident
 
@@ -77,6 +78,15 @@ def test_actions_and_ranks_filter_and_long_lists_have_pages(page, tmp_path):
     page.get_by_label("rank", exact=True).select_option("all")
     expect(steps).to_have_text(["20"])
     expect(page.locator(".sites tbody th")).to_have_text([re.compile("spike")])
+
+
+@pytest.mark.parametrize("losses", [[0.0], [NAN, INF], [1e-45, 3e38, NAN], [-1e300, 1e300], [1e30, 1e30], [1, 1.0001]])
+def test_the_charts_take_the_values_of_a_diverging_run(page, tmp_path, losses):
+    launch(tmp_path / "run", *(progress([step], loss, clean=step + 1) for step, loss in enumerate(losses)))
+    show(page, tmp_path)
+    chart = page.locator("[data-curve=loss]")
+    chart.locator(".u-over").hover()
+    expect(chart.locator(".readout")).to_contain_text("step ")
 
 
 def test_bad_input_is_refused_with_its_reason(tmp_path):

@@ -7,9 +7,9 @@ import sys
 from dataclasses import fields
 
 import pytest
+
 from dashboard.serving import eventually, tensorboard
 from dashboard.written import incident, launch, progress, raw_record
-
 from gradguard import Incident
 from gradguard.report.events import EventFile
 

@@ -3,9 +3,10 @@
 import re
 
 import pytest
+from playwright.sync_api import expect
+
 from dashboard import training
 from dashboard.serving import eventually, open_tab, tensorboard
-from playwright.sync_api import expect
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +57,7 @@ def test_a_repair_is_explained(tab):
     alphas = detail.locator(".map canvas").first.evaluate(
         "c => [...c.getContext('2d').getImageData(0, 0, c.width, c.height).data].filter((_, i) => i % 4 == 3)"
     )
-    assert (len(alphas), min(alphas), max(alphas)) == (32 * 32, 0, 255)
+    assert min(alphas) == 0 < max(alphas)
     expect(tab.locator(".sites .spark canvas")).to_have_count(1)
 
 

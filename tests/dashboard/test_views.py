@@ -2,8 +2,8 @@ import shlex
 import shutil
 
 import pytest
-from dashboard.written import PLACE, incident, launch, progress, read_runs
 
+from dashboard.written import PLACE, incident, launch, progress, read_runs
 from gradguard.dashboard.views import curves_view, replay_command, run_view
 
 

@@ -65,15 +65,14 @@ export class App {
       this.#empty.hidden = runs.length + problems.length > 0;
       if (!runs.length) {
         this.#content.hidden = true;
+        this.#run = this.#runId = null;
         return;
       }
       const newest = runs.reduce((a, b) => (b.updated > a.updated ? b : a));
       const chosen = runs.find((each) => each.id === this.#runId) ?? newest;
-      if (chosen.id === this.#run?.id && chosen.updated === this.#run.updated && chosen.revision === this.#run.revision) {
-        this.#drawRuns();
-      } else {
-        await this.#openRun(chosen.id);
-      }
+      const isDrawn = ["id", "updated", "revision"].every((key) => chosen[key] === this.#run?.[key]);
+      if (isDrawn) this.#drawRuns();
+      else await this.#openRun(chosen.id);
     });
   }
 
@@ -101,7 +100,7 @@ export class App {
     this.#content.hidden = false;
     const worst = this.#worstSite();
     const openWorst = () => {
-      this.#filter = NO_FILTER;
+      this.#setFilter(NO_FILTER);
       this.#openSite(worst);
     };
     fill(this.#banner, banner(run, worst, openWorst));
@@ -115,7 +114,10 @@ export class App {
   #worstSite() {
     const run = this.#run;
     const sites = matchingSites(run, NO_FILTER);
-    const isFatal = (each) => (run.poisoned_at === null ? each.action === "halted" && each.step === run.halted_at : each.step === run.poisoned_at);
+    const isFatal = (each) =>
+      run.poisoned_at === null
+        ? each.action === "halted" && each.step === run.halted_at
+        : each.step === run.poisoned_at;
     const fatal = run.incidents.findLast(isFatal);
     if (fatal) return sites.find((site) => site.index === fatal.site);
     const gravest = ACTIONS.findLast((action) => sites.some((site) => site.steps[action]));
@@ -131,7 +133,8 @@ export class App {
 
   #setFilter(change) {
     this.#filter = { ...this.#filter, ...change };
-    this.#pages = { sites: "action" in change || "module" in change || "rank" in change ? 0 : this.#pages.sites, incidents: 0 };
+    const isChoiceOfSite = Object.keys(change).join() === "place";
+    this.#pages = { sites: isChoiceOfSite ? this.#pages.sites : 0, incidents: 0 };
     this.#drawLists();
   }
 
@@ -178,7 +181,10 @@ export class App {
 
   #drawRuns() {
     const { runs } = this.#overview;
-    fill(this.#runs, runsTable(runs, this.#run.id, (id) => this.#attempt(() => this.#openRun(id))));
+    fill(
+      this.#runs,
+      runsTable(runs, this.#run.id, (id) => this.#attempt(() => this.#openRun(id))),
+    );
     this.#filters.show(runs, this.#run, this.#filter);
   }
 
@@ -200,9 +206,16 @@ export class App {
     }
     this.#filters.show(this.#overview.runs, run, filter);
     this.#curves.show(run, incidents, current);
-    const toggleSite = (site) => (site.place === filter.place ? this.#setFilter({ place: null }) : this.#openSite(site));
+    const toggleSite = (site) =>
+      site.place === filter.place ? this.#setFilter({ place: null }) : this.#openSite(site);
     const sites = matchingSites(run, filter);
-    const { elements, charts } = siteList({ run, sites, currentPlace: filter.place, open: toggleSite, ...paged("sites") });
+    const { elements, charts } = siteList({
+      run,
+      sites,
+      currentPlace: filter.place,
+      open: toggleSite,
+      ...paged("sites"),
+    });
     for (const chart of this.#shareCharts) chart.destroy();
     this.#shareCharts = charts;
     fill(this.#sites, elements);

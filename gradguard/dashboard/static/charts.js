@@ -10,7 +10,10 @@ const STRIP = 16; // the height of the row of marks
 const REACH = 8; // how near a click must be
 const CURVES = { loss: "Loss", gradient_norm: "Gradient norm" };
 
-const padded = ([first, last]) => [first - Math.max(0.5, (last - first) / 100), last + Math.max(0.5, (last - first) / 100)];
+const padded = ([first, last]) => [
+  first - Math.max(0.5, (last - first) / 100),
+  last + Math.max(0.5, (last - first) / 100),
+];
 
 export class Curves {
   element = el("section.card.curves", { "aria-label": "Loss and gradient norm" });
@@ -73,7 +76,12 @@ class Curve {
         handlers.step(direction);
       },
     });
-    this.element = el("div", { "data-curve": name }, el("header", {}, el("h2", {}, title), this.#readout), this.#holder);
+    this.element = el(
+      "div",
+      { "data-curve": name },
+      el("header", {}, el("h2", {}, title), this.#readout),
+      this.#holder,
+    );
     new ResizeObserver(() => this.#plot?.setSize(this.#size())).observe(this.#holder);
   }
 
@@ -161,7 +169,8 @@ class Curve {
     const value = plot.data[1][idx];
     if (mark) this.#readout.textContent = `step ${count(mark.step)}: ${words(mark.action)}`;
     else if (value === undefined) this.#readout.textContent = plot.data[0].length ? "" : "not recorded";
-    else this.#readout.textContent = `step ${count(plot.data[0][idx])}: ${value === null ? "non-finite" : number(value)}`;
+    else
+      this.#readout.textContent = `step ${count(plot.data[0][idx])}: ${value === null ? "non-finite" : number(value)}`;
   }
 
   #zoom(plot) {

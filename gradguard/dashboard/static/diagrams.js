@@ -43,10 +43,17 @@ export function elementMap({ element_map: map, shape }) {
       ? "Rows are the first dimension"
       : "Elements in order";
   // A picture keeps its proportions, though its cells may not. Anything else is stretched until it can be seen.
-  const [tall, wide] = isImage && shape.length >= 2 && !isChannelsLast(shape) ? shape.slice(-2) : [height, width];
-  const side = (cells) => Math.max(16, Math.round((SIDE * cells) / Math.max(tall, wide)));
+  const [tall, wide] = !isImage ? [height, width] : isChannelsLast(shape) ? shape.slice(1, 3) : shape.slice(-2);
+  const least = isImage ? 16 : Math.min(64, 16 * Math.min(height, width));
+  const side = (cells) => Math.max(least, Math.round((SIDE * cells) / Math.max(tall, wide)));
   const style = `width: ${side(wide)}px; height: ${side(tall)}px`;
-  const canvas = el("canvas", { width, height, style, role: "img", "aria-label": `Map of the bad elements. ${caption}` });
+  const canvas = el("canvas", {
+    width,
+    height,
+    style,
+    role: "img",
+    "aria-label": `Map of the bad elements. ${caption}`,
+  });
   const pen = canvas.getContext("2d");
   pen.fillStyle = "#e5484d"; // reads on both themes, so a change of theme needs no redraw
   map.rows.forEach((cells, y) =>
@@ -58,4 +65,4 @@ export function elementMap({ element_map: map, shape }) {
   return el("figure.map", {}, canvas, el("figcaption.muted", {}, caption));
 }
 
-const isChannelsLast = (shape) => shape.length === 4 && shape[3] <= 4;
+const isChannelsLast = (shape) => shape.length === 4 && shape[3] <= 4 && shape[1] > 4;

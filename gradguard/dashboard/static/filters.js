@@ -49,7 +49,9 @@ export class FilterBar {
     const modules = new Set(seen((each) => each.modules).flatMap(withParents));
     const choices = {
       action: ACTIONS.filter((each) => actions.has(each)).map((each) => [each, words(each)]),
-      module: [...modules].sort(new Intl.Collator("en", { numeric: true }).compare).map((each) => [each, moduleName(each)]),
+      module: [...modules]
+        .sort(new Intl.Collator("en", { numeric: true }).compare)
+        .map((each) => [each, moduleName(each)]),
       rank: seen((each) => each.rank)
         .sort((a, b) => a - b)
         .map((each) => [each, String(each)]),

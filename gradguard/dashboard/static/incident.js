@@ -26,14 +26,16 @@ export function incidentDetail(incident, { redone, detailed, open }) {
   return [
     el("p", {}, symptoms(incident), " ", el("span.muted", {}, effort(incident))),
     redone && el("p.notice", {}, "The run later resumed from before this step, so its counts leave this incident out."),
-    link && el("p.notice", {}, "A repeat is stored without its source, map, path and fix. This site has one in full. ", link),
+    link &&
+      el("p.notice", {}, "A repeat is stored without its source, map, path and fix. This site has one in full. ", link),
     leading.map((each) => el("section.part.culprit", {}, el("h3", {}, title(each, cwd)), evidence(each, cwd))),
     others.length > 0 && otherCulprits(others, cwd),
     incident.reason && part(whyTitle(incident), el("p", {}, sentence(incident.reason))),
     fix(incident),
     incident.path?.length > 0 && part("Path of the bad value", pathDiagram(incident.path, cwd)),
     leading.some((each) => each.stack.length) && part("Your stack, innermost first", stack(root ?? culprits[0], cwd)),
-    incident.command && part("Replay this step", copyable("command", el("pre.block", {}, incident.command), incident.command)),
+    incident.command &&
+      part("Replay this step", copyable("command", el("pre.block", {}, incident.command), incident.command)),
   ];
 }
 
@@ -89,7 +91,11 @@ function evidence(culprit, cwd) {
     Replacement: code(culprit.replacement),
   };
   const known = Object.entries(facts).filter(([, value]) => value);
-  const list = el("dl", {}, known.map(([name, value]) => [el("dt", {}, name), el("dd", {}, value)]));
+  const list = el(
+    "dl",
+    {},
+    known.map(([name, value]) => [el("dt", {}, name), el("dd", {}, value)]),
+  );
   return [excerpt(culprit), el("div.facts", {}, list, culprit.element_map && elementMap(culprit))];
 }
 
@@ -113,9 +119,18 @@ function stack(culprit, cwd) {
 }
 
 function fix({ fix, advice, cwd }) {
-  if (fix?.diff) return part("Suggested fix", copyable("diff", diff(fix.diff, (path) => shortPath(path, cwd)), fix.diff));
+  if (fix?.diff)
+    return part(
+      "Suggested fix",
+      copyable(
+        "diff",
+        diff(fix.diff, (path) => shortPath(path, cwd)),
+        fix.diff,
+      ),
+    );
   if (fix) return part("Suggested fix", copyable("rewrite", el("pre.block", {}, fix.rewrite), fix.rewrite));
   return advice && part("Suggested fix", el("p", {}, sentence(advice)));
 }
 
-const copyable = (what, block, text) => el("div.copyable", { "data-copies": what }, block, copyButton(what, what, text));
+const copyable = (what, block, text) =>
+  el("div.copyable", { "data-copies": what }, block, copyButton(what, what, text));

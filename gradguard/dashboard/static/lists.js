@@ -58,7 +58,10 @@ export function incidentList({ run, incidents, page, current, open, turnTo }) {
   return [
     header("Incidents", pager("incidents", page, INCIDENTS_PER_PAGE, incidents.length, turnTo)),
     incidents.length
-      ? table([">Step", "Action", "Site", "Module", ">Rank"], pageOf(incidents, page, INCIDENTS_PER_PAGE).map(incidentRow))
+      ? table(
+          [">Step", "Action", "Site", "Module", ">Rank"],
+          pageOf(incidents, page, INCIDENTS_PER_PAGE).map(incidentRow),
+        )
       : el("p.muted", {}, run.incidents.length ? "No incident matches the filters." : "This run has no incidents."),
     run.totals.repaired > 0 &&
       el("p.muted.note", {}, "A step that an installed swap mends is counted on its site, and is not a new incident."),

@@ -36,7 +36,12 @@ export function diff(text, shorten) {
   const lines = text.replace(/\n$/, "").split("\n");
   const firstHunk = lines.findIndex((line) => line.startsWith("@@"));
   const rows = lines.map((line, index) => {
-    if (index < firstHunk) return el("div.line.muted", {}, line.replace(/^(--- |\+\+\+ )(.*)/, (_, sign, path) => sign + shorten(path)));
+    if (index < firstHunk)
+      return el(
+        "div.line.muted",
+        {},
+        line.replace(/^(--- |\+\+\+ )(.*)/, (_, sign, path) => sign + shorten(path)),
+      );
     const kind = { "+": ".added", "-": ".removed", "@": ".muted" }[line[0]] ?? "";
     return el(`div.line${kind}`, {}, line || " ");
   });

@@ -22,7 +22,9 @@ const source = {
 export async function render() {
   document.documentElement.lang = "en";
   await new Promise((resolve) => {
-    document.head.append(el("link", { rel: "stylesheet", href: "static/style.css", onload: resolve, onerror: resolve }));
+    document.head.append(
+      el("link", { rel: "stylesheet", href: "static/style.css", onload: resolve, onerror: resolve }),
+    );
   });
   const app = new App(document.body, source);
   const host = window.parent.document.body;
