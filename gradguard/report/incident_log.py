@@ -1,24 +1,123 @@
-"""The incident log: one JSON object a line."""
+"""The incident log: one JSON object a line, in a folder whose size is bounded."""
 
 from __future__ import annotations
 
 import json
 import os
-from dataclasses import asdict
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from functools import cache
 from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
 
 from gradguard.incident import Incident
 
 FORMAT = 1
 FILE_NAME = "incidents.jsonl"
+MAX_FILE_BYTES = 16 * 2**20
+"""A full file becomes `incidents.N.jsonl`. The first, which has each site's details, and the latest are kept."""
+
+
+class NewerFormatError(ValueError):
+    """A record written by a later release of GradGuard."""
+
+
+@dataclass
+class Log:
+    """What is left of one folder's incidents, oldest first."""
+
+    incidents: list[Incident] = field(default_factory=list)
+    damaged_lines: int = 0
+    dropped_files: int = 0
+    """Full files from the middle of the run that were deleted to bound the size."""
+
+
+def to_record(incident: Incident) -> dict[str, Any]:
+    """JSON primitives only, so that a checkpoint may hold it too."""
+    return json.loads(_to_line(incident))
+
+
+def from_record(record: Mapping[str, Any]) -> Incident:
+    """Raises `ValueError` for anything but an incident in this or an older format."""
+    number = record.get("format") if isinstance(record, Mapping) else None
+    if not isinstance(number, int):
+        raise ValueError("not a GradGuard incident: it has no format number")
+    if number > FORMAT:
+        raise NewerFormatError(f"the incident has format {number}, and this GradGuard reads up to {FORMAT}: upgrade it")
+    try:
+        return _adapter().validate_python(dict(record))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise ValueError(f"not a GradGuard incident: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
 
 
 def append(folder: Path, incident: Incident) -> None:
-    line = json.dumps({"format": FORMAT, **asdict(incident)}, allow_nan=False) + "\n"
+    line, file = _to_line(incident), folder / FILE_NAME
     folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / FILE_NAME, "ab+") as log:
+    if file.exists() and file.stat().st_size >= MAX_FILE_BYTES:
+        _rotate(folder)
+    with open(file, "ab+") as log:
         if log.tell():
             log.seek(-1, os.SEEK_END)
             if log.read(1) != b"\n":  # a killed run left half a line, which must not take this one with it
                 line = "\n" + line
         log.write(line.encode())
+
+
+def read(path: str | os.PathLike[str]) -> list[Incident]:
+    """The incidents in one file, or in all of a log folder's files. A damaged line costs only itself."""
+    return read_log(path).incidents
+
+
+def read_log(path: str | os.PathLike[str]) -> Log:
+    """Like `read`, and says what is missing."""
+    path, log = Path(path), Log()
+    files = [path]
+    if path.is_dir():
+        full = _full_files(path)
+        log.dropped_files = max(full, default=0) - len(full)
+        files = [*full.values(), *path.glob(FILE_NAME)]
+    for file in files:
+        for number, line in enumerate(file.read_bytes().splitlines(), 1):
+            try:
+                if line.strip():
+                    log.incidents.append(from_record(json.loads(line)))
+            except NewerFormatError as error:
+                raise NewerFormatError(f"{file}:{number}: {error}") from None
+            except (ValueError, RecursionError):
+                log.damaged_lines += 1
+    return log
+
+
+def folders_under(root: Path) -> list[Path]:
+    """Every folder at or below `root` that holds an incident log."""
+    logs = (file for file in root.rglob("incidents*.jsonl") if file.name == FILE_NAME or _number_of(file))
+    return sorted({file.parent for file in logs})
+
+
+def _to_line(incident: Incident) -> str:
+    return json.dumps({"format": FORMAT, **asdict(incident)}, allow_nan=False) + "\n"
+
+
+@cache
+def _adapter() -> TypeAdapter[Incident]:
+    return TypeAdapter(Incident)
+
+
+def _rotate(folder: Path) -> None:
+    full = _full_files(folder)
+    (folder / FILE_NAME).rename(folder / f"incidents.{max(full, default=0) + 1}.jsonl")
+    for file in list(full.values())[1:]:
+        file.unlink()
+
+
+def _full_files(folder: Path) -> dict[int, Path]:
+    return dict(sorted((number, file) for file in folder.iterdir() if (number := _number_of(file))))
+
+
+def _number_of(file: Path) -> int | None:
+    match = re.fullmatch(r"incidents\.([0-9]+)\.jsonl", file.name)
+    return int(match[1]) if match else None
