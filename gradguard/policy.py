@@ -1,34 +1,65 @@
-"""What the guard may do, and how that is read from a mapping, a YAML file or a preset."""
+"""What the guard may do."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from importlib import resources
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias, get_args
 
-import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, Field, ValidationError, field_serializer, field_validator
 
 from gradguard.incident import Culprit, Fidelity
+from gradguard.policy_file import read_policy_file
+from gradguard.policy_values import (
+    AnyCase,
+    FromText,
+    ImportPath,
+    OneOrMany,
+    PolicyError,
+    Section,
+    Text,
+    as_switch,
+    problems_in,
+)
+
+__all__ = ["Policy", "PolicyError", "PolicyLike", "load_policy"]
+
+_Action: TypeAlias = Literal["repair", "skip", "rollback", "observe"]
+_WHY_NOT_EARLIER = {
+    "skip": "a skipped step leaves nothing to repair",
+    "rollback": "it would take every bad step, and then halt",
+    "observe": "it applies to every step",
+}
 
 
-class PolicyError(ValueError):
-    """A policy that cannot be read, or holds a bad setting."""
+def _in_a_meaningful_order(actions: tuple[_Action, ...]) -> tuple[_Action, ...]:
+    rank = get_args(_Action).index
+    for earlier, later in pairwise(actions):
+        if actions.count(later) > 1:
+            raise ValueError(f"`{later}` is listed twice")
+        if rank(earlier) > rank(later):
+            proposal = ", ".join(sorted(set(actions), key=rank))
+            raise ValueError(f"`{earlier}` cannot come before `{later}`: {_WHY_NOT_EARLIER[earlier]}. Use [{proposal}]")
+    return actions
 
 
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+Actions: TypeAlias = Annotated[
+    tuple[Annotated[_Action, AnyCase], ...], OneOrMany, AfterValidator(_in_a_meaningful_order)
+]
+_LossAction: TypeAlias = Annotated[Literal["observe", "skip"], AnyCase]
 
 
-class RepairPolicy(_Section):
-    accept: tuple[Fidelity, ...] = ("exact", "convention")
-    """The fidelities that a repair may have."""
-    exclude: tuple[str, ...] = ()
+class RepairPolicy(Section):
+    """Limits on the action `repair`."""
+
+    accept: Annotated[tuple[Annotated[Fidelity, AnyCase], ...], OneOrMany] = ("exact", "convention")
+    """The fidelities that a repair may have. `approximate` drops the gradient through singular elements."""
+    exclude: Annotated[tuple[Text, ...], OneOrMany] = ()
     """Globs for what is never swapped, matched against the op, the module's path, the file and `file:line`."""
-    preinstall: tuple[Literal["grid_sample"], ...] = ("grid_sample",)
+    preinstall: Annotated[tuple[Annotated[Literal["grid_sample"], AnyCase], ...], OneOrMany] = ("grid_sample",)
     """Ops that are watched from the start, because their failure kills the process."""
 
     def excludes(self, culprit: Culprit) -> bool:
@@ -40,75 +71,115 @@ class RepairPolicy(_Section):
         return any(name and fnmatchcase(name, glob) for name in names for glob in self.exclude)
 
 
-class SkipPolicy(_Section):
-    max_consecutive: int = Field(default=10, ge=1)
-    """Halt after this many skips in a row."""
-    max_share: float = Field(default=0.2, ge=0, le=1)
-    """Halt when more than this share of `window` steps is skipped."""
-    window: int = Field(default=100, ge=1)
+class SkipPolicy(Section):
+    """The skip budget. Once it is spent the next action applies, or training halts."""
+
+    max_consecutive: Annotated[int, Field(ge=1), FromText] = 10
+    """The budget is spent by this many skips in a row."""
+    max_share: Annotated[float, Field(ge=0, le=1), FromText] = 0.2
+    """The budget is spent when more than this share of `window` steps is skipped."""
+    window: Annotated[int, Field(ge=1), FromText] = 100
+    """How many recent steps `max_share` is taken over."""
 
 
-class RollbackPolicy(_Section):
-    every_n_steps: int = Field(default=100, ge=1)
+class RollbackPolicy(Section):
+    """Snapshots of the training state, in host memory."""
+
+    every_n_steps: Annotated[int, Field(ge=1), FromText] = 100
     """How often a snapshot is taken."""
-    keep: int = Field(default=2, ge=1)
+    keep: Annotated[int, Field(ge=1), FromText] = 2
     """How many snapshots are held in host memory."""
-    max_rollbacks: int = Field(default=3, ge=0)
+    max_rollbacks: Annotated[int, Field(ge=0), FromText] = 3
     """Halt when one more is needed."""
 
 
-class SpikePolicy(_Section):
-    sigmas: float = Field(default=6, gt=0)
+class SpikePolicy(Section):
+    """What counts as a finite outlier."""
+
+    sigmas: Annotated[float, Field(gt=0), FromText] = 6.0
     """How far above the recent mean a loss or gradient norm must be, in standard deviations."""
-    window: int = Field(default=128, ge=2)
+    window: Annotated[int, Field(ge=2), FromText] = 128
     """How many recent steps that mean is taken over."""
 
 
-class ReproducerPolicy(_Section):
-    keep: int = Field(default=3, ge=0)
+class ReproducerPolicy(Section):
+    """Files from which `gradguard replay` reproduces an incident."""
+
+    keep: Annotated[int, Field(ge=0), FromText] = 3
     """How many sites get a reproducer. They hold training data; 0 turns them off."""
 
 
-class Registration(_Section):
-    target: str
+class Registration(Section):
+    """A replacement for a function that the guard cannot mend by itself."""
+
+    target: ImportPath
     """The import path of a function or `autograd.Function`."""
-    replacement: str
+    replacement: ImportPath
     """The import path of what stands in for it. It is imported only when a culprit lies inside the target."""
-    fidelity: Fidelity = "exact"
+    fidelity: Annotated[Fidelity, AnyCase] = "exact"
+    """How the replacement's repairs are labelled. It must be in `repair.accept`."""
 
 
-Actions: TypeAlias = tuple[Literal["repair", "skip", "rollback", "observe"], ...]
+class ModuleOverride(Section):
+    """Settings for some modules. What is left out is inherited."""
 
-
-class ModuleOverride(_Section):
     actions: Actions | None = None
-    nonfinite_loss: Literal["observe", "skip"] | None = None
+    """In place of the policy's `actions`."""
+    nonfinite_loss: _LossAction | None = None
+    """In place of the policy's `nonfinite_loss`."""
     repair: RepairPolicy | None = None
+    """In place of the policy's `repair.accept` or `repair.exclude`."""
+
+    @field_validator("repair")
+    @classmethod
+    def _without_preinstall(cls, repair: RepairPolicy | None) -> RepairPolicy | None:
+        if repair is not None and repair.preinstall != RepairPolicy().preinstall:
+            raise ValueError("`preinstall` holds for the whole model: set it under the top-level `repair`")
+        return repair
+
+    @field_serializer("repair")
+    def _without_inherited_keys(self, repair: RepairPolicy | None) -> dict[str, Any] | None:
+        """Defaults written out would override the policy's own settings when read back."""
+        return repair.model_dump(mode="json", exclude_unset=True) if repair else None
 
 
-class Policy(_Section):
+class Policy(Section):
     """What the guard may do. A bad setting raises `PolicyError` at once."""
 
     actions: Actions = ("repair", "skip")
-    """Tried in order. When none applies, training halts."""
-    nonfinite_loss: Literal["observe", "skip"] = "observe"
+    """Any of repair, skip, rollback and observe, tried in that order. When none applies, training halts."""
+    nonfinite_loss: _LossAction = "observe"
     """What a non-finite loss with finite gradients gets."""
     repair: RepairPolicy = RepairPolicy()
+    """Which repairs are allowed."""
     skip: SkipPolicy = SkipPolicy()
+    """How many steps may be skipped."""
     rollback: RollbackPolicy = RollbackPolicy()
     """Used when `rollback` is among the actions."""
     spike: SpikePolicy | None = None
     """If set, a finite outlier in the loss or gradient norm is an incident too."""
     reproducers: ReproducerPolicy = ReproducerPolicy()
-    modules: dict[str, ModuleOverride] = {}
+    """How many incidents are saved for `gradguard replay`."""
+    modules: dict[Text, ModuleOverride] = Field(default_factory=dict)
     """Settings for culprits in the modules whose path matches a glob, and in their children. Later globs win."""
-    registry: tuple[Registration, ...] = ()
+    registry: Annotated[tuple[Registration, ...], OneOrMany] = ()
+    """Replacements for known functions, by import path."""
 
     def __init__(self, /, **settings: Any) -> None:
         try:
             super().__init__(**settings)
         except ValidationError as error:
-            raise PolicyError("; ".join(map(_describe, error.errors()))) from None
+            raise PolicyError.listing(problems_in(error, Policy)) from None
+
+    @field_validator("spike", mode="before")
+    @classmethod
+    def _spike_on_or_off(cls, value: Any) -> Any:
+        return as_switch(value, on={}, off=None)
+
+    @field_validator("reproducers", mode="before")
+    @classmethod
+    def _reproducers_on_or_off(cls, value: Any) -> Any:
+        return as_switch(value, on={}, off={"keep": 0})
 
     def for_module(self, path: str | None) -> Policy:
         """The policy in effect for a culprit in this module."""
@@ -123,7 +194,8 @@ class Policy(_Section):
         return policy
 
 
-PolicyLike: TypeAlias = Policy | Mapping[str, Any] | str | os.PathLike[str] | None
+# LightningCLI tries these in order. With `Policy` first it would fill in each override's defaults, which then win.
+PolicyLike: TypeAlias = str | Mapping[str, Any] | os.PathLike[str] | Policy | None
 
 
 def load_policy(source: PolicyLike) -> Policy:
@@ -136,37 +208,8 @@ def load_policy(source: PolicyLike) -> Policy:
         return Policy(**{str(key): value for key, value in source.items()})
     if not isinstance(source, str | os.PathLike):
         raise PolicyError(f"a policy is a Policy, a mapping, a YAML path or a preset's name, not {source!r}")
-    folder = resources.files("gradguard") / "presets"
-    presets = {file.name.removesuffix(".yaml"): file for file in folder.iterdir()}
-    file = presets[source] if isinstance(source, str) and source in presets else Path(source).expanduser()
+    file = read_policy_file(source)
     try:
-        settings = yaml.load(file.read_bytes(), _UniqueKeyLoader)
-        if not isinstance(settings, Mapping | None):
-            raise PolicyError(f"expected `key: value` lines, found a {type(settings).__name__}")
-        return load_policy(settings)
-    except OSError as error:
-        raise PolicyError(f"{source}: {error.strerror}. The presets are: {', '.join(sorted(presets))}") from None
-    except (yaml.YAMLError, PolicyError) as error:
-        raise PolicyError(f"{source}: {error}") from None
-
-
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML would let the last of two equal keys win silently."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise PolicyError(f"line {key.start_mark.line + 1}: the key `{key.value}` is repeated")
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-def _describe(problem: Mapping[str, Any]) -> str:
-    key = ".".join(map(str, problem["loc"]))
-    if problem["type"] == "extra_forbidden":
-        return f"unknown key `{key}`"
-    rule = "Input should be a list" if problem["type"] == "tuple_type" else problem["msg"]
-    value = problem["input"]
-    return f"`{key}`: {rule}, got {value!r}" if isinstance(value, str | int | float | None) else f"`{key}`: {rule}"
+        return Policy(**file.settings)
+    except PolicyError as error:
+        raise PolicyError.listing(error.problems, file.place_of) from None
