@@ -8,14 +8,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-try:  # after torch, so that the two share one OpenMP runtime
-    import gradguard.ops._cpu as _cpu
-except ModuleNotFoundError as error:
-    raise ImportError(
-        "gradguard's native module is missing. Python is probably importing an unbuilt checkout: "
-        "run from another folder, or install the checkout with `pip install -e .`"
-    ) from error
+from gradguard.ops import backends
 
+_CPU = torch.device("cpu")
 _HALF = (2, 0x7C00, 0x7C00)
 _SINGLE = (4, 0x7F80_0000, 0x7F80_0000)
 _DOUBLE = (8, 0x7FF0 << 48, 0x7FF0 << 48)
@@ -41,28 +36,33 @@ def all_finite(tensors: Tensor | Iterable[Tensor | None]) -> bool:
     """Whether no element of any tensor is NaN or infinite. Exact, where `x.sum().isfinite()` overflows.
 
     Takes every dtype, with any strides or sparse layout. `None`, as in a missing gradient, counts as finite.
-    CPU tensors are scanned natively. Others go through torch, with one host sync for each device.
+    Costs one host sync for each accelerator.
     """
-    spans, others = [], []
+    spans: dict[torch.device, list[tuple[int, int, tuple[int, int, int]]]] = defaultdict(list)
+    on_cpu, others = spans[_CPU], []
     alive = []  # the native side holds addresses only
     for tensor in (tensors,) if isinstance(tensors, Tensor) else tensors:
         if tensor is None:
             continue
-        if not isinstance(tensor, Tensor):
+        plain = type(tensor) is Tensor or type(tensor) is nn.Parameter
+        if not plain and not isinstance(tensor, Tensor):
             raise TypeError(f"all_finite expects tensors or None, got {type(tensor).__name__}")
         bits = _FORMATS.get(tensor.dtype)
         if bits is None:
             continue
         if tensor.layout is not torch.strided or tensor.is_nested:
             tensor = _stored_values(tensor)
-        if type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu:
+        if plain and ((is_cpu := tensor.is_cpu) or backends.serves(tensor)):
             dense = tensor if tensor.is_contiguous() else _without_gaps(tensor)
             if address := _address(dense):
                 alive.append(dense)
-                spans.append((address, dense.nbytes, bits))
+                (on_cpu if is_cpu else spans[dense.device]).append((address, dense.nbytes, bits))
                 continue
         others.append(tensor)
-    return _cpu.all_finite(spans, torch.get_num_threads()) and (not others or all_finite_in_torch(others))
+    for device, found in spans.items():
+        if not backends.launch("all_finite", device, found):
+            return False
+    return not others or all_finite_in_torch(others)
 
 
 def all_finite_in_torch(tensors: Iterable[Tensor]) -> bool:

@@ -1,0 +1,169 @@
+"""A `where` whose branch not taken contributes nothing to any gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradguard.ops import backends, checks
+from gradguard.ops.fused import define, differentiate, kernels_serve
+
+Constant = Tensor | float
+Branch = Constant | Callable[..., Constant]
+
+_NATIVE_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+def where(condition: Tensor, on_true: Branch, on_false: Branch, *inputs: Tensor) -> Tensor:
+    """`on_true(*inputs)` where `condition` holds, and `on_false(*inputs)` elsewhere.
+
+    `torch.where(x != 0, x.sin() / x, 1)` has a NaN gradient at 0: the branch not taken gets a zero cotangent, and
+    multiplies it by an infinite slope. `where(x != 0, lambda x: x.sin() / x, 1, x)` drops that product instead.
+
+    Args:
+        condition: a bool tensor that broadcasts with the inputs.
+        on_true, on_false: each a constant, or an *elementwise* function of all the inputs, which runs on every element.
+        inputs: every differentiable tensor that a branch uses. One captured by a closure is not protected.
+    """
+    _check(condition, on_true, on_false, inputs)
+    # The compiler fuses the twin's selects into the branches, which no separate kernel can match.
+    if torch.compiler.is_compiling() or not kernels_serve(condition, *inputs):
+        return where_in_torch(condition, on_true, on_false, *inputs)
+    forks = [_Fork.apply(condition, each) if _is_live(each) else (each, each) for each in inputs]
+    taken = _evaluated(on_true, [fork[0] for fork in forks])
+    return _select(condition, taken, _evaluated(on_false, [fork[1] for fork in forks]))
+
+
+def where_in_torch(condition: Tensor, on_true: Branch, on_false: Branch, *inputs: Tensor) -> Tensor:
+    """The pure-torch twin of `where`."""
+
+    def evaluated(branch: Branch, taken: Tensor) -> Constant:
+        return branch(*(torch.where(taken, each, each.detach()) for each in inputs)) if callable(branch) else branch
+
+    return torch.where(condition, evaluated(on_true, condition), evaluated(on_false, ~condition))
+
+
+class _Fork(torch.autograd.Function):
+    """A view of an input for each branch, at no cost. Backward takes each element from the branch that was taken.
+
+    The views are broadcast against the condition, so that this choice comes before any sum over elements.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, condition: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(condition)
+        shape = _broadcast_shape(condition, source)
+        return source.expand(shape), source.expand(shape)
+
+    @staticmethod
+    def backward(ctx: Any, from_true: Tensor | None, from_false: Tensor | None) -> tuple[None, Tensor | None]:
+        if from_true is None and from_false is None:
+            return None, None
+        choices = (0 if each is None else each for each in (from_true, from_false))
+        return None, _select(*ctx.saved_tensors, *choices)  # autograd sums it down to the source's shape
+
+
+def _is_live(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+def _evaluated(branch: Branch, inputs: Sequence[Tensor]) -> Constant:
+    return branch(*inputs) if callable(branch) else branch
+
+
+def _broadcast_shape(*tensors: Tensor) -> torch.Size:
+    return torch.broadcast_tensors(*tensors)[0].shape  # `torch.broadcast_shapes` is slower, and imports sympy
+
+
+def _check(condition: Tensor, on_true: Branch, on_false: Branch, inputs: Sequence[Tensor]) -> None:
+    checks.require_tensor("where", "condition", condition)
+    if condition.dtype != torch.bool:
+        raise TypeError(f"where expects a bool condition, got {condition.dtype}")
+    for branch in (on_true, on_false):
+        if not callable(branch) and not isinstance(branch, (Tensor, int, float, complex)):
+            raise TypeError(f"where expects a branch to be a number, tensor or function, got {type(branch).__name__}")
+    for each in inputs:
+        checks.require_tensor("where", "each input", each)
+        if each.dim() > 0 or not each.is_cpu:  # torch lets a CPU scalar meet any device
+            checks.require_one_device("where", condition=condition, input=each)
+        sizes = zip(reversed(each.shape), reversed(condition.shape), strict=False)
+        if any(ours != theirs and ours != 1 and theirs != 1 for ours, theirs in sizes):
+            raise checks.wrong_shape("where", "each input", f"broadcastable with {tuple(condition.shape)}", each)
+
+
+def _select(condition: Tensor, on_true: Any, on_false: Any) -> Tensor:
+    """`torch.where`, by the kernel where there is one."""
+    tensors = [each for each in (on_true, on_false) if isinstance(each, Tensor)]
+    dtype = torch.result_type(on_true, on_false)
+    together = all(each.device == condition.device for each in tensors)
+    if dtype not in _NATIVE_DTYPES or not together or not kernels_serve(condition, *tensors):
+        return torch.where(condition, on_true, on_false)
+    choices = (
+        checks.cast(each, dtype) if isinstance(each, Tensor) else condition.new_full((), each, dtype=dtype)
+        for each in (on_true, on_false)
+    )
+    return SELECT(*torch.broadcast_tensors(condition, *choices))
+
+
+def _output_for(condition: Tensor, *sources: Tensor) -> Tensor:
+    """Checks what memory safety rests on, since anyone can call a registered op."""
+    dtype, shape, device = sources[0].dtype, condition.shape, condition.device
+    alike = all(each.dtype == dtype and each.shape == shape and each.device == device for each in sources)
+    if condition.dtype != torch.bool or dtype not in _NATIVE_DTYPES or not alike:
+        found = [(each.type(), tuple(each.shape)) for each in (condition, *sources)]
+        raise ValueError(f"a select expects a bool condition and floats of one dtype, shape and device, got {found}")
+    return sources[0].new_empty(shape)
+
+
+def _operand(source: Tensor) -> tuple[Tensor, int]:
+    """Contiguous with a step of 1, or one broadcast value with a step of 0."""
+    return (source.contiguous(), 1) if any(source.stride()) else (source, 0)
+
+
+def _run_select(condition: Tensor, on_true: Tensor, on_false: Tensor) -> Tensor:
+    result, condition = _output_for(condition, on_true, on_false), condition.contiguous()
+    (on_true, true_step), (on_false, false_step) = _operand(on_true), _operand(on_false)
+    arrays = backends.addresses(condition, on_true, on_false, result)
+    backends.launch("select", result.device, result.itemsize, result.numel(), (true_step, false_step), arrays)
+    return result
+
+
+def _split_outputs(condition: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+    return _output_for(condition, source), source.new_empty(source.shape)
+
+
+def _run_split(condition: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+    results, condition, (source, step) = _split_outputs(condition, source), condition.contiguous(), _operand(source)
+    arrays = backends.addresses(condition, source, *results)
+    backends.launch("split", source.device, source.itemsize, source.numel(), step, arrays)
+    return results
+
+
+def _save_condition(ctx: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
+    ctx.save_for_backward(inputs[0])
+
+
+def _select_gradients(ctx: Any, cotangent: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
+    """Masked although each fork masks again: otherwise a tensor captured by a branch would get a wrong gradient."""
+    (condition,), (_, true_needed, false_needed) = ctx.saved_tensors, ctx.needs_input_grad
+    if true_needed and false_needed and kernels_serve(cotangent):
+        return None, *SPLIT(condition, cotangent)
+    return (
+        None,
+        _select(condition, cotangent, 0) if true_needed else None,
+        _select(condition, 0, cotangent) if false_needed else None,
+    )
+
+
+def _split_gradients(ctx: Any, from_true: Tensor, from_false: Tensor) -> tuple[None, Tensor]:
+    return None, _select(*ctx.saved_tensors, from_true, from_false)
+
+
+SELECT = define("select", "(Tensor condition, Tensor on_true, Tensor on_false) -> Tensor", _run_select, _output_for)
+SPLIT = define("split", "(Tensor condition, Tensor source) -> (Tensor, Tensor)", _run_split, _split_outputs)
+differentiate(SELECT, _select_gradients, _save_condition)
+differentiate(SPLIT, _split_gradients, _save_condition)
