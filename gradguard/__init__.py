@@ -32,7 +32,11 @@ __all__ = [
 ]
 
 # Lightning and torchmetrics take seconds to import, which users of `ops` should not pay.
-_ON_DEMAND = {"GradGuard": "gradguard.callbacks", "GuardedOptimizer": "gradguard.optimizer", "replay": "gradguard.reproduction"}
+_ON_DEMAND = {
+    "GradGuard": "gradguard.callbacks",
+    "GuardedOptimizer": "gradguard.optimizer",
+    "replay": "gradguard.reproduction",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -16,14 +16,21 @@ from gradguard.tally import SkipBudget
 Fallback = Literal["skipped", "observed", "rolled_back", "halted"]
 
 _STEPS_BETWEEN_AUDITS = 100
-_FALLBACKS: dict[str | None, Fallback] = {"skip": "skipped", "observe": "observed", "rollback": "rolled_back", None: "halted"}
+_FALLBACKS: dict[str | None, Fallback] = {
+    "skip": "skipped",
+    "observe": "observed",
+    "rollback": "rolled_back",
+    None: "halted",
+}
 
 
 class Recovery:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._budget, self._rollback = SkipBudget(policy.skip), Rollback(policy.rollback)
-        self._keeps_snapshots = "rollback" in sum((each.actions or () for each in policy.modules.values()), policy.actions)
+        self._keeps_snapshots = "rollback" in sum(
+            (each.actions or () for each in policy.modules.values()), policy.actions
+        )
         self._audit_at = 0
         self._reported: set[str] = set()
 

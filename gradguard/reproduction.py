@@ -86,8 +86,8 @@ def replay(
     finally:
         streams.restore()
     if found is not None:
-        now = {"culprits": found.culprits, "reason": found.reason, "path": found.path, "replays": found.replays}
-        return Reproduction(original, replace(original, symptoms=symptoms, fix=None, **now))
+        now = replace(original, culprits=found.culprits, symptoms=symptoms, reason=found.reason, path=found.path)
+        return Reproduction(original, now)
     if not saved["gradients"]:
         return Reproduction(original, None)
     difference, tolerance = _difference(weights, saved["gradients"], saved["trained"]), _tolerance(recipe, weights)
@@ -95,7 +95,10 @@ def replay(
 
 
 def _load_model(model: nn.Module, saved: dict[str, Any], is_lightning: bool) -> dict[str, Tensor]:
-    if is_lightning and saved["weights"].keys() - dict(reproducer.weights_of(dict(reproducer.modules_of(model)))).keys():
+    if (
+        is_lightning
+        and saved["weights"].keys() - dict(reproducer.weights_of(dict(reproducer.modules_of(model)))).keys()
+    ):
         from gradguard.callbacks.standalone import build_layers
 
         build_layers(model)
@@ -108,7 +111,9 @@ def _load_model(model: nn.Module, saved: dict[str, Any], is_lightning: bool) -> 
         if nn.parameter.is_lazy(weights[name]):
             weights[name].materialize(value.shape)  # type: ignore[attr-defined]
         if weights[name].shape != value.shape:
-            raise ValueError(f"`{name}` has shape {tuple(weights[name].shape)}, and the reproducer {tuple(value.shape)}")
+            raise ValueError(
+                f"`{name}` has shape {tuple(weights[name].shape)}, and the reproducer {tuple(value.shape)}"
+            )
     trained = {id(weights[name]) for name in saved["trained"]}
     for name, value in saved["weights"].items():
         weight = weights[name]

@@ -200,6 +200,7 @@ class Rescue:
 
     def _adopt(self, replay: Replay) -> None:
         found = self._found
+        self._step.window.losses = replay.losses
         found.culprits = merged([self._replaced, *(each.mended for each in replay.findings)])
         found.reason, found.repair = reasons.why_it_is_right(found.culprits), replay.used
         found.rules = {site: {"registered"} for site in replay.used.registered}

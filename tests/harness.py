@@ -88,4 +88,8 @@ def fit(module, batches, *callbacks, validation=None, package=L, **options):
 
 
 def loader(batches):
-    return DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)
+    return DataLoader(batches, batch_size=None, collate_fn=unchanged)
+
+
+def unchanged(batch):
+    return batch

@@ -77,7 +77,9 @@ def test_a_second_cause_of_a_non_finite_loss_is_found_too(model):
     ("policy", "kind", "action"),
     [
         ({"actions": ["skip"]}, "repairable", "skipped"),
-        ({"actions": ["skip", "repair"]}, "repairable", "skipped"),
+        ({"repair": {"exclude": ["sqrt"]}}, "repairable", "skipped"),
+        ({"repair": {"exclude": ["test_guard.py:*"]}}, "repairable", "skipped"),
+        ({"repair": {"exclude": ["log"]}}, "repairable", "repaired"),
         ({"repair": {"accept": ["convention"]}}, "repairable", "skipped"),
         ({"actions": ["repair", "observe"]}, "hopeless", "observed"),
         ({"nonfinite_loss": "skip"}, "bad loss", "skipped"),
@@ -100,10 +102,17 @@ def test_strict_halts_at_once(model, kind):
     assert actions(guarded) == [(0, "halted")]
 
 
-def test_a_fault_that_does_not_come_back(model):
-    first = iter([True])
-    incident = assert_skips(model, lambda: (X * model.w).sqrt()[1] if next(first, False) else 2 * model.w[1])
-    assert "did not come back" in incident.reason
+@pytest.mark.parametrize(
+    ("later", "gradient"),
+    [(lambda w: (4 * w[1]).sqrt(), [0, 1]), (lambda w: 3 * w[1], None), (lambda w: 2 * w[1], None)],
+    ids=["faithful", "another loss", "the same loss but another gradient"],
+)
+def test_a_fault_that_does_not_come_back(model, later, gradient):
+    first, guarded = iter([True]), Guarded(model)
+    outcome = guarded.step(lambda: (X * model.w).sqrt()[1] if next(first, False) else later(model.w))
+    assert "did not come back" in outcome.incident.reason
+    assert outcome.incident.action == ("repaired" if gradient else "skipped")
+    assert (outcome.gradient.tolist() if gradient else outcome.gradient, guarded.optimizer.swaps) == (gradient, ())
 
 
 @pytest.mark.parametrize("loss_is_nan", [False, True])

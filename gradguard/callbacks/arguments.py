@@ -10,7 +10,7 @@ from gradguard.state.batches import RecordedBatch
 
 Arguments = OrderedDict[str, Any]
 
-_ITERATOR = "dataloader_iter"
+_ITERATOR = "any"  # Lightning's name for the `dataloader_iter` argument
 _PROGRESS = ("done", "fetched", "length")
 
 
@@ -53,7 +53,7 @@ class RecordedArguments:
         """For the first pass."""
         self._recorder = _Recorder(kwargs[_ITERATOR], copy) if _ITERATOR in kwargs else None
         if self._recorder is not None:
-            self.kwargs, self._records = OrderedDict(kwargs, dataloader_iter=self._recorder), self._recorder.items
+            self.kwargs, self._records = OrderedDict({_ITERATOR: self._recorder}), self._recorder.items
         else:
             self._records = [RecordedBatch(kwargs["batch"], copy)]
 
@@ -74,7 +74,7 @@ class RecordedArguments:
         items = [each.fresh_copy() for each in self._records]
         if self._recorder is None:
             return OrderedDict(self.kwargs, batch=items[0]), items[0]
-        return OrderedDict(self.kwargs, dataloader_iter=_Player(items, self._recorder.progress)), self._batch_in(items)
+        return OrderedDict({_ITERATOR: _Player(items, self._recorder.progress)}), self._batch_in(items)
 
     def _batch_in(self, items: list[Any]) -> Any:
         batches = items if self._recorder is None else [batch for batch, *_ in items]

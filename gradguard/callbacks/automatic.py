@@ -85,7 +85,7 @@ class AutomaticLoop(LightningLoop):
         try:
             loss = self._guard.run(window, closure.first, prepare, step.parameters)
         except Exception as error:
-            if not self._guard.absorbs(error, step):
+            if not self._absorbs(error, step):
                 raise
             loss = torch.tensor(torch.nan)
             closure.first._result = self._loop.output_result_cls(loss)

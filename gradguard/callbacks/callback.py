@@ -33,7 +33,7 @@ class GradGuard(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type
     """
 
     def __init__(self, policy: PolicyLike = None) -> None:
-        self._policy, self._ledger = load_policy(policy), Ledger()
+        self.policy, self._ledger = load_policy(policy), Ledger()
         self._address = spawn.expect_results(self)
         self._loop: LightningLoop | None = None
         self._running: ExitStack | None = None
@@ -60,9 +60,6 @@ class GradGuard(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type
         self._ledger = checkpoint.from_state(state_dict)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        guards = [callback for callback in trainer.callbacks if isinstance(callback, GradGuard)]
-        if len(guards) > 1:
-            raise ValueError(f"a Trainer takes one GradGuard, got {len(guards)}")
         if reason := _unsupported(trainer.strategy):
             warnings.warn(f"GradGuard is NOT protecting this run: {reason}.", GuardWarning, stacklevel=1)
 
@@ -74,7 +71,7 @@ class GradGuard(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type
         reporter = Reporter(log_folder(trainer.log_dir), ranks.rank)
         ledger.drop(set().union(*ranks.gather(checkpoint.stale_sites(ledger))))
         ledger.is_compiled |= torch_private.has_compiled_parts(pl_module)
-        guard = Guard(self._policy, ledger, pl_module, reporter, ranks)
+        guard = Guard(self.policy, ledger, pl_module, reporter, ranks)
         self._loop = (AutomaticLoop if pl_module.automatic_optimization else ManualLoop)(guard, trainer)
         self._running = ExitStack()
         self._running.callback(reporter.conclude, ledger.tally)

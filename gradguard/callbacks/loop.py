@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -34,6 +34,7 @@ class LightningLoop:
         self._published: list[dict[str, Any]] = []
         self._undone: Snapshot | None = None
         """The start of the window, if this batch's step was undone."""
+        self._excuses = ExitStack()
         self._copies_batches: bool | None = None  # unknown until a step has shown whether it edits its batch
 
     def _wrappers(self) -> list[Wrapper]:
@@ -49,6 +50,7 @@ class LightningLoop:
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(self._guard.preinstalled())
+            stack.enter_context(self._excuses)
             for owner, name, wrapper in self._wrappers():
                 plain = getattr(owner, name)
                 replacement = partial(wrapper, plain)
@@ -98,6 +100,15 @@ class LightningLoop:
         self._copies_batches = bool(self._copies_batches) or any(each.edited for each in self._arguments)
         self._window, self._arguments = None, []
 
+    def _absorbs(self, error: Exception, step: Step) -> bool:
+        """A batch that raised has no outputs but a NaN loss, so a hook that misses a key is excused this once."""
+        if not self._guard.absorbs(error, step):
+            return False
+        for owner in (self._trainer.lightning_module, *self._trainer.callbacks):
+            hook = partial(_excused, owner.on_train_batch_end)
+            self._excuses.enter_context(patched(owner, "on_train_batch_end", hook))
+        return True
+
     def _shielded(self) -> AbstractContextManager[None]:
         return self._window.shielded() if self._window else nullcontext()
 
@@ -114,6 +125,12 @@ class LightningLoop:
 
     def _on_batch_end(self, plain: Callable[[], None]) -> None:
         """`on_train_batch_end` hooks have just seen the skipped batch, and may have logged or counted it."""
+        self._excuses.close()
         if self._undone and self._trainer.training:
             self._withdraw_logs(self._undone)
         plain()
+
+
+def _excused(hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    with suppress(KeyError):
+        hook(*args, **kwargs)

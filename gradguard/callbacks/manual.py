@@ -108,7 +108,7 @@ class ManualLoop(LightningLoop):
             prepare = partial(self._prepare, arguments, toggles)
             self._guard.run(window, partial(plain, arguments.kwargs), prepare, self._parameters)
         except Exception as error:
-            if not self._absorbs(error, window):
+            if not self._skips_for(error, window):
                 raise
             toggles()
             self._trainer.fit_loop.epoch_loop.manual_optimization._output = {"loss": torch.tensor(torch.nan)}
@@ -122,12 +122,12 @@ class ManualLoop(LightningLoop):
             self._undone = window.start
             self._withdraw_logs(window.start)
 
-    def _absorbs(self, error: Exception, window: Window) -> bool:
+    def _skips_for(self, error: Exception, window: Window) -> bool:
         stepped = [each.optimizer for each in self._taken]
         optimizer = next((each for each in self.optimizers() if each not in stepped), self.optimizers()[0])
         step = replace(self._next_step(window, optimizer), parameters=self._parameters)
         with self._resumable(self._parameters):
-            if not self._guard.absorbs(error, step):
+            if not self._absorbs(error, step):
                 return False
         with suppress(StepSkipped):
             self._guard.check(step)

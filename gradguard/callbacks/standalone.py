@@ -17,7 +17,7 @@ from gradguard.patching import patched
 
 @contextmanager
 def training_steps(module: Any, recipe: dict[str, Any], step: int, device: str) -> Iterator[Callable[[Any, int], Any]]:
-    """Yields a function of a batch and its place in the window, which runs forward and backward and returns the loss."""
+    """Yields a function that runs forward and backward on a batch, given its place in the window."""
     if not hasattr(module, "training_step"):
         raise ValueError(f"this reproducer is of a Lightning run, and {type(module).__name__} has no `training_step`")
     trainer = _trainer_for(module, recipe["precision"], device)
@@ -51,7 +51,12 @@ def build_layers(module: Any) -> None:
 
 def _trainer_for(module: Any, precision: str, device: str) -> Any:
     package: Any = pytorch_lightning if isinstance(module, pytorch_lightning.LightningModule) else lightning.pytorch
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
     # Given as a string, 16-mixed would silently become bf16 on a CPU.
     is_mixed = precision.endswith("-mixed")
     chosen = {"plugins": package.plugins.MixedPrecision(precision, device)} if is_mixed else {"precision": precision}

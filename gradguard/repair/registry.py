@@ -15,10 +15,11 @@ from torch import nn
 
 from gradguard.incident import FIDELITIES, Culprit, Fidelity, Site
 from gradguard.policy import Policy
+from gradguard.repair.known_targets import KNOWN_TARGETS
 
 Replacement = Callable[..., Any] | type[torch.autograd.Function] | str
 
-_entries: dict[str, tuple[Replacement, Fidelity]] = {}
+_entries: dict[str, tuple[Replacement, Fidelity]] = {path: (name, "exact") for path, name in KNOWN_TARGETS.items()}
 
 
 def register(target: str, replacement: Replacement, fidelity: Fidelity = "exact") -> None:

@@ -114,5 +114,7 @@ def _with_attributes(value: Any, attributes: dict[str, Any]) -> Any:
 
 def _loaded_class(module: str, name: str) -> Any:
     """Not one with a finalizer, which a crafted file could point at anything."""
-    found = reduce(lambda owner, part: vars(owner).get(part) if owner else None, name.split("."), sys.modules.get(module))
+    found = reduce(
+        lambda owner, part: vars(owner).get(part) if owner else None, name.split("."), sys.modules.get(module)
+    )
     return found if isinstance(found, type) and not hasattr(found, "__del__") else None

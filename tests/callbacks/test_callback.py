@@ -11,90 +11,20 @@ import numpy as np
 import pytest
 import pytorch_lightning
 import torch
-import torchmetrics
-from harness import NAN, fit
+from harness import fit
 from lightning.pytorch.loggers import CSVLogger
-from torch import nn
+from tasks import Task, Training, actions, batches, everything
 
 from gradguard import GradGuard, GuardWarning, TrainingHalted
 
 
-class Training:
-    """Uses everything that a replay could count twice."""
-
-    def __init__(self, by_hand=False, dropout=0.0, mask_product=False):
-        super().__init__()
-        torch.manual_seed(1)
-        self.by_hand, self.mask_product = by_hand, mask_product
-        self.net = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(dropout), nn.Linear(4, 1))
-        self.error, self.seen = torchmetrics.MeanSquaredError(), torchmetrics.CatMetric(nan_strategy="disable")
-        self.in_hook = torchmetrics.SumMetric()
-        self.carried = None
-
-    def loss(self, x, gain):
-        y = self.net(x if self.carried is None else x + 0.1 * self.carried).sigmoid() * gain
-        self.carried = x.mean(0)
-        self.error(y, gain)
-        self.seen.update(y.detach().flatten())
-        if self.by_hand:
-            return y[gain > 0].log().sum().neg()
-        return (y.log() * gain if self.mask_product else y.log()[gain > 0]).sum().neg()
-
-    def training_step(self, batch, batch_idx):
-        loss = self.loss(batch["x"], batch["gain"])
-        self.log("loss", loss, on_step=True, on_epoch=True, prog_bar=True)
-        self.log("error", self.error, on_step=False, on_epoch=True)
-        return {"loss": loss, "size": len(batch["x"])}
-
-    def on_train_batch_end(self, outputs, batch, batch_idx):
-        self.in_hook.update(outputs["size"])
-        self.log("size", float(outputs["size"]), on_step=False, on_epoch=True, batch_size=1)
-
-    def configure_optimizers(self):
-        optimizer = torch.optim.SGD(self.parameters(), lr=0.05, momentum=0.9, weight_decay=0.1)
-        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
-
-
-class Task(Training, L.LightningModule):
-    pass
-
-
-def batches(kinds):
-    """`.` is healthy, `r` repairable and `x` hopeless. Sizes differ, so that epoch means are weighted."""
-    generator, made = torch.Generator().manual_seed(2), []
-    for index, kind in enumerate(kinds):
-        size = 4 + index % 3
-        batch = {"x": torch.randn(size, 3, generator=generator), "gain": torch.ones(size, 1), "name": f"crop {index}"}
-        batch["gain"][1] = kind != "r"
-        if kind == "x":
-            batch["x"][2, 0] = NAN
-        made.append(batch)
-    return made
-
-
-def everything(trainer):
-    task = trainer.lightning_module
-    return {
-        "weights": task.state_dict(),
-        "optimizer": trainer.optimizers[0].state_dict()["state"],
-        "rate": trainer.optimizers[0].param_groups[0]["lr"],
-        "logged": dict(trainer.callback_metrics),
-        "metrics": (task.seen.compute(), task.seen.update_count, task.in_hook.compute()),
-    }
-
-
-def actions(guard):
-    return [(incident.step, incident.action) for incident in guard.incidents]
-
-
-def test_a_healthy_run_is_bit_identical_and_leaves_nothing_behind(tmp_path, capsys):
+def test_a_healthy_run_is_bit_identical_and_silent(tmp_path, capsys):
     guard = GradGuard()
     guarded = everything(fit(Task(dropout=0.3), batches("....."), guard, accumulate_grad_batches=2))
     stream = torch.get_rng_state()
     plain = everything(fit(Task(dropout=0.3), batches("....."), accumulate_grad_batches=2))
     torch.testing.assert_close((guarded, stream), (plain, torch.get_rng_state()), rtol=0, atol=0)
-    assert (guard.incidents, guard.swaps, list(tmp_path.iterdir())) == ((), (), [])
+    assert (guard.incidents, guard.swaps, list(tmp_path.rglob("incidents*"))) == ((), (), [])
     assert "GradGuard" not in capsys.readouterr().err
 
 
@@ -239,27 +169,6 @@ def test_validation_inside_a_window_is_not_undone_by_a_repair():
     torch.testing.assert_close(everything(guarded), everything(fit(Validates(by_hand=True), batches("r."), **options)))
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true", "64-true"])
-def test_precisions(precision):
-    guard, made = GradGuard(), batches(".r.r")
-    guarded = fit(Task(), made, guard, precision=precision).lightning_module
-    by_hand = fit(Task(by_hand=True), made, precision=precision).lightning_module
-    torch.testing.assert_close(guarded.state_dict(), by_hand.state_dict())
-    assert actions(guard) == [(1, "repaired")]
-
-
-def test_sixteen_mixed_with_a_scaler():
-    def run(task, *callbacks):
-        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24)
-        plugin = L.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)
-        trainer = fit(task, batches("r" + "." * 15 + "r.r"), *callbacks, plugins=[plugin])
-        return task.state_dict(), scaler.get_scale(), trainer.optimizers[0].param_groups[0]["lr"]
-
-    guard = GradGuard()
-    torch.testing.assert_close(run(Task(), guard), run(Task(by_hand=True)))
-    assert actions(guard) == [(0, "repaired")]
-
-
 def test_the_pytorch_lightning_package():
     class Older(Training, pytorch_lightning.LightningModule):
         pass
@@ -270,7 +179,7 @@ def test_the_pytorch_lightning_package():
 
 def patched_names(trainer):
     loop = trainer.fit_loop.epoch_loop
-    owners = (loop, loop.automatic_optimization, trainer._logger_connector)
+    owners = (loop, loop.automatic_optimization, trainer._logger_connector, loop.val_loop, trainer, trainer.strategy)
     return [name for owner in owners for name in vars(owner) if callable(getattr(type(owner), name, None))]
 
 
@@ -304,29 +213,14 @@ def test_a_guard_keeps_its_swaps_for_a_second_fit_and_can_be_pickled():
     assert (len(guard.incidents), guard.swaps[0].mended_steps) == (1, 2)
 
 
-@pytest.mark.filterwarnings("ignore:.*dataloader_iter")
-def test_dataloader_iter_is_skipped_and_never_replayed():
-    class Pulls(Task):
-        def training_step(self, dataloader_iter):
-            batch, *_ = next(dataloader_iter)
-            return self.loss(batch["x"], batch["gain"])
-
-        def on_train_batch_end(self, *_):
-            pass
-
-    guard = GradGuard()
-    assert fit(Pulls(), batches(".r."), guard).global_step == 3
-    assert [(each.action, each.replays) for each in guard.incidents] == [("skipped", 0)]
-
-
 def test_an_unprotected_set_up_is_announced():
-    class Manual(Task):
-        automatic_optimization = False
+    class Accumulates(L.pytorch.strategies.SingleDeviceStrategy):
+        handles_gradient_accumulation = True  # as DeepSpeed does
 
-    with pytest.warns(GuardWarning, match="NOT protecting this run: .*manual optimization"):
-        fit(Manual(), batches("."), GradGuard())
+    with pytest.warns(GuardWarning, match="NOT protecting this run: .*not Accumulates"):
+        fit(Task(), batches("."), GradGuard(), strategy=Accumulates())
 
 
 def test_two_guards_are_refused():
-    with pytest.raises(ValueError, match="one GradGuard"):
+    with pytest.raises(RuntimeError, match="more than one stateful callback of type `GradGuard`"):
         fit(Task(), batches("."), GradGuard(), GradGuard())

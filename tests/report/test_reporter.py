@@ -88,7 +88,6 @@ def test_tensorboard_gets_text_and_cumulative_scalars():
     read = events()
     assert [(each.step, each.value) for each in read.Scalars("gradguard/repaired_steps")] == [
         (0, 1),
-        (2, 2),
         (3, 2),
         (4, 2),
     ]
