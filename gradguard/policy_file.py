@@ -45,14 +45,16 @@ def read_policy_file(source: str | os.PathLike[str]) -> PolicyFile:
         _refuse_deep_nesting(content, file.name)
         root = yaml.compose(content, _LOADER)
     except yaml.MarkedYAMLError as error:
-        raise PolicyError(_syntax_message(file.name, error)) from None
+        raise PolicyError(_syntax_message(file.name, content, error)) from None
     except yaml.reader.ReaderError as error:
         line = content.count(b"\n", 0, error.position) + 1
         raise PolicyError(f"{file.name}:{line}: not readable as text ({error.reason}). Save it as UTF-8") from None
-    settings = _Converter(file).convert(root, ()) if root else None
+    if root is None:
+        return file
+    settings = _Converter(file).convert(root, ())
     if not isinstance(settings, dict | None):
         found = "a list" if isinstance(settings, list) else "plain text"
-        raise PolicyError(f"{file.name}:{root.start_mark.line + 1}: expected `key: value` lines, found {found}")
+        raise PolicyError(f"{file.name}:{_line_of(root.start_mark)}: expected `key: value` lines, found {found}")
     file.settings = settings or {}
     return file
 
@@ -78,18 +80,20 @@ def _refuse_deep_nesting(content: bytes, name: str) -> None:
     for event in yaml.parse(content, _LOADER):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > _MAX_DEPTH:
-            raise PolicyError(f"{name}:{event.start_mark.line + 1}: nested too deeply for a policy")
+            raise PolicyError(f"{name}:{_line_of(event.start_mark)}: nested too deeply for a policy")
 
 
-def _syntax_message(name: str, error: yaml.MarkedYAMLError) -> str:
+def _syntax_message(name: str, content: bytes, error: yaml.MarkedYAMLError) -> str:
     mark = error.problem_mark or error.context_mark
-    context = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
+    context = f" {error.context} from line {_line_of(error.context_mark)}" if error.context_mark else ""
     hint = ""
     if "alias" in f"{error.context} {error.problem}":
         hint = ". A glob that starts with * needs quotes"
+    elif "\N{NO-BREAK SPACE}".encode() in content:
+        hint = ". The file has non-breaking spaces, which YAML does not count as spaces"
     elif "cannot start any token" in str(error.problem):
         hint = ". Indent with spaces, not tabs, and quote text that starts with a symbol"
-    return f"{name}:{mark.line + 1 if mark else 1}: not valid YAML: {error.problem}{context}{hint}"
+    return f"{name}:{_line_of(mark)}: not valid YAML: {error.problem}{context}{hint}"
 
 
 class _Converter:
@@ -112,7 +116,7 @@ class _Converter:
 
     def _child(self, label: yaml.Node, value: yaml.Node, path: KeyPath, depth: int) -> Any:
         self._size += len(str(path[-1]))
-        self._file.lines[_folded(path)] = label.start_mark.line + 1
+        self._file.lines[_folded(path)] = _line_of(label.start_mark)
         return self.convert(value, path, depth)
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath, depth: int) -> dict[str, Any]:
@@ -133,7 +137,11 @@ class _Converter:
         return merged | own
 
     def _error(self, node: yaml.Node, message: str) -> PolicyError:
-        return PolicyError(f"{self._file.name}:{node.start_mark.line + 1}: {message}")
+        return PolicyError(f"{self._file.name}:{_line_of(node.start_mark)}: {message}")
+
+
+def _line_of(mark: Any) -> int:
+    return mark.line + 1 if mark else 1
 
 
 def _folded(path: KeyPath) -> KeyPath:
