@@ -17,12 +17,20 @@ _DOMAINS = {
 
 
 def advice_for(incident: Incident) -> str:
+    if not incident.culprits and "spike" in incident.symptoms:
+        return "look at this step's batch; if spikes recur, lower the learning rate or clip the gradients"
+    if not incident.culprits and {"weights", "optimizer state"}.intersection(incident.symptoms):
+        return "lower the learning rate or clip the gradients: an update or the optimizer's state overflowed"
     if not incident.culprits:
         return "check the weights, gradient hooks, and code that the guard cannot see into, such as TorchScript"
     root = incident.culprits[0]
     ops = [culprit for culprit in incident.culprits if culprit.phase != "input"]
     rules = {culprit.rule for culprit in ops}
-    if incident.action == "repaired":
+    if incident.action == "repaired" and ops:
+        if registered := next((culprit for culprit in ops if culprit.replacement), None):
+            return f"call `{registered.replacement}` in place of `{registered.op}`"
+        if "dropped" in rules:
+            return f"keep the operands of `{ops[0].op}` off its singular point: the gradient there was only dropped"
         if "immaterial" in rules:
             return "use `torch.linalg.vector_norm` or `std`, or `where(ok, f(where(ok, x, safe)), limit)` by hand"
         if "planted" in rules:

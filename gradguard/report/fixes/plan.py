@@ -1,0 +1,155 @@
+"""Choose the rewrites for one incident: for all of its mended ops, or for none."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+
+from gradguard.incident import Culprit, Incident, Site
+from gradguard.report.fixes import guards, helpers, identities
+from gradguard.report.fixes.calls import Op, op_at, plain_name
+from gradguard.report.fixes.edits import Edit
+from gradguard.report.fixes.masks import mask_for
+from gradguard.report.fixes.source import NoFix, Source
+from gradguard.report.fixes.wrapping import through_helper
+
+_INNER_GRADIENT = "autograd.grad"
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    source: Source
+    node: ast.AST
+    """What is shown to the user, once edited."""
+    edits: tuple[Edit, ...]
+    proven: bool = True
+    """If not, it is shown but never patched in."""
+
+
+def site_of(culprit: Culprit) -> Site:
+    columns = (culprit.end_line, culprit.column, culprit.end_column)
+    return Site(culprit.op or "", culprit.file or "", culprit.line or 0, *columns)
+
+
+class Planner:
+    """`live` holds the sites at which some step's singular elements mattered under a finite loss."""
+
+    def __init__(self, incident: Incident, open_source: Callable[[str], Source], live: Container[Site] = ()) -> None:
+        self._incident, self._open, self._live = incident, open_source, live
+        self._ops = [culprit for culprit in incident.culprits if culprit.phase != "input"]
+
+    def rewrites(self) -> list[Rewrite]:
+        """Raises `NoFix` if there are none."""
+        if not self._ops or (self._incident.action != "repaired" and self._incident.culprits[0].phase == "input"):
+            raise NoFix("no op in the source is to blame")
+        if not any(culprit.excerpt for culprit in self._ops):
+            raise NoFix("the log does not hold the source as it was")
+        if self._incident.action != "repaired":
+            return [self._without_a_repair(self._ops[0])]
+        mended = [culprit for culprit in self._ops if culprit.rule and not self._follows_from_another(culprit)]
+        if not mended:
+            raise NoFix("no op in the source is to blame")
+        return [rewrite for culprit in mended for rewrite in self._like_the_repair(culprit)]
+
+    def _follows_from_another(self, culprit: Culprit) -> bool:
+        """The backward of a mended op, differentiated again, fails on the same elements."""
+        others = ((each.shape, each.count) for each in self._ops if each.rule and each.op != _INNER_GRADIENT)
+        return culprit.op == _INNER_GRADIENT and (culprit.shape, culprit.count) in others
+
+    def _locate(self, culprit: Culprit) -> tuple[Source, ast.AST, Op | None]:
+        if not (culprit.file and culprit.line and culprit.end_line):
+            raise NoFix("the op's place in the source is not known")
+        source = self._open(culprit.file)
+        source.require_unchanged(culprit)
+        node = source.node_at(culprit)
+        if node is None or any(isinstance(each, ast.JoinedStr) for each in source.ancestors(node)):
+            raise NoFix("the op is not a call or an operator in the source")
+        op = op_at(source, node)
+        return source, node, op if op and op.operands and op.name == plain_name(culprit.op or "") else None
+
+    def _without_a_repair(self, culprit: Culprit) -> Rewrite:
+        source, node, op = self._locate(culprit)
+        if op and (edits := identities.in_log_space(source, op)):
+            shown = next(each for each in source.parents if _spans(source, each, edits[0]))
+            return Rewrite(source, shown, tuple(edits))
+        # Under a policy that tries no repair, a NaN that never reached the loss was most likely discarded.
+        untried = self._incident.action != "skipped" and self._incident.symptoms == ("gradients",)
+        mask = mask_for(source, op) if op and untried and culprit.phase == "forward" else None
+        if op and mask and (edits := guards.by_the_selection(source, op, culprit, mask, twice=False)):
+            return Rewrite(source, node, tuple(edits), proven=False)
+        raise NoFix("no repair was proven, so a rewrite would be a guess")
+
+    def _like_the_repair(self, culprit: Culprit) -> list[Rewrite]:
+        if culprit.rule not in ("discarded", "planted", "immaterial"):
+            raise NoFix(f"the rule {str(culprit.rule).title()} does not say how the source should read")
+        source, node, op = self._locate(culprit)
+        selection = self._selection(source, node, culprit) if culprit.rule == "discarded" else None
+        product = op_at(source, selection) if _is_not_finite(culprit) or selection is node else None
+        rewrites = []
+        if product and product.name == "mul":
+            edits = through_helper(source, product, helpers.MASKED_PRODUCT, pass_op=False)
+            rewrites.append(Rewrite(source, product.node, tuple(edits)))
+            if selection is node:
+                return rewrites
+        if op is not None:
+            edits = self._edits(source, op, culprit, selection)
+        else:
+            edits = guards.around_a_module(source, node, culprit) if isinstance(node, ast.Call) else []
+        if not edits:
+            raise NoFix(f"no rewrite of `{culprit.op}` is known to be right for these operands")
+        return [Rewrite(source, node, tuple(edits)), *rewrites]
+
+    def _selection(self, source: Source, node: ast.AST, culprit: Culprit) -> ast.AST:
+        site = culprit.discarded_by
+        selection = source.node_at(site) if site and site.file == culprit.file else None
+        if selection is None or source.function_of(selection) is not source.function_of(node):
+            raise NoFix("the selection is in another function, and other callers may need this gradient")
+        return selection
+
+    def _edits(self, source: Source, op: Op, culprit: Culprit, selection: ast.AST | None) -> list[Edit]:
+        twice = b"create_graph" in source.text or any(each.op == _INNER_GRADIENT for each in self._ops)
+        # In a step that also needed Immaterial, the selection may not cover all of this op's bad elements.
+        mask = mask_for(source, op) if selection and self._incident.fidelity == "exact" else None
+        if (
+            mask
+            and mask.selection is selection
+            and (edits := guards.by_the_selection(source, op, culprit, mask, twice))
+        ):
+            return edits
+        if culprit.rule == "immaterial" and not twice and culprit.operands[:1] == ("0",):
+            edits = identities.as_norm(source, op)
+            if edits:
+                return edits
+        # The remaining rewrites stop the gradient at every singular element, without asking who reads it.
+        if site_of(culprit) in self._live:
+            raise NoFix("on another step its singular elements did matter")
+        if culprit.rule == "immaterial" and _serves_several_callers(source, op):
+            raise NoFix("the operand comes from several callers, and some may need this gradient")
+        return (
+            guards.by_the_domain(source, op, culprit, twice)
+            or guards.by_the_base(source, op, culprit)
+            or guards.by_the_result(source, op, culprit)
+            or guards.by_masked_scores(source, op, culprit, twice)
+            or guards.by_rows(source, op, culprit)
+            or guards.by_points(source, op, culprit)
+        )
+
+
+def _is_not_finite(culprit: Culprit) -> bool:
+    """Whether the op's result or an operand is, and not only its slope."""
+    words = ("nan", "inf", "-inf")
+    return culprit.phase == "forward" or any(each.removeprefix("holds ") in words for each in culprit.operands)
+
+
+def _serves_several_callers(source: Source, op: Op) -> bool:
+    function, operand = source.function_of(op.node), op.operands[0]
+    if not isinstance(function, ast.FunctionDef) or not isinstance(operand, ast.Name):
+        return False
+    bindings = [node for node, _ in source.bindings.get(operand.id, ()) if source.function_of(node) is function]
+    names = [getattr(node, "id", None) or getattr(node, "attr", None) for node in source.parents]
+    return all(isinstance(node, ast.arg) for node in bindings) and names.count(function.name) > 1
+
+
+def _spans(source: Source, node: ast.AST, edit: Edit) -> bool:
+    return isinstance(node, ast.expr) and source.span(node) == edit.span
