@@ -1,0 +1,132 @@
+"""Print a run's incidents by site, or a patch that fixes them."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from argparse import ArgumentParser, Namespace
+from collections import Counter, defaultdict
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from gradguard.incident import Incident
+from gradguard.report import incident_log, text
+from gradguard.report.advice import advice_for
+from gradguard.report.fixes import build_patch
+from gradguard.report.incident_log import Log
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("dir", type=Path, metavar="DIR", help="searched recursively for incident logs; or one log file")
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    output.add_argument("--patch", action="store_true", help="print a unified diff, for `git apply` in this directory")
+    output.add_argument("--html", type=Path, metavar="FILE", help="write the dashboard as one file")
+
+
+def run(arguments: Namespace, parser: ArgumentParser) -> int:
+    root = arguments.dir.expanduser()
+    try:
+        if arguments.html:
+            import_module("gradguard.dashboard.export").write_html(root, arguments.html)
+            print(f"Wrote {arguments.html}")
+            return 0
+        logs = _read_logs(root)
+    except (OSError, ValueError) as error:
+        _note(f"gradguard report: {error}")
+        return 1
+    for path, log in logs.items():
+        if log.damaged_lines:
+            _note(f"{path}: left out {_counted(log.damaged_lines, 'damaged line')}")
+        if log.dropped_files:
+            _note(
+                f"{path}: incidents from the middle of the run are missing; they were deleted to bound the log's size"
+            )
+    incidents = [incident for log in logs.values() for incident in log.incidents]
+    try:
+        if arguments.patch:
+            _print_patch(incidents)
+        elif arguments.json:
+            print(json.dumps(_as_json(logs, incidents), indent=2))
+        else:
+            _print_sites(root, logs, incidents)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`; Python would flush once more on exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _read_logs(root: Path) -> dict[Path, Log]:
+    if not root.exists():
+        raise ValueError(f"{root} does not exist")
+    logs = {
+        path: incident_log.read_log(path) for path in (incident_log.folders_under(root) if root.is_dir() else [root])
+    }
+    if root in logs and root.is_file() and logs[root].damaged_lines and not logs[root].incidents:
+        raise ValueError(f"{root} is not an incident log: give the run's directory, or its {incident_log.FILE_NAME}")
+    return logs
+
+
+def _by_site(incidents: list[Incident]) -> dict[str, list[Incident]]:
+    """The most frequent first."""
+    sites = defaultdict(list)
+    for incident in incidents:
+        sites[incident.place].append(incident)
+    return dict(sorted(sites.items(), key=lambda item: -len(item[1])))
+
+
+def _print_sites(root: Path, logs: dict[Path, Log], incidents: list[Incident]) -> None:
+    sites = _by_site(incidents)
+    if not sites:
+        print(text._printable(f"No incidents under {root}. A run writes its log at its first incident."))
+        return
+    print(f"{_counted(len(incidents), 'incident')} at {_counted(len(sites), 'site')}, in {_counted(len(logs), 'log')}")
+    for place, here in sites.items():
+        actions = Counter(incident.action for incident in here)
+        first, last = min(each.step for each in here), max(each.step for each in here)
+        steps = f"step {first}" if first == last else f"steps {first} to {last}"
+        counts = ", ".join(f"{count:,} {action.replace('_', ' ')}" for action, count in actions.items())
+        print(f"\n== {text._printable(text._shortened(place))}: {counts}; {steps}")
+        for action in actions:
+            print(text.describe(next(incident for incident in here if incident.action == action)))
+
+
+def _as_json(logs: dict[Path, Log], incidents: list[Incident]) -> dict[str, Any]:
+    return {
+        "format": incident_log.FORMAT,
+        "logs": [
+            {"path": str(path), "damaged_lines": log.damaged_lines, "dropped_files": log.dropped_files}
+            for path, log in logs.items()
+        ],
+        "sites": [
+            {
+                "place": place,
+                "actions": Counter(incident.action for incident in here),
+                "advice": advice_for(here[0]),
+                "incidents": [incident_log.to_record(incident) for incident in here],
+            }
+            for place, here in _by_site(incidents).items()
+        ],
+    }
+
+
+def _print_patch(incidents: list[Incident]) -> None:
+    """Only the diff goes to stdout, so that it can be piped."""
+    patch = build_patch(incidents, Path.cwd())
+    sys.stdout.flush()
+    sys.stdout.buffer.write(patch.diff)
+    for place, (incident, reason) in patch.refused.items():
+        _note(f"No patch for {text._shortened(place)}: {reason}")
+        _note(f"  advice: {advice_for(incident)}")
+    if not incidents:
+        _note("No incidents, so nothing to patch")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _note(message: str) -> None:
+    print(text._printable(message), file=sys.stderr)

@@ -1,0 +1,76 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from user_code import FAULTY, git_apply, incident_in, load, value_and_gradient, write_loss
+
+from gradguard import Culprit, Incident
+from gradguard.cli import main
+from gradguard.report import incident_log
+
+
+def skip(step, key="x"):
+    return Incident(step, "skipped", culprits=(Culprit("input", input=key),), symptoms=("loss",))
+
+
+@pytest.fixture
+def two_runs():
+    incident_log.append(Path("runs/version_0/gradguard_logs"), skip(1, "\x1b[2Jy"))
+    for step in (3, 9):
+        incident_log.append(Path("runs/version_1/gradguard_logs"), skip(step))
+
+
+def test_sites_are_listed_by_frequency_as_plain_text(two_runs, capsys):
+    assert main(["report", "runs"]) == 0
+    printed = capsys.readouterr().out
+    assert printed.startswith("3 incidents at 2 sites, in 2 logs\n\n== input x: 2 skipped; steps 3 to 9\n")
+    assert "== input \\x1b[2Jy: 1 skipped; step 1\n" in printed
+    assert "\x1b" not in printed
+
+
+def test_json_holds_every_incident(two_runs, capsys):
+    assert main(["report", "runs", "--json"]) == 0
+    site = json.loads(capsys.readouterr().out)["sites"][0]
+    assert (site["place"], site["actions"]) == ("input x", {"skipped": 2})
+    assert [incident_log.from_record(each) for each in site["incidents"]] == [skip(3), skip(9)]
+
+
+def test_it_says_what_is_missing(monkeypatch, capsys):
+    monkeypatch.setattr(incident_log, "MAX_FILE_BYTES", 1)
+    for step in range(5):
+        incident_log.append(Path("logs"), skip(step))
+    with open("logs/incidents.jsonl", "a") as log:
+        log.write('{"format": 1, "st')
+    assert main(["report", "logs"]) == 0
+    printed = capsys.readouterr()
+    assert printed.out.startswith("3 incidents")
+    assert "1 damaged line" in printed.err
+    assert "middle of the run are missing" in printed.err
+
+
+def test_a_run_without_incidents_is_no_error(capsys):
+    assert main(["report", "."]) == 0
+    assert "No incidents" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("path", "message"), [("gone", "does not exist"), ("notes.txt", "not an incident log"), (".", "format 7")]
+)
+def test_bad_input_fails_with_its_cause(path, message, capsys):
+    Path("notes.txt").write_text("hello")
+    Path("incidents.jsonl").write_text('{"format": 7}\n')
+    assert main(["report", path]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_the_patch_pipes_into_git_and_the_advice_does_not():
+    incident_in(write_loss("return torch.where(x > 0, y.log(), 0).sum()"))
+    incident_in(write_loss("return y.log().sum()", "hopeless.py"))
+    command = [Path(sys.executable).with_name("gradguard"), "report", ".", "--patch"]
+    result = subprocess.run(command, capture_output=True, check=True)
+    assert b"No patch for log at hopeless.py:7" in result.stderr
+    assert b"advice: keep the argument positive" in result.stderr
+    git_apply(result.stdout)
+    assert value_and_gradient(load("model.py").loss, FAULTY)[1].tolist() == pytest.approx([3 / 0.9, 3 / 1.1, 3 / 0.7])
