@@ -83,12 +83,12 @@ def _print_sites(root: Path, logs: dict[Path, Log], incidents: list[Incident]) -
         print(text._printable(f"No incidents under {root}. A run writes its log at its first incident."))
         return
     print(f"{_counted(len(incidents), 'incident')} at {_counted(len(sites), 'site')}, in {_counted(len(logs), 'log')}")
-    for place, here in sites.items():
+    for here in sites.values():
         actions = Counter(incident.action for incident in here)
         first, last = min(each.step for each in here), max(each.step for each in here)
         steps = f"step {first}" if first == last else f"steps {first} to {last}"
         counts = ", ".join(f"{count:,} {action.replace('_', ' ')}" for action, count in actions.items())
-        print(f"\n== {text._printable(text._shortened(place))}: {counts}; {steps}")
+        print(f"\n== {text.place_of(here[0])}: {counts}; {steps}")
         for action in actions:
             print(text.describe(next(incident for incident in here if incident.action == action)))
 
@@ -117,8 +117,8 @@ def _print_patch(incidents: list[Incident]) -> None:
     patch = build_patch(incidents, Path.cwd())
     sys.stdout.flush()
     sys.stdout.buffer.write(patch.diff)
-    for place, (incident, reason) in patch.refused.items():
-        _note(f"No patch for {text._shortened(place)}: {reason}")
+    for incident, reason in patch.refused.values():
+        _note(f"No patch for {text.place_of(incident)}: {reason}")
         _note(f"  advice: {advice_for(incident)}")
     if not incidents:
         _note("No incidents, so nothing to patch")
