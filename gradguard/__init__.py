@@ -5,15 +5,15 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from gradguard import ops
 from gradguard.incident import Culprit, GuardWarning, Incident, TrainingHalted
 from gradguard.policy import Policy, PolicyError
-from gradguard.repair.registry import register
 from gradguard.state.replaying import is_replaying
 
 if TYPE_CHECKING:
+    from gradguard import ops
     from gradguard.callbacks import GradGuard
     from gradguard.optimizer import GuardedOptimizer
+    from gradguard.repair.registry import register
     from gradguard.reproduction import replay
 
 __all__ = [
@@ -31,15 +31,18 @@ __all__ = [
     "replay",
 ]
 
-# Lightning and torchmetrics take seconds to import, which users of `ops` should not pay.
+# torch and Lightning take seconds to import, which the command line and the TensorBoard tab should not pay.
 _ON_DEMAND = {
     "GradGuard": "gradguard.callbacks",
     "GuardedOptimizer": "gradguard.optimizer",
+    "register": "gradguard.repair.registry",
     "replay": "gradguard.reproduction",
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return import_module("gradguard.ops")
     if name not in _ON_DEMAND:
         raise AttributeError(f"module 'gradguard' has no attribute {name!r}")
     return getattr(import_module(_ON_DEMAND[name]), name)

@@ -16,7 +16,16 @@ def is_dense(value: Any) -> bool:
     if not isinstance(value, Tensor) or value.layout is not torch.strided or value.is_nested or value.is_meta:
         return False
     kind = type(value)
-    return kind is Tensor or kind is nn.Parameter or kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+    is_plain = kind is Tensor or kind is nn.Parameter or kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+    return is_plain and not is_freed(value)
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """FSDP takes a weight's memory away while the tensor lives on. Reading it then is a segfault."""
+    try:
+        return not tensor.untyped_storage().nbytes() and tensor.numel() > 0
+    except (RuntimeError, NotImplementedError):  # a torch.func wrapper has no storage of its own
+        return False
 
 
 def is_dense_float(value: Any) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from gradguard import torch_private
 from gradguard.diagnosis.invocation import Invocation, is_pointwise
 from gradguard.incident import ElementMap
-from gradguard.tensors import is_dense, non_finite
+from gradguard.tensors import is_dense, is_freed, non_finite
 
 MAX_SAMPLES = 32
 _MAX_OPERANDS = 6
@@ -43,7 +43,9 @@ class Operands:
         return [torch_private.version(each) for each in self._values if isinstance(each, Tensor)]
 
     def at_first_of(self, mask: Tensor) -> tuple[str, ...]:
-        if self._versions != self._current_versions():
+        if self._versions != self._current_versions() or any(
+            isinstance(v, Tensor) and is_freed(v) for v in self._values
+        ):
             return ()
         first = int(mask.flatten().to(torch.uint8).argmax())
         aligned = self._pointwise or all(v.shape == mask.shape for v in self._values if isinstance(v, Tensor))

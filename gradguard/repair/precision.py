@@ -13,7 +13,7 @@ from torch.autograd.graph import Node
 from gradguard import torch_private
 from gradguard.diagnosis.graph import leaf_of
 from gradguard.diagnosis.survey import Gradients
-from gradguard.tensors import Noise, floats_in, in_double, is_dense_float, mapped
+from gradguard.tensors import Noise, flattened, in_double, is_dense_float, is_freed, mapped
 
 _TINY = 2.0**-200
 _NODES_TO_FOLLOW = 24
@@ -25,8 +25,8 @@ class OutOfReach(Exception):
 
 class _InDouble(torch_private.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(each.numel() and not each.untyped_storage().nbytes() for each in floats_in(args)):
-            raise OutOfReach  # FSDP frees a weight's memory while the graph still refers to it
+        if any(isinstance(each, Tensor) and is_freed(each) for each in flattened(args)):
+            raise OutOfReach
         if not op.is_view and not torch_private.mutated_arguments(op, args, kwargs or {}):
             args, kwargs = mapped(in_double, (tuple(args), kwargs or {}))
         return op(*args, **(kwargs or {}))

@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
@@ -14,7 +15,7 @@ from tqdm import tqdm
 
 from gradguard.incident import GuardWarning, Incident
 from gradguard.progress import Progress
-from gradguard.report import incident_log, reproducer, text
+from gradguard.report import fixes, incident_log, reproducer, text
 from gradguard.report.events import EventFile
 from gradguard.step import Step
 from gradguard.tally import Tally
@@ -38,6 +39,8 @@ class Reporter:
         self._warned = False
 
     def with_fix(self, incident: Incident) -> Incident:
+        with self._harmless():
+            return replace(incident, fix=fixes.suggest(incident))
         return incident
 
     def incident(self, incident: Incident) -> None:

@@ -42,7 +42,7 @@ def diagnosis(incident: Incident) -> str:
 
 
 def place_of(incident: Incident) -> str:
-    return _printable(_shortened(incident.place))
+    return printable(_shortened(incident.place))
 
 
 def _findings(incident: Incident) -> list[tuple[str, str]]:
@@ -51,12 +51,12 @@ def _findings(incident: Incident) -> list[tuple[str, str]]:
 
 
 def _table(rows: list[tuple[str, str]]) -> str:
-    return "\n".join(f"  {name:<6}{_printable(text)}" for name, text in rows)
+    return "\n".join(f"  {name:<6}{printable(text)}" for name, text in rows)
 
 
 def _what_was_wrong(symptoms: tuple[str, ...]) -> str:
     named: dict[tuple[str, ...], str] = {("spike",): "a spike", ("exception",): "a NaN made the forward pass raise"}
-    return named.get(symptoms) or _printable(f"non-finite {_listed(symptoms)}")
+    return named.get(symptoms) or printable(f"non-finite {_listed(symptoms)}")
 
 
 def _what_the_guard_did(incident: Incident) -> str:
@@ -77,7 +77,7 @@ def summary(tally: Tally) -> str:
     outcomes = [name for name in OUTCOMES if name != "rolled_back" or tally.totals[name]]
     rows = [["site", *(name.replace("_", " ") for name in outcomes)]]
     for place, counts in sorted(tally.by_place.items(), key=lambda item: -item[1].total()):
-        rows.append([_printable(_shortened(place)), "", *(str(counts[name]) for name in outcomes[1:])])
+        rows.append([printable(_shortened(place)), "", *(str(counts[name]) for name in outcomes[1:])])
     rows.append(["all steps", *(str(tally.totals[name]) for name in outcomes)])
     width = max(len(row[0]) for row in rows)
     lines = [f"  {row[0]:<{width}}" + "".join(f" {cell:>9}" for cell in row[1:]) for row in rows]
@@ -132,6 +132,6 @@ def _shortened(text: str) -> str:
     return re.sub(rf"(?<!\S){re.escape(os.path.join(os.getcwd(), ''))}", "", text)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Source lines and batch keys are the user's text: they must not move the cursor or start a line."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
