@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from gradguard.detector import DAMAGE, EXCEPTION, GRADIENTS, LOSS, SPIKE, Detector
+from gradguard.detector import DAMAGE, EXCEPTION, GRADIENTS, LOSS, SPIKE, WEIGHTS, Detector
 from gradguard.diagnosis.raised import may_come_from_a_nan
 from gradguard.distributed import Ranks
 from gradguard.examination import Examination, Examiner, warn_of
@@ -181,7 +181,10 @@ class Guard:
             self._overflowing.add(id(step.optimizer))
             return False
         if found.repair is None:
-            incident = self._incident(step, found, symptoms + self._examiner.damage(step))
+            damage = self._examiner.damage(step)
+            if WEIGHTS in damage:
+                found = replace(found, reason="an earlier step left weights that are not finite")
+            incident = self._incident(step, found, damage + symptoms)
             self._outcome.incident = self._with_reproducer(step, incident, None)
             if signature and incident.action == "observed":
                 self._observed.remember(signature, incident)

@@ -29,7 +29,7 @@ def why_no_rule_applies(replay: Replay, culprits: tuple[Culprit, ...], permissio
     if replay.symptoms == (LOSS,):
         return "the loss is not finite, but every gradient is"
     if LOSS in replay.symptoms:
-        return "the non-finite value reaches the loss: nothing discards it"
+        return "; ".join(["the non-finite value reaches the loss: nothing discards it", *refusals[-1:]])
     if GRADIENTS not in replay.symptoms:
         return "a non-finite value was written to a buffer"
     if not accepted:

@@ -106,16 +106,9 @@ def pooled(symptoms: Any) -> tuple[str, ...]:
     return tuple(sorted(found, key=lambda symptom: (symptom != "loss", symptom != "gradients")))
 
 
-class _NoCollectives(torch_private.TorchDispatchMode):
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if "c10d" in op.namespace:
-            raise InterruptedError("a replay on one rank must not wait for the others")
-        return op(*args, **(kwargs or {}))
-
-
 @contextmanager
 def _alone() -> Iterator[None]:
-    with torch_private.ddp_kept_local(broadcast_buffers=False), _NoCollectives():
+    with torch_private.ddp_kept_local(broadcast_buffers=False), torch_private.collectives_refused():
         yield
 
 

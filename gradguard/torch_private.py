@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from types import FrameType
@@ -120,6 +120,18 @@ def ddp_kept_local(broadcast_buffers: bool) -> Iterator[None]:
     finally:
         for wrapper, flags in wrappers.items():
             wrapper.require_backward_grad_sync, wrapper.require_forward_param_sync = flags
+
+
+class _NoCollectives(TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in op.namespace:
+            raise InterruptedError("code that one rank runs again by itself must not wait for the others")
+        return op(*args, **(kwargs or {}))
+
+
+def collectives_refused() -> AbstractContextManager[Any]:
+    """Turns what would be a hang into an error."""
+    return _NoCollectives() if torch.distributed.is_available() and torch.distributed.is_initialized() else ExitStack()
 
 
 def mutated_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:

@@ -193,7 +193,7 @@ def guard_from_lightning_cli(policy, monkeypatch):
     monkeypatch.setattr("sys.argv", ["train.py", "--config", "saved.yaml"])
     again = LightningCLI(L.LightningModule, run=False, seed_everything_default=False)
     first, second = (next(c for c in each.trainer.callbacks if isinstance(c, GradGuard)) for each in (cli, again))
-    assert first._policy.model_dump() == second._policy.model_dump(), "the config that Lightning saves must read back"
+    assert first.policy.model_dump() == second.policy.model_dump(), "the config that Lightning saves must read back"
     return first
 
 
@@ -203,7 +203,7 @@ def guard_from_lightning_cli(policy, monkeypatch):
 )
 def test_lightning_cli_passes_a_policy_through(policy, monkeypatch):
     Path("policy.yaml").write_text(OVERRIDES)
-    assert guard_from_lightning_cli(policy, monkeypatch)._policy.model_dump() == load_policy(policy).model_dump()
+    assert guard_from_lightning_cli(policy, monkeypatch).policy.model_dump() == load_policy(policy).model_dump()
 
 
 def test_lightning_cli_names_a_bad_key(monkeypatch):

@@ -100,7 +100,8 @@ def _rerun_finite(invocation: Invocation, operands: dict[int, Planted]) -> list[
     streams = RandomStreams({each.device for each in invocation.inputs if not each.is_cpu}, ())
     args, kwargs = mapped(tame, (invocation.args, invocation.kwargs))
     try:
-        result = invocation.function(*args, **kwargs)
+        with torch_private.collectives_refused():
+            result = invocation.function(*args, **kwargs)
     finally:
         streams.restore()
     return edited[:1] or floats_in(result)

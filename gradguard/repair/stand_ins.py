@@ -21,6 +21,7 @@ from gradguard.repair.swaps import Plan
 from gradguard.state.random_streams import RandomStreams
 from gradguard.state.replaying import replaying
 from gradguard.tensors import Noise, flattened, floats_in, is_dense, is_dense_float, mapped
+from gradguard.torch_private import collectives_refused
 
 _ULPS, _ULPS_IN_HALF = 256, 4
 
@@ -48,7 +49,7 @@ class StandIns:
             if torch.compiler.is_compiling() or not torch.is_grad_enabled() or not self._interceptor.is_listening():
                 return original(*args, **kwargs)
             try:
-                with self._interceptor.paused():
+                with self._interceptor.paused(), collectives_refused():
                     accepted = target.fidelity in self._permissions.here(target.site)
                     trial = _proven_need(target, args, kwargs) if accepted else None
             except Exception as error:

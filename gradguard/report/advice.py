@@ -19,7 +19,7 @@ _DOMAINS = {
 def advice_for(incident: Incident) -> str:
     if not incident.culprits and "spike" in incident.symptoms:
         return "look at this step's batch; if spikes recur, lower the learning rate or clip the gradients"
-    if not incident.culprits and {"weights", "optimizer state"}.intersection(incident.symptoms):
+    if "weights" in incident.symptoms or incident.symptoms == ("optimizer state",):
         return "lower the learning rate or clip the gradients: an update or the optimizer's state overflowed"
     if not incident.culprits:
         return "check the weights, gradient hooks, and code that the guard cannot see into, such as TorchScript"
@@ -28,7 +28,7 @@ def advice_for(incident: Incident) -> str:
     rules = {culprit.rule for culprit in ops}
     if incident.action == "repaired" and ops:
         if registered := next((culprit for culprit in ops if culprit.replacement), None):
-            return f"call `{registered.replacement}` in place of `{registered.op}`"
+            return f"call `{registered.replacement}` in place of the function that it stood in for"
         if "dropped" in rules:
             return f"keep the operands of `{ops[0].op}` off its singular point: the gradient there was only dropped"
         if "immaterial" in rules:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradguard.state.snapshots import Snapshot
+from gradguard.state.snapshots import SavedAttributes, Snapshot
 from gradguard.state.weights import parameters_of
 from gradguard.tensors import mapped
 from gradguard.torch_private import local_part
@@ -45,12 +45,13 @@ class _HostOptimizer:
 
 
 class HostCopy:
-    """`buffers` are as they were before the forward pass. `others`, such as schedulers, have a `state_dict`."""
+    """`start` has the buffers from before the forward pass. `others`, such as schedulers, have a `state_dict`."""
 
-    def __init__(self, model: nn.Module, buffers: Snapshot, optimizers: list[Optimizer], others: Iterable[Any]) -> None:
+    def __init__(self, model: nn.Module, start: Snapshot, optimizers: list[Optimizer], others: Iterable[Any]) -> None:
         parameters = dict.fromkeys([*model.parameters(), *(p for each in optimizers for p in parameters_of(each))])
         self._weights = [_HostTensor(each) for each in parameters if not nn.parameter.is_lazy(each)]
-        self._buffers = Snapshot(each.on_host() for each in buffers.buffers)
+        carried = [each for each in start.pieces if isinstance(each, SavedAttributes)]
+        self._buffers = Snapshot([*(each.on_host() for each in start.buffers), *carried])
         self._optimizers = [_HostOptimizer(each) for each in optimizers]
         self._others = [(each, copy.deepcopy(each.state_dict())) for each in others]
 

@@ -105,7 +105,7 @@ def report(guard, guarded, by_hand):
 
 
 def with_an_error_in(owner, name, **options):
-    with patched(owner, name, (lambda *_: 1 / 0) if dist.get_rank() == 1 else getattr(owner, name)):
+    with patched(owner, name, (lambda *_, **__: 1 / 0) if dist.get_rank() == 1 else getattr(owner, name)):
         return compare(options.pop("cls", Task), ".r.", lost="r", **options)
 
 
@@ -140,8 +140,6 @@ def rollback(cls, **options):
         GradGuard({"actions": ["repair", "skip", "rollback"], "rollback": {"every_n_steps": 2}}),
         own_batches("......"),
     )
-    for batch in made:  # the state that is carried between steps is no part of a snapshot
-        batch["x"] -= batch["x"].mean(0)
     runs = train(cls(), made, guard, Ruins(), **options), train(cls(), made[:2] + made[4:], **options)
     return report(guard, *({key: run[key] for key in ("weights", "optimizer", "rate")} for run in runs))
 

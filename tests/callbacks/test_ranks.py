@@ -46,12 +46,13 @@ def on_both_ranks(folder, name):
 def test_a_fault_on_one_rank(folder, name):
     seen = on_both_ranks(folder, name)
     repaired, skipped = seen["incidents"]
+    rank = int("collective" not in name)  # an all_reduce brings the fault to both
     assert (repaired.action, repaired.rank, repaired.culprits[0].op) == (
         "repaired",
-        1,
+        rank,
         "sqrt" if "imm" in name else "log",
     )
-    assert (skipped.action, skipped.rank, skipped.culprits[0].phase) == ("skipped", 1, "input")
+    assert (skipped.action, skipped.rank, skipped.culprits[0].phase) == ("skipped", rank, "input")
     assert max(repaired.replays, skipped.replays) <= 4 + ("collective" in name or name == "fsdp, immaterial")
     assert [swap.mended_steps for swap in seen["swaps"]] == [2]
 

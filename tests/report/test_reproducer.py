@@ -1,0 +1,183 @@
+"""From an incident to a fixed source file, with a new process for each step of the way."""
+
+import collections
+import dataclasses
+import enum
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from harness import Guarded, Weights, fit
+from tasks import Task, batches
+from torch import nn
+
+import gradguard
+from gradguard import GradGuard, GuardWarning
+from gradguard.report import plain_data
+
+SAMPLE = Path(__file__).with_name("format_1.ggrepro")
+SCRIPT = """
+import dataclasses, lightning as L, torch
+from gradguard import GradGuard
+
+@dataclasses.dataclass
+class Batch:
+    x: torch.Tensor
+    gain: torch.Tensor
+
+class Model(L.LightningModule):
+    def __init__(self, width):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = torch.nn.Sequential(torch.nn.Linear(3, width), torch.nn.BatchNorm1d(width), torch.nn.Dropout(0.3))
+
+    def training_step(self, batch, index):
+        y = self.net(batch.x).sigmoid() * batch.gain * (1 + index + self.global_step)
+        loss = y.sqrt()[batch.gain[:, 0] > 0].sum()
+        self.log("loss", loss, batch_size=4)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+if __name__ == "__main__":
+    data = [Batch(torch.randn(4, 3), torch.tensor([[1.0], [index != 2], [1], [1]])) for index in range(6)]
+    L.Trainer(callbacks=[GradGuard()], max_epochs=1, accumulate_grad_batches=2, logger=False).fit(Model(5), data)
+"""
+
+
+def command(*arguments):
+    done = subprocess.run([Path(sys.executable).with_name("gradguard"), *arguments], capture_output=True, text=True)
+    return done.returncode, done.stdout + done.stderr
+
+
+def test_the_command_before_and_after_an_edit():
+    Path("train.py").write_text(SCRIPT)
+    printed = subprocess.run([sys.executable, "train.py"], check=True, capture_output=True, text=True).stderr
+    (path,) = Path("gradguard_logs").rglob("*.ggrepro")
+    assert f"gradguard replay {path}" in printed
+    code, output = command("replay", path)
+    assert (code, output.split(":")[0]) == (1, "Reproduced"), output
+    assert "sqrt at train.py:18" in output
+
+    Path("train.py").write_text(SCRIPT.replace("y.sqrt()[batch.gain[:, 0] > 0]", "y[batch.gain[:, 0] > 0].sqrt()"))
+    assert command("replay", path) == (
+        0,
+        "The fault is gone: step 1 is finite.\nThe new gradient equals the repaired one.\n",
+    )
+
+    Path("train.py").write_text(SCRIPT.replace("y.sqrt()", "(y + 0.1).sqrt()"))
+    code, output = command("replay", path, "--module", "train.py:Model")
+    assert (code, "is gone" in output, "differs from the repaired one" in output) == (1, True, True)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"accumulate_grad_batches": 2}, {"precision": "bf16-mixed"}, {"precision": "64-true"}]
+)
+def test_a_repaired_and_a_skipped_step(options):
+    guard = GradGuard()
+    fit(Task(dropout=0.3), batches("...r.x"), guard, **options)
+    repaired, skipped = guard.incidents
+    for incident in guard.incidents:
+        assert gradguard.replay(incident.reproducer, Task(dropout=0.3)).culprits[0].place == incident.place
+    fixed = gradguard.replay(repaired.reproducer, Task(by_hand=True, dropout=0.3))
+    assert (fixed.reproduced, fixed.gradient_matches, fixed.difference) == (False, True, 0)
+    assert gradguard.replay(skipped.reproducer, Task(by_hand=True)).reproduced
+
+
+def test_a_plain_loop():
+    model, x = Weights([1.0, 3.0]), torch.tensor([0.0, 4.0])
+    guarded = Guarded(model)
+
+    def closure():
+        guarded.optimizer.zero_grad()
+        loss = (x * model.w).sqrt()[1]
+        loss.backward()
+        return loss
+
+    guarded.optimizer.step(closure)
+    path = guarded.optimizer.incidents[0].reproducer
+    assert gradguard.replay(path, Weights([0.0, 0.0]), lambda m, seen: (seen["x"] * m.w).sqrt()[1]).reproduced
+    assert gradguard.replay(path, Weights([0.0, 0.0]), lambda m, seen: (seen["x"] * m.w)[1].sqrt()).gradient_matches
+    with pytest.raises(ValueError, match="pass `loss`"):
+        gradguard.replay(path, Weights([0.0, 0.0]))
+
+
+@pytest.mark.parametrize(("keep", "saved"), [(0, []), (1, [0]), (3, [0, 1])])
+def test_only_a_sites_first_incident_up_to_the_limit(keep, saved):
+    guard = GradGuard({"reproducers": {"keep": keep}})
+    fit(Task(), batches("rxxr"), guard)
+    assert [each.step for each in guard.incidents if each.reproducer] == saved
+    assert len(list(Path().rglob("*.ggrepro"))) == len(saved)
+
+
+def test_a_full_disk_costs_a_warning_and_leaves_no_file(monkeypatch):
+    def save(content, path):
+        Path(path).write_bytes(b"half")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(torch, "save", save)
+    guard = GradGuard()
+    with pytest.warns(GuardWarning, match="No space left"):
+        fit(Task(), batches("r."), guard)
+    assert (guard.incidents[0].action, guard.incidents[0].reproducer) == ("repaired", None)
+    assert list(Path("gradguard_logs/reproducers").iterdir()) == []
+
+
+def test_the_stored_sample_opens():
+    assert gradguard.replay(SAMPLE, Task(dropout=0.3)).culprits[0].op == "log"
+    assert gradguard.replay(SAMPLE, Task(by_hand=True, dropout=0.3)).gradient_matches
+
+
+class Writes:
+    def __reduce__(self):
+        return Path.touch, (Path("ran"),)
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda path: torch.save({"format": 2}, path), "has format 2.*upgrade"),
+        (lambda path: torch.save({"format": 1, "incident": Writes()}, path), "not a GradGuard reproducer"),
+        (lambda path: path.write_bytes(pickle.dumps([1], 2)), "not a GradGuard reproducer"),
+        (lambda path: path.write_bytes(SAMPLE.read_bytes()[:999]), "or is damaged"),
+        (lambda path: path.touch(), "or is damaged"),
+    ],
+)
+def test_a_file_that_cannot_be_used(write, message):
+    write(Path("bad.ggrepro"))
+    with pytest.raises(ValueError, match=message):
+        gradguard.replay("bad.ggrepro", Task())
+    assert not Path("ran").exists()
+
+
+def test_another_model_is_refused():
+    other = Task()
+    other.net[3] = nn.Linear(4, 2)
+    with pytest.raises(ValueError, match=r"`net.3.weight` has shape \(2, 4\), and the reproducer \(1, 4\)"):
+        gradguard.replay(SAMPLE, other)
+
+
+Pair = collections.namedtuple("Pair", "left right")
+Split = enum.Enum("Split", "TRAIN")
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Slotted:
+    pair: Pair
+
+
+class Mapping(collections.UserDict):
+    pass
+
+
+def test_batches_of_every_shape_come_back():
+    batch = Mapping({3: Slotted(Pair("a", [None, 1.5])), "split": Split.TRAIN, "array": np.int16(7), "path": Path("p")})
+    torch.save(plain_data.encode([batch, torch.arange(10**6)[:2]]), "batch.pt")
+    loaded, view = plain_data.decode(torch.load("batch.pt", weights_only=True))
+    assert (loaded, type(loaded), loaded[3].pair.left, view.tolist()) == ({**batch, "path": "p"}, Mapping, "a", [0, 1])
+    assert Path("batch.pt").stat().st_size < 10_000
