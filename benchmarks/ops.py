@@ -2,11 +2,11 @@
 
     python benchmarks/ops.py [--only TEXT] [--seconds 3] [--threads 1 2] [--device cpu]
 
-The two sides take turns, so that a busy machine slows both. A ratio is of their median times.
+The two sides take turns, so that a busy machine slows both. A ratio is of their best times, which noise affects
+least.
 """
 
 import argparse
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -116,7 +116,7 @@ def cases() -> Iterator[Case]:
         yield Case(f"{name}, 64", 1, partial(convert, name, 64))
 
 
-def median_times(runs: tuple[Run, Run], seconds: float, wait: Run) -> list[float]:
+def best_times(runs: tuple[Run, Run], seconds: float, wait: Run) -> list[float]:
     times: list[list[float]] = [[], []]
     deadline = time.perf_counter() + seconds
     while len(times[0]) < 10 or time.perf_counter() < deadline:
@@ -125,7 +125,7 @@ def median_times(runs: tuple[Run, Run], seconds: float, wait: Run) -> list[float
             run()
             wait()
             taken.append(time.perf_counter() - start)
-    return [statistics.median(taken[1:]) for taken in times]
+    return [min(taken) for taken in times]
 
 
 def main() -> None:
@@ -144,7 +144,7 @@ def main() -> None:
             runs = case.build()
         for threads in options.threads:
             torch.set_num_threads(threads)
-            theirs, ours = median_times(runs, options.seconds, wait)
+            theirs, ours = best_times(runs, options.seconds, wait)
             figures = f"{case.target:6g}x{threads:8}{theirs * 1e3:11.3f}{ours * 1e3:9.3f}{theirs / ours:7.2f}x"
             print(f"{case.name:38}{figures}{'  missed' if theirs / ours < case.target else ''}", flush=True)
 

@@ -7,9 +7,11 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 #include <tuple>
 
 #include "kernels.h"
+#include "spans.h"
 
 namespace nb = nanobind;
 
@@ -18,8 +20,6 @@ namespace {
 
 using Address = std::uintptr_t;
 using Place = std::tuple<int, int, Address, Address>;
-using FormatBits = std::tuple<int, std::uint64_t, std::uint64_t>;
-using SpanBits = std::tuple<Address, std::size_t, FormatBits>;
 
 template <typename T>
 T* at(Address address) {
@@ -36,13 +36,10 @@ auto with_float(int bytes, Body body) {
   return bytes == sizeof(double) ? body(double{}) : body(float{});
 }
 
-bool bound_all_finite(Place place, const std::vector<SpanBits>& described) {
-  std::vector<Span> spans;
-  spans.reserve(described.size());
-  for (const auto& [address, bytes, format] : described) {
-    const auto [width, mask, pattern] = format;
-    spans.push_back({at<const void>(address), bytes / width, {width, mask, pattern}});
-  }
+bool bound_all_finite(Place place, const nb::bytes& packed) {
+  std::vector<Span> spans(packed.size() / sizeof(Span));
+  if (!spans.empty()) std::memcpy(spans.data(), packed.c_str(), spans.size() * sizeof(Span));
+  const nb::gil_scoped_release unlocked;
   return all_finite(spans, launch_at(place));
 }
 
@@ -98,7 +95,8 @@ bool bound_composite(Place place, int bytes, int blend, int index_bytes, std::ar
 
 GRADGUARD_DEFINE_MODULE(GRADGUARD_MODULE, module) {
   const nb::call_guard<nb::gil_scoped_release> unlocked;
-  module.def("all_finite", &gradguard::bound_all_finite, unlocked);
+  module.def("spans_of", &gradguard::spans_of);
+  module.def("all_finite", &gradguard::bound_all_finite);
   module.def("select", &gradguard::bound_select, unlocked);
   module.def("split", &gradguard::bound_split, unlocked);
   module.def("convert", &gradguard::bound_convert, unlocked);

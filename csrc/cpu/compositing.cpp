@@ -41,67 +41,55 @@ class Tile {
       : call_(call), features_(features), layers_(scratch<Layer>(call.layers)) {}
 
   // Moves to the tile with this number. Returns whether every index in it is below the number of points.
-  template <typename Index>
   bool open(Count number) {
     const Count per_image = divided_up(call_.pixels, kTile);
     image_ = number / per_image, start_ = number % per_image * kTile;
     count_ = static_cast<int>(std::min<Count>(kTile, call_.pixels - start_));
-    std::fill_n(blenders_, kTile / kLanes<T>, Blender<Kind, V>{});
-    bool in_range = true;
-    for (Count k = 0; k < call_.layers; ++k) {
-      in_range &= read_points(static_cast<const Index*>(call_.indices) + layer_at(k), layers_[k].point);
-      const T* alphas = call_.alphas + layer_at(k);
-      each_pack(k, [&](Layer& layer, auto& blender, int i) {
-        const V alpha = present(layer, i) ? load<V>(alphas + i, count_ - i) : V{};
-        store(layer.alpha + i, alpha);
-        if constexpr (kNeedsTotals) blender.count(alpha);
-      });
-    }
-    for (Count k = 0; k < call_.layers; ++k) {
-      each_pack(k, [&](Layer& layer, auto& blender, int i) {
-        const V alpha = load<V>(layer.alpha + i), share = blender.share(alpha);
-        store(layer.share + i, share);
-        store(layer.weight + i, alpha * share);
-      });
-    }
-    return in_range;
+    std::fill_n(blenders_, kPacks, Blender<Kind, V>{});
+    return call_.wide_indices ? read_layers<std::int64_t>() : read_layers<std::int32_t>();
   }
 
   void forward() {
-    const int count = count_;
     for (Count channel = 0; channel < call_.channels; channel += 4) {
       const Q* features = features_.group_of(channel);
       Q sums[kTile] = {};
       for (Count k = 0; k < call_.layers; ++k) {
         const Layer& layer = layers_[k];
-#pragma GCC unroll 4
-        for (int i = 0; i < count; ++i) {
-          sums[i] = multiply_add(features[layer.point[i]], splat<Q>(layer.weight[i]), sums[i]);
+        const Lookahead next = lookahead(k);
+        for (int p = 0, packs = this->packs(); p < packs; ++p) {
+          next.fetch(p);
+          GRADGUARD_UNROLL
+          for (int j = 0; j < kWide; ++j) {
+            Q& sum = sums[p * kWide + j];
+            sum = multiply_add(features[layer.point[p][j]], splat<Q>(layer.weight[p][j]), sum);
+          }
         }
       }
-      deinterleave(sums, count, call_.result + channel_at(channel), call_.pixels, call_.channels - channel);
+      deinterleave(sums, count_, call_.result + channel_at(channel), call_.pixels, call_.channels - channel);
     }
   }
 
   void backward(QuadTable<T>* feature_gradient) {
-    const int count = count_;
-    Q cotangents[kTile], products[kTile] = {};
+    Q cotangents[kTile] = {};
     for (Count channel = 0; channel < call_.channels; channel += 4) {
-      interleave(call_.cotangent + channel_at(channel), call_.pixels, call_.channels - channel, count, cotangents);
+      interleave(call_.cotangent + channel_at(channel), call_.pixels, call_.channels - channel, count_, cotangents);
       const Q* features = features_.group_of(channel);
+      Q* sums = feature_gradient ? feature_gradient->group_of(channel) : nullptr;
       for (Count k = 0; k < call_.layers; ++k) {
-        const Layer& here = layers_[k];
-#pragma GCC unroll 4
-        for (int i = 0; i < count; ++i) products[i] = features[here.point[i]] * cotangents[i];
-        each_pack(k, [&](Layer& layer, auto&, int i) {
-          const V pull = present(layer, i) ? channel_sums<T>(products + i) : V{};
-          store(layer.pull + i, channel == 0 ? pull : pull + load<V>(layer.pull + i));
-        });
-        if (!feature_gradient) continue;
-        Q* sums = feature_gradient->group_of(channel);
-#pragma GCC unroll 4
-        for (int i = 0; i < count; ++i) {
-          sums[here.point[i]] = multiply_add(cotangents[i], splat<Q>(here.weight[i]), sums[here.point[i]]);
+        Layer& layer = layers_[k];
+        const Lookahead next = lookahead(k);
+        for (int p = 0, packs = this->packs(); p < packs; ++p) {
+          next.fetch(p);
+          Q products[kWide];
+          GRADGUARD_UNROLL
+          for (int j = 0; j < kWide; ++j) {
+            const auto point = layer.point[p][j];
+            const Q cotangent = cotangents[p * kWide + j];
+            products[j] = features[point] * cotangent;
+            if (sums) sums[point] = multiply_add(cotangent, splat<Q>(layer.weight[p][j]), sums[point]);
+          }
+          const V pull = present(layer.point[p]) ? channel_sums<T>(products) : V{};
+          layer.pull[p] = channel == 0 ? pull : pull + layer.pull[p];
         }
       }
     }
@@ -111,64 +99,114 @@ class Tile {
  private:
   using V = Pack<T>;
   using Q = Quad<T>;
+  static constexpr int kWide = kLanes<T>, kPacks = kTile / kWide;
   static constexpr bool kNeedsTotals = Blender<Kind, V>::kNeedsTotals;
+  using Points = Vector<std::uint32_t, kWide>;
+  using Signed = Vector<std::int32_t, kWide>;
 
   struct alignas(64) Layer {
-    std::int32_t point[kTile];
-    T alpha[kTile], share[kTile], weight[kTile], pull[kTile];
+    Points point[kPacks];
+    V alpha[kPacks], share[kPacks], weight[kPacks], pull[kPacks];
   };
 
+  // A tile's run in each layer is too short for the hardware's prefetcher, so the busy loops fetch the next tile's.
+  // The addresses are integers because they may lie past the arrays, where a prefetch does nothing.
+  struct Lookahead {
+    std::uintptr_t indices, alphas, index_bytes;
+
+    GRADGUARD_INLINE void fetch(int pack) const {
+      __builtin_prefetch(reinterpret_cast<const void*>(indices + pack * kWide * index_bytes), 0, 2);
+      __builtin_prefetch(reinterpret_cast<const void*>(alphas + pack * sizeof(V)), 0, 2);
+    }
+  };
+
+  Lookahead lookahead(Count k) const {
+    const std::uintptr_t at = layer_at(k) + kTile, index_bytes = call_.wide_indices ? 8 : 4;
+    return {reinterpret_cast<std::uintptr_t>(call_.indices) + at * index_bytes,
+            reinterpret_cast<std::uintptr_t>(call_.alphas) + at * sizeof(T), index_bytes};
+  }
+
+  int packs() const { return (count_ + kWide - 1) / kWide; }
   Count layer_at(Count k) const { return (image_ * call_.layers + k) * call_.pixels + start_; }
   Count channel_at(Count channel) const { return (image_ * call_.channels + channel) * call_.pixels + start_; }
 
-  template <typename Body>
-  GRADGUARD_INLINE void each_pack(Count k, Body body) {
-    Layer& layer = layers_[k];
-    for (int i = 0, count = count_; i < count; i += kLanes<T>) body(layer, blenders_[i / kLanes<T>], i);
+  GRADGUARD_INLINE auto present(Points points) const {
+    return __builtin_convertvector(points != static_cast<std::uint32_t>(call_.points), decltype(V{} > V{}));
   }
 
-  GRADGUARD_INLINE auto present(const Layer& layer, int i) const {
-    const auto points = load<Vector<std::int32_t, kLanes<T>>>(layer.point + i);
-    return __builtin_convertvector(points != static_cast<std::int32_t>(call_.points), decltype(V{} > V{}));
+  // Negative indices stay negative, and those too large for 32 bits become the largest that is not.
+  static GRADGUARD_INLINE Signed narrowed(const std::int32_t* indices) { return load<Signed>(indices); }
+  static GRADGUARD_INLINE Signed narrowed(const std::int64_t* indices) {
+    Vector<std::uint64_t, kWide> wide;
+    std::memcpy(&wide, indices, sizeof(wide));
+    const Signed low = __builtin_convertvector(wide, Signed), high = __builtin_convertvector(wide >> 32, Signed);
+    return high < 0 ? high : (high > 0) | (low < 0) ? splat<Signed>(std::numeric_limits<std::int32_t>::max()) : low;
+  }
+
+  GRADGUARD_INLINE void share_out(Layer& layer, int p, V alpha) {
+    const V share = blenders_[p].share(alpha);
+    layer.share[p] = share, layer.weight[p] = alpha * share;
   }
 
   template <typename Index>
-  bool read_points(const Index* indices, std::int32_t* __restrict points) const {
-    const auto spare = static_cast<Index>(call_.points);
-    Index past_the_end = 0;
-    for (int i = 0, count = count_; i < count; ++i) {
-      const Index index = indices[i];
-      past_the_end |= index >= spare ? Index{-1} : Index{0};
-      points[i] = static_cast<std::int32_t>((index >= 0) & (index < spare) ? index : spare);
+  bool read_layers() {
+    const Signed spare = splat<Signed>(static_cast<std::int32_t>(call_.points));
+    const int count = count_, packs = this->packs();
+    Signed largest = splat<Signed>(-1);
+    for (Count k = 0; k < call_.layers; ++k) {
+      const Index* indices = static_cast<const Index*>(call_.indices) + layer_at(k);
+      const T* alphas = call_.alphas + layer_at(k);
+      Layer& layer = layers_[k];
+      const auto read = [&](int p, const Index* some_indices, const T* some_alphas) __attribute__((always_inline)) {
+        const Signed index = narrowed(some_indices);
+        const Points points = Points(index) < Points(spare) ? Points(index) : Points(spare);
+        const V alpha = present(points) ? load<V>(some_alphas) : V{};
+        largest = index > largest ? index : largest;
+        layer.point[p] = points, layer.alpha[p] = alpha;
+        kNeedsTotals ? blenders_[p].count(alpha) : share_out(layer, p, alpha);
+      };
+      for (int p = 0; p < count / kWide; ++p) read(p, indices + p * kWide, alphas + p * kWide);
+      if (const int rest = count % kWide) {
+        Index last_indices[kWide];
+        T last_alphas[kWide] = {};
+        std::fill(std::copy_n(indices + count - rest, rest, last_indices), last_indices + kWide, -1);
+        std::copy_n(alphas + count - rest, rest, last_alphas);
+        read(packs - 1, last_indices, last_alphas);
+      }
     }
-    std::fill(points + count_, points + kTile, static_cast<std::int32_t>(spare));
-    return past_the_end == 0;
+    for (Count k = 0; kNeedsTotals && k < call_.layers; ++k) {
+      for (int p = 0; p < packs; ++p) share_out(layers_[k], p, layers_[k].alpha[p]);
+    }
+    bool in_range = true;
+    for (int j = 0; j < kWide; ++j) in_range &= largest[j] < call_.points;
+    return in_range;
   }
 
   void write_alpha_gradient() {
+    const int count = count_, packs = this->packs();
     for (Count k = 0; kNeedsTotals && k < call_.layers; ++k) {
-      each_pack(k, [&](Layer& layer, auto& blender, int i) {
-        blender.weigh(load<V>(layer.alpha + i), load<V>(layer.share + i), load<V>(layer.pull + i));
-      });
+      const Layer& layer = layers_[k];
+      for (int p = 0; p < packs; ++p) blenders_[p].weigh(layer.alpha[p], layer.share[p], layer.pull[p]);
     }
     for (Count k = call_.layers - 1; k >= 0; --k) {
+      const Layer& layer = layers_[k];
       T* target = call_.alpha_gradient + layer_at(k);
-      each_pack(k, [&](Layer& layer, auto& blender, int i) {
-        const V slope = blender.gradient(load<V>(layer.alpha + i), load<V>(layer.share + i), load<V>(layer.pull + i));
-        store(target + i, present(layer, i) ? slope : V{}, count_ - i);
-      });
+      for (int p = 0; p < packs; ++p) {
+        const V slope = blenders_[p].gradient(layer.alpha[p], layer.share[p], layer.pull[p]);
+        store(target + p * kWide, present(layer.point[p]) ? slope : V{}, count - p * kWide);
+      }
     }
   }
 
   const CompositingCall<T> call_;
   const QuadTable<T>& features_;
   const std::unique_ptr<Layer[]> layers_;
-  Blender<Kind, V> blenders_[kTile / kLanes<T>];
+  Blender<Kind, V> blenders_[kPacks];
   Count image_ = 0, start_ = 0;
   int count_ = 0;
 };
 
-template <Blend Kind, typename T, typename Index>
+template <Blend Kind, typename T>
 bool composite_in_tiles(const CompositingCall<T>& call, int workers) {
   const QuadTable<T> features(call);
   for (Count c = 0; c < call.channels; c += 4) {
@@ -181,7 +219,7 @@ bool composite_in_tiles(const CompositingCall<T>& call, int workers) {
     if (call.feature_gradient) sums[worker] = std::make_unique<QuadTable<T>>(call);
     Tile<Kind, T> tile(call, features);
     for (Count number = first; number < last; ++number) {
-      if (!tile.template open<Index>(number)) in_range = false;
+      if (!tile.open(number)) in_range = false;
       call.cotangent ? tile.backward(sums[worker].get()) : tile.forward();
     }
   });
@@ -225,7 +263,7 @@ bool composite(const CompositingCall<T>& call, const Launch& launch) {
   const int workers = workers_for(entries, grain, launch);
   return with_compositor(call, [&](auto compositor) {
     using Chosen = decltype(compositor);
-    return worth_copying ? composite_in_tiles<Chosen::kKind, T, typename Chosen::Index>(call, workers)
+    return worth_copying ? composite_in_tiles<Chosen::kKind, T>(call, workers)
                          : composite_in_place<Chosen::kKind, T, typename Chosen::Index>(call, workers);
   });
 }

@@ -15,6 +15,8 @@ void forward_rows(const Op op, const T* source, T* result, Count rows) {
   Count row = 0;
   for (; rows - row >= kRowsTouched<T, std::min(Op::kIn, Op::kOut)>; row += kLanes<T>) {
     Pack<T> in[Op::kIn], out[Op::kOut];
+    fetch_ahead<Op::kIn * kPackBytes>(source + row * Op::kIn);
+    fetch_ahead<Op::kOut * kPackBytes>(result + row * Op::kOut);
     load_rows<Op::kIn>(source + row * Op::kIn, in);
     op.forward(in, out);
     store_rows<Op::kOut>(result + row * Op::kOut, out);
@@ -27,6 +29,9 @@ void backward_rows(const Op op, const T* source, const T* cotangent, T* result, 
   Count row = 0;
   for (; rows - row >= kRowsTouched<T, std::min(Op::kIn, Op::kOut)>; row += kLanes<T>) {
     Pack<T> in[Op::kIn], dout[Op::kOut], din[Op::kIn];
+    fetch_ahead<Op::kIn * kPackBytes>(source + row * Op::kIn);
+    fetch_ahead<Op::kOut * kPackBytes>(cotangent + row * Op::kOut);
+    fetch_ahead<Op::kIn * kPackBytes>(result + row * Op::kIn);
     load_rows<Op::kIn>(source + row * Op::kIn, in);
     load_rows<Op::kOut>(cotangent + row * Op::kOut, dout);
     op.backward(in, dout, din);

@@ -53,6 +53,7 @@ class QuadSampler {
       }
       for (int i = 0; i < count; i += kLanes<T>) {
         T* rows = call_.grid_gradient + (image * call_.samples + start + i) * Dims;
+        fetch_ahead<Dims * kPackBytes>(rows);
         // A store may spill into the next row, unless that already holds a sum.
         const Count left = channel == 0 ? end - start - i : std::min(count - i, kLanes<T>);
         V sums[Dims] = {};
@@ -118,6 +119,7 @@ class QuadSampler {
     const Axis<T> axes[3] = {{call_, 0}, {call_, 1}, {call_, 2}};
     for (int i = 0; i < count; i += kLanes<T>) {
       V coordinates[Dims], gains[Dims];
+      fetch_ahead<Dims * kPackBytes>(grid + i * Dims);
       load_rows<Dims>(grid + i * Dims, coordinates, end - start - i);
       auto reaches = V{} == V{};
       T stride = 1;

@@ -9,6 +9,16 @@
 
 namespace gradguard {
 
+// Asks for the `Bytes` that a stream will reach a little later: the hardware's prefetcher stops at each page.
+// The address is an integer because it may lie past the array, where a prefetch does nothing.
+template <int Bytes>
+GRADGUARD_INLINE void fetch_ahead(const void* position) {
+  GRADGUARD_UNROLL
+  for (int line = 0; line < Bytes; line += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(position) + 2048 + line));
+  }
+}
+
 // `left` counts the values from `source` to the end of its array. Lanes past it get `filler`.
 template <typename V>
 GRADGUARD_INLINE V load(const Lane<V>* source, Count left = sizeof(V), Lane<V> filler = 0) {
@@ -139,6 +149,7 @@ void interleave(const T* planes, Count stride, Count channels, Count count, Quad
     Pack<T> columns[4];
     GRADGUARD_UNROLL
     for (int c = 0; c < 4; ++c) {
+      if (c < channels) fetch_ahead<kPackBytes>(planes + c * stride + i);
       columns[c] = c < channels ? load<Pack<T>>(planes + c * stride + i, count - i) : Pack<T>{};
     }
     store_rows<4>(reinterpret_cast<T*>(quads + i), columns, count - i);
@@ -152,7 +163,9 @@ void deinterleave(const Quad<T>* quads, Count count, T* planes, Count stride, Co
     load_rows<4>(reinterpret_cast<const T*>(quads + i), columns, count - i);
     GRADGUARD_UNROLL
     for (int c = 0; c < 4; ++c) {
-      if (c < channels) store(planes + c * stride + i, columns[c], count - i);
+      if (c >= channels) break;
+      fetch_ahead<kPackBytes>(planes + c * stride + i);
+      store(planes + c * stride + i, columns[c], count - i);
     }
   }
 }

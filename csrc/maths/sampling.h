@@ -13,10 +13,18 @@ template <typename T>
 struct Axis {
   T size, scale, shift, period;
   Padding padding;
+  bool fused;  // torch's 2D kernel rounds a position once, and its 3D kernel twice
 
-  GRADGUARD_INLINE Axis(const SamplingCall<T>& call, int axis) : size(T(call.sizes[axis])), padding(call.padding) {
+  GRADGUARD_INLINE Axis(const SamplingCall<T>& call, int axis)
+      : size(T(call.sizes[axis])), padding(call.padding), fused(call.dims == 2) {
     const T span = call.align_corners ? size - 1 : size;
     scale = span / 2, shift = call.align_corners ? T(0) : T(-0.5), period = span > 0 ? 2 * span : T(1);
+  }
+
+  template <typename V>
+  GRADGUARD_INLINE V unnormalised(V coordinate) const {
+    const V from_edge = coordinate + T(1);
+    return fused ? multiply_add(from_edge, splat<V>(scale), splat<V>(shift)) : from_edge * scale + shift;
   }
 
   // Mirrors a position into the image, negating `gain` if that reverses its direction.
@@ -49,9 +57,9 @@ struct Axis {
       // Reflections repeat every 4 units, and this remainder is exact. Infinity goes where all huge floats go: to 0.
       const V finite = clamped(coordinate, -kHuge, kHuge);
       coordinate = far ? finite - T(4) * round_down(finite * T(0.25)) : coordinate;
-      return (coordinate + T(1)) * scale + shift;
+      return unnormalised(coordinate);
     }
-    const V position = far ? coordinate * (size + 1) : (coordinate + T(1)) * scale + shift;
+    const V position = far ? coordinate * (size + 1) : unnormalised(coordinate);
     // Three pixels out, not even a cubic reaches the image.
     gain = (position > T(-3)) & (position < size + 2) ? gain : V{};
     return clamped(position, T(-3), size + 2);

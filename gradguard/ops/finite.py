@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from gradguard.ops import backends
 
-_CPU = torch.device("cpu")
 _HALF = (2, 0x7C00, 0x7C00)
 _SINGLE = (4, 0x7F80_0000, 0x7F80_0000)
 _DOUBLE = (8, 0x7FF0 << 48, 0x7FF0 << 48)
@@ -31,6 +30,13 @@ _FORMATS = {
     torch.float8_e8m0fnu: (1, 0xFF, 0xFF),
 }
 
+_PLAIN = (Tensor, nn.Parameter)
+_CPU = torch.device("cpu")
+
+# What csrc/spans.h reads a tensor with, in the order of its `Tool`.
+_READERS = ("dtype", "is_nested", "is_cpu", "is_cuda", "nbytes", "is_contiguous", "data_ptr", "get_device")
+_TOOLS = (*_PLAIN, _FORMATS, backends.cuda is not None, *(getattr(Tensor, name) for name in _READERS))
+
 
 def all_finite(tensors: Tensor | Iterable[Tensor | None]) -> bool:
     """Whether no element of any tensor is NaN or infinite. Exact, where `x.sum().isfinite()` overflows.
@@ -38,29 +44,15 @@ def all_finite(tensors: Tensor | Iterable[Tensor | None]) -> bool:
     Takes every dtype, with any strides or sparse layout. `None`, as in a missing gradient, counts as finite.
     Costs one host sync for each accelerator.
     """
-    spans: dict[torch.device, list[tuple[int, int, tuple[int, int, int]]]] = defaultdict(list)
-    on_cpu, others = spans[_CPU], []
-    alive = []  # the native side holds addresses only
-    for tensor in (tensors,) if isinstance(tensors, Tensor) else tensors:
-        if tensor is None:
-            continue
-        plain = type(tensor) is Tensor or type(tensor) is nn.Parameter
-        if not plain and not isinstance(tensor, Tensor):
-            raise TypeError(f"all_finite expects tensors or None, got {type(tensor).__name__}")
-        bits = _FORMATS.get(tensor.dtype)
-        if bits is None:
-            continue
-        if tensor.layout is not torch.strided or tensor.is_nested:
-            tensor = _stored_values(tensor)
-        if plain and ((is_cpu := tensor.is_cpu) or backends.serves(tensor)):
-            dense = tensor if tensor.is_contiguous() else _without_gaps(tensor)
-            if address := _address(dense):
-                alive.append(dense)
-                (on_cpu if is_cpu else spans[dense.device]).append((address, dense.nbytes, bits))
-                continue
-        others.append(tensor)
-    for device, found in spans.items():
-        if not backends.launch("all_finite", device, found):
+    # The spans hold addresses only, so these lists keep the tensors alive.
+    given = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    spans, others = backends.cpu.spans_of(given, _TOOLS)
+    if others:
+        blocks = [_as_one_block(each) for each in others if _can_be_non_finite(each)]
+        more, others = backends.cpu.spans_of(blocks, _TOOLS)
+        spans |= {index: spans.get(index, b"") + packed for index, packed in more.items()}
+    for index, packed in spans.items():
+        if not backends.launch("all_finite", _CPU if index < 0 else torch.device("cuda", index), packed):
             return False
     return not others or all_finite_in_torch(others)
 
@@ -75,12 +67,17 @@ def all_finite_in_torch(tensors: Iterable[Tensor]) -> bool:
     return all(bool(torch.stack(flags).all()) for flags in verdicts.values())
 
 
-def _address(tensor: Tensor) -> int:
-    """Zero for a tensor with no memory of its own: an empty one, or a torch.func wrapper."""
-    try:
-        return tensor.data_ptr()
-    except RuntimeError:
-        return 0
+def _can_be_non_finite(value: object) -> bool:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"all_finite expects tensors or None, got {type(value).__name__}")
+    return value.dtype in _FORMATS
+
+
+def _as_one_block(tensor: Tensor) -> Tensor:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        tensor = _stored_values(tensor)
+    scannable = type(tensor) in _PLAIN and backends.serves(tensor)
+    return _without_gaps(tensor) if scannable and not tensor.is_contiguous() else tensor
 
 
 def _stored_values(tensor: Tensor) -> Tensor:

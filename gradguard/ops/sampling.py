@@ -52,7 +52,7 @@ def grid_sample_in_torch(input: Tensor, grid: Tensor, mode: str, padding_mode: s
     batch, channels, *sizes = input.shape
     pixels, coordinates = input.flatten(2), grid.flatten(1, -2).unsqueeze(1).unbind(-1)
     axes = [
-        _Axis(size, padding_mode, align_corners).taps(coordinate, mode)
+        _Axis(size, padding_mode, align_corners, fused=len(sizes) == 2).taps(coordinate, mode)
         for size, coordinate in zip(sizes, reversed(coordinates), strict=True)
     ]
     total, reaches = pixels.new_zeros(()), pixels.new_zeros((), dtype=torch.bool)
@@ -68,8 +68,8 @@ def grid_sample_in_torch(input: Tensor, grid: Tensor, mode: str, padding_mode: s
 class _Axis:
     """Mirrors `Axis` and `Taps` in csrc/maths/sampling.h."""
 
-    def __init__(self, size: int, padding: str, align_corners: bool) -> None:
-        self._size, self._padding = size, padding
+    def __init__(self, size: int, padding: str, align_corners: bool, fused: bool) -> None:
+        self._size, self._padding, self._fused = size, padding, fused
         self._span, self._shift = (size - 1, 0.0) if align_corners else (size, -0.5)
 
     def taps(self, coordinate: Tensor, mode: str) -> list[tuple[Tensor, Tensor]]:
@@ -98,6 +98,8 @@ class _Axis:
         return _held(position, -3, self._size + 2)
 
     def _unnormalised(self, coordinate: Tensor) -> Tensor:
+        if self._fused or coordinate.is_cuda:  # `alpha` makes this round once, as the kernel does
+            return torch.add(torch.full_like(coordinate, self._shift), coordinate + 1, alpha=self._span / 2)
         return (coordinate + 1) * (self._span / 2) + self._shift
 
     def _padded(self, position: Tensor) -> Tensor:

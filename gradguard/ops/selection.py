@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -75,8 +76,13 @@ def _evaluated(branch: Branch, inputs: Sequence[Tensor]) -> Constant:
     return branch(*inputs) if callable(branch) else branch
 
 
-def _broadcast_shape(*tensors: Tensor) -> torch.Size:
-    return torch.broadcast_tensors(*tensors)[0].shape  # `torch.broadcast_shapes` is slower, and imports sympy
+def _broadcast_shape(*tensors: Tensor) -> tuple[int, ...]:
+    """By hand, since `torch.broadcast_shapes` is slow and imports sympy."""
+    columns = list(zip_longest(*(reversed(each.shape) for each in tensors), fillvalue=1))
+    sizes = [next((size for size in column if size != 1), 1) for column in columns]
+    if any(size != 1 and size != full for column, full in zip(columns, sizes, strict=True) for size in column):
+        raise ValueError(f"where expects shapes that broadcast, got {[tuple(each.shape) for each in tensors]}")
+    return tuple(reversed(sizes))
 
 
 def _check(condition: Tensor, on_true: Branch, on_false: Branch, inputs: Sequence[Tensor]) -> None:
@@ -90,9 +96,7 @@ def _check(condition: Tensor, on_true: Branch, on_false: Branch, inputs: Sequenc
         checks.require_tensor("where", "each input", each)
         if each.dim() > 0 or not each.is_cpu:  # torch lets a CPU scalar meet any device
             checks.require_one_device("where", condition=condition, input=each)
-        sizes = zip(reversed(each.shape), reversed(condition.shape), strict=False)
-        if any(ours != theirs and ours != 1 and theirs != 1 for ours, theirs in sizes):
-            raise checks.wrong_shape("where", "each input", f"broadcastable with {tuple(condition.shape)}", each)
+    _broadcast_shape(condition, *inputs)
 
 
 def _select(condition: Tensor, on_true: Any, on_false: Any) -> Tensor:
@@ -106,7 +110,8 @@ def _select(condition: Tensor, on_true: Any, on_false: Any) -> Tensor:
         checks.cast(each, dtype) if isinstance(each, Tensor) else condition.new_full((), each, dtype=dtype)
         for each in (on_true, on_false)
     )
-    return SELECT(*torch.broadcast_tensors(condition, *choices))
+    shape = _broadcast_shape(condition, *tensors)
+    return SELECT(*(each if each.shape == shape else each.expand(shape) for each in (condition, *choices)))
 
 
 def _output_for(condition: Tensor, *sources: Tensor) -> Tensor:
