@@ -1,6 +1,7 @@
+from math import inf, nan
+
 import pytest
 import torch
-from harness import INF, NAN
 
 from gradguard.ops import all_finite
 from gradguard.ops.finite import all_finite_in_torch
@@ -10,7 +11,7 @@ NARROW = [torch.float8_e5m2, torch.float8_e4m3fn, torch.float8_e5m2fnuz, torch.f
 
 
 @pytest.mark.parametrize("dtype", [*NARROW, torch.float16, torch.bfloat16])
-def test_every_bit_pattern_agrees_with_torch(dtype):
+def test_every_bit_pattern_agrees_with_torch(device, dtype):
     bits = torch.arange(256**dtype.itemsize).to(torch.uint8 if dtype.itemsize == 1 else torch.int16)
     values = bits.view(dtype)
     finite = values.float().isfinite()
@@ -19,8 +20,8 @@ def test_every_bit_pattern_agrees_with_torch(dtype):
 
 
 @pytest.mark.parametrize("dtype", WIDE)
-@pytest.mark.parametrize("bad", [NAN, INF, -INF])
-def test_one_bad_element_is_found_at_any_place(dtype, bad):
+@pytest.mark.parametrize("bad", [nan, inf, -inf])
+def test_one_bad_element_is_found_at_any_place(device, dtype, bad):
     for length in (1, 7, 33, 129, 400_003):  # the last is long enough for threads
         values = torch.full((length,), torch.finfo(dtype).max, dtype=dtype)
         assert all_finite([values]), "the sum of these overflows, but each is finite"
@@ -31,16 +32,16 @@ def test_one_bad_element_is_found_at_any_place(dtype, bad):
 
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])
-def test_complex_parts_are_both_scanned(dtype):
+def test_complex_parts_are_both_scanned(device, dtype):
     assert all_finite([torch.ones(5, dtype=dtype).conj()])
-    for bad in (complex(NAN, 0), complex(0, INF)):
+    for bad in (complex(nan, 0), complex(0, inf)):
         assert not all_finite([torch.tensor([1, 1, bad], dtype=dtype).conj()])
 
 
-def test_random_views_agree_with_torch():
+def test_random_views_agree_with_torch(device):
     for _ in range(200):
         base = torch.randn(4, 5, 6)
-        base.view(-1)[torch.randint(120, ())] = NAN
+        base.view(-1)[torch.randint(120, ())] = nan
         start, step = torch.randint(3, ()).item(), torch.randint(1, 3, ()).item()
         view = base.permute(torch.randperm(3).tolist())[start:, ::step, :3]
         for each in (view, view[0].expand(2, -1, -1)):
@@ -51,7 +52,7 @@ def test_random_views_agree_with_torch():
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
 def test_sparse(layout):
     assert all_finite([torch.eye(3).to_sparse(layout=layout)])
-    assert not all_finite([torch.tensor([[0, INF], [1, 0]]).to_sparse(layout=layout)])
+    assert not all_finite([torch.tensor([[0, inf], [1, 0]]).to_sparse(layout=layout)])
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
@@ -68,11 +69,29 @@ def test_a_lone_tensor_a_generator_and_a_subclass():
     class Tagged(torch.Tensor):
         pass
 
-    assert not all_finite(torch.tensor(NAN))
-    assert not all_finite(torch.tensor([1.0, value]).t()[1:] for value in (1.0, NAN))
-    assert not all_finite([torch.tensor([NAN]).as_subclass(Tagged)])
+    assert not all_finite(torch.tensor(nan))
+    assert not all_finite(torch.tensor([1.0, value]).t()[1:] for value in (1.0, nan))
+    assert not all_finite([torch.tensor([nan]).as_subclass(Tagged)])
 
 
 def test_a_non_tensor_is_named():
     with pytest.raises(TypeError, match="got float"):
         all_finite([1.0])
+
+
+@pytest.mark.parametrize("dtype", WIDE)
+def test_every_place_of_an_unaligned_view(device, dtype):
+    values = torch.zeros(150, dtype=dtype)
+    for place in range(len(values)):
+        values[place] = inf
+        assert all_finite(values[1:-1]) == (place in (0, len(values) - 1))
+        values[place] = 0
+
+
+def test_many_tensors_across_threads(device, three_threads):
+    tensors = [torch.zeros(size, dtype=WIDE[size % 4]) for size in [*range(1, 200), 300_002]]
+    assert all_finite(tensors)
+    for tensor in [*tensors[::20], tensors[-1]]:
+        tensor[-1] = nan
+        assert not all_finite(tensors)
+        tensor[-1] = 0
