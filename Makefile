@@ -4,7 +4,9 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 KORNIA := .deps/kornia
 
-.PHONY: demo test lint
+SANITIZED := build/sanitized
+
+.PHONY: demo test lint asan
 
 demo: $(VENV)/.gradguard
 	$(BIN)/gradguard demo
@@ -17,13 +19,22 @@ lint: $(VENV)/.gradguard
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# -S and -P keep the editable install and the checkout off the path, so that only the sanitized build can be imported.
+# libstdc++ is preloaded for the sanitizer to find its `throw`. Python itself would fail a leak check.
+asan: $(VENV)/.gradguard
+	$(PIP) --no-deps --upgrade --target $(SANITIZED) --config-settings cmake.define.GRADGUARD_SANITIZE=ON .
+	PYTHONPATH="$(abspath $(SANITIZED)):$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')" \
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 \
+	$(BIN)/python -S -P -m pytest tests/ops --capture=sys -q -k "cpu and not (compiles or opcheck or gradcheck)"
+
 # torch goes in first and pinned, so that nothing else pulls in another build of it.
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) torch==2.13.0
 	touch $@
 
-$(VENV)/.gradguard: $(VENV)/.torch pyproject.toml CMakeLists.txt $(wildcard csrc/* configs/*)
+$(VENV)/.gradguard: $(VENV)/.torch pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/* configs/*)
 	$(PIP) --editable ".[dev]"
 	touch $@
 
