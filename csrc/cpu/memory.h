@@ -26,7 +26,9 @@ inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Coun
 // Not zeroed, unlike a vector.
 template <typename T>
 std::unique_ptr<T[]> scratch(Count count) {
-  return std::unique_ptr<T[]>(new T[count]);
+  std::unique_ptr<T[]> values(new T[count]);
+  prefer_huge_pages(values.get(), count * sizeof(T));
+  return values;
 }
 
 }  // namespace gradguard

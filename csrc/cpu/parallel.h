@@ -35,4 +35,12 @@ void in_parallel(Count count, int workers, const Body& body) {
   if (failure) std::rethrow_exception(failure);
 }
 
+// Cuts [first, last) of a batch of rows, each `length` long, into body(row, begin, end) for each row that it meets.
+template <typename Body>
+void each_run(Count first, Count last, Count length, const Body& body) {
+  for (Count row = first / length; row * length < last; ++row) {
+    body(row, std::max<Count>(first - row * length, 0), std::min(last - row * length, length));
+  }
+}
+
 }  // namespace gradguard

@@ -96,13 +96,19 @@ struct Taps {
 };
 
 // The taps of `Block` samples, as offsets into the image. Values are of type Q: one channel, or four.
+// T and Offset may be packs, for several samples at once.
 template <typename T, typename Offset, int Dims, int N, int Block>
 struct Stencils {
   Offset offset[Dims][N][Block];
   T weight[Dims][N][Block], slope[Dims][N][Block], gain[Dims][Block];
 
+  template <typename Q>
+  GRADGUARD_INLINE static Q as(T factor) {
+    return factor - Q{};
+  }
+
   template <typename Q, int A = Dims - 1, typename Read>
-  GRADGUARD_INLINE Q value(int i, const Read& read, Offset base = 0) const {
+  GRADGUARD_INLINE Q value(int i, const Read& read, Offset base = Offset()) const {
     if constexpr (A < 0) {
       return read(base);
     } else if constexpr (N == 1) {
@@ -111,7 +117,7 @@ struct Stencils {
       Q sum = value<Q, A - 1>(i, read, base + offset[A][0][i]) * weight[A][0][i];
       GRADGUARD_UNROLL
       for (int n = 1; n < N; ++n) {
-        sum = multiply_add(value<Q, A - 1>(i, read, base + offset[A][n][i]), splat<Q>(weight[A][n][i]), sum);
+        sum = multiply_add(value<Q, A - 1>(i, read, base + offset[A][n][i]), as<Q>(weight[A][n][i]), sum);
       }
       return sum;
     }
@@ -119,7 +125,7 @@ struct Stencils {
 
   // Writes the value's slope along each axis up to A, in pixels, and returns the value.
   template <typename Q, int A = Dims - 1, typename Read>
-  GRADGUARD_INLINE Q slopes(int i, const Read& read, Q* along, Offset base = 0) const {
+  GRADGUARD_INLINE Q slopes(int i, const Read& read, Q* along, Offset base = Offset()) const {
     if constexpr (A < 0) {
       return read(base);
     } else {
@@ -127,7 +133,7 @@ struct Stencils {
       GRADGUARD_UNROLL
       for (int n = 0; n < N; ++n) {
         values[n] = slopes<Q, A - 1>(i, read, inner, base + offset[A][n][i]);
-        const Q share = splat<Q>(weight[A][n][i]);
+        const Q share = as<Q>(weight[A][n][i]);
         sum = n == 0 ? values[n] * share : multiply_add(values[n], share, sum);
         GRADGUARD_UNROLL
         for (int a = 0; a < A; ++a) along[a] = n == 0 ? inner[a] * share : multiply_add(inner[a], share, along[a]);
@@ -137,7 +143,7 @@ struct Stencils {
       } else {
         along[A] = Q{};
         GRADGUARD_UNROLL
-        for (int n = 0; n < N; ++n) along[A] = multiply_add(values[n], splat<Q>(slope[A][n][i]), along[A]);
+        for (int n = 0; n < N; ++n) along[A] = multiply_add(values[n], as<Q>(slope[A][n][i]), along[A]);
       }
       return sum;
     }
@@ -145,7 +151,7 @@ struct Stencils {
 
   // The transpose of `value`: add(offset, share of the cotangent) for each tap.
   template <typename Q, int A = Dims - 1, typename Add>
-  GRADGUARD_INLINE void spread(int i, Q cotangent, const Add& add, Offset base = 0) const {
+  GRADGUARD_INLINE void spread(int i, Q cotangent, const Add& add, Offset base = Offset()) const {
     if constexpr (A < 0) {
       add(base, cotangent);
     } else {

@@ -46,9 +46,10 @@ def test_random_shapes_agree_with_torch(device, outcome, dims, mode, padding):
 
 @every_kind
 @every_padding
-def test_a_few_samples_of_a_large_image(device, outcome, dims, mode, padding):
-    """On the CPU this takes the path that a CUDA thread takes."""
-    image, grid = torch.randn(2, 5, *[12] * dims).double(), torch.randn(2, *[1] * (dims - 1), 9, dims).double()
+@pytest.mark.parametrize("samples", [4, 21])
+def test_a_few_samples_of_a_large_image(device, outcome, dims, mode, padding, samples):
+    """The CPU reads such an image in place. With the fewest samples it takes the path that a CUDA thread takes."""
+    image, grid = torch.randn(2, 5, *[20] * dims).double(), torch.randn(2, *[1] * (dims - 1), samples, dims).double()
     for ours, theirs in variants(mode, padding):
         assert_close(outcome(ours, image, grid), outcome(theirs, image, grid))
 
@@ -76,7 +77,10 @@ def test_an_identity_grid_gets_torchs_gradient(outcome, dims, padding, dtype):
             assert_close(outcome(ours, image, grid), outcome(theirs, image, grid), atol=1e-3, rtol=1e-4)
 
 
-@pytest.mark.parametrize(("image", "grid"), [((2, 6, 31, 33), (2, 47, 53, 2)), ((4, 70, 9, 20, 20), (4, 1, 1, 97, 3))])
+@pytest.mark.parametrize(
+    ("image", "grid"),
+    [((2, 6, 31, 33), (2, 47, 53, 2)), ((4, 1, 9, 9), (4, 83, 79, 2)), ((4, 70, 9, 20, 20), (4, 1, 1, 97, 3))],
+)
 def test_threads_share_the_work(device, outcome, three_threads, image, grid):
     image, grid = torch.randn(image).double(), torch.randn(grid).double()
     assert_close(outcome(grid_sample, image, grid), outcome(partial(F.grid_sample, align_corners=False), image, grid))
@@ -84,9 +88,9 @@ def test_threads_share_the_work(device, outcome, three_threads, image, grid):
 
 @every_kind
 @every_padding
-@pytest.mark.parametrize("samples", [1, 40])
-def test_nan_counts_as_minus_one_and_gets_no_gradient(device, outcome, dims, mode, padding, samples):
-    image, grid = torch.randn(1, 3, *[6] * dims), as_grid(torch.rand(samples, dims) * 2 - 1)
+@pytest.mark.parametrize(("channels", "samples"), [(3, 1), (1, 40), (4, 40)])
+def test_nan_counts_as_minus_one_and_gets_no_gradient(device, outcome, dims, mode, padding, channels, samples):
+    image, grid = torch.randn(1, channels, *[6] * dims), as_grid(torch.rand(samples, dims) * 2 - 1)
     bad = torch.rand(grid.shape) < 0.3
     bad.view(-1)[0] = True
     for ours, theirs in variants(mode, padding):
@@ -101,7 +105,8 @@ def test_wild_coordinates_touch_nothing_under_zero_padding(device, outcome, dims
     image = torch.full((1, 2, *[size] * dims), nan)
     grid = as_grid(torch.cat([torch.zeros(dims, dims).fill_diagonal_(value) for value in WILD]))
     for ours, _ in variants(mode, "zeros"):
-        assert all((each == 0).all() for each in outcome(ours, image, grid, cotangent=nan))
+        for points in (grid, grid[..., ::5, :]):
+            assert all((each == 0).all() for each in outcome(ours, image, points, cotangent=nan))
 
 
 @every_kind
