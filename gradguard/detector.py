@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradguard.ops import all_finite
+from gradguard.ops.magnitude import all_modest
 from gradguard.repair import preinstall
 from gradguard.state.snapshots import SavedBuffer
 from gradguard.state.window import Loss
@@ -26,15 +27,15 @@ class Detector:
         self._exempt: set[Hashable] = set()  # such as an attention mask of -inf
         self._planted_weights: dict[str, int] | None = None
         self.saw_huge_values = False
-        """Whether the last scan met a finite value whose square overflows, which can ruin an optimizer's state."""
+        """Whether the last scan met a value whose square is not finite, which can ruin an optimizer's state."""
 
     def symptoms(self, step: Step, losses: list[Loss]) -> tuple[str, ...]:
         """Of the losses, the gradients and the buffers that were finite. Empty on a healthy step, after one scan."""
         gradients, buffers = step.gradients(), step.start.buffers
         watched = [buffer.current for buffer in buffers if not (self._exempt and self._is_exempt(buffer))]
         bad_grid = preinstall.take_alarm()
-        self.saw_huge_values = False
-        if not bad_grid and all_finite([*losses, *gradients, *watched]):
+        self.saw_huge_values = not all_modest([*losses, *gradients, *watched])
+        if not bad_grid and not self.saw_huge_values:
             return ()
         self._exempt = {buffer.key for buffer in buffers if not all_finite([buffer.value])}
         spoiled = [each for each in buffers if each.key not in self._exempt and not all_finite([each.current])]

@@ -67,7 +67,8 @@ class Rescue:
             except Exception as error:
                 raise self._ranks.fail(error) from error
         except RankFailed as failure:
-            self._found = replace(self._found, reason=f"the replay failed {failure}", repair=None, error=str(failure))
+            found = self._ranks.gather(self._found)[0]  # some may have got further than others
+            self._found = replace(found, reason=f"the replay failed {failure}", repair=None, error=str(failure))
         if self._found.repair is None and self.bookmark is not None:
             self.bookmark.restore()
         return replace(self._found, replays=self._replayer.count)

@@ -109,17 +109,16 @@ def ddp_kept_local(broadcast_buffers: bool) -> Iterator[None]:
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self not in wrappers:
-            wrappers[self] = self.require_backward_grad_sync, self.require_forward_param_sync
-            self.require_forward_param_sync = broadcast_buffers
-        self.require_backward_grad_sync = False
-        return plain(self, *args, **kwargs)
+            wrappers[self], self.require_forward_param_sync = self.require_forward_param_sync, broadcast_buffers
+        with self.no_sync():
+            return plain(self, *args, **kwargs)
 
     try:
         with patched(DistributedDataParallel, "forward", forward):
             yield
     finally:
-        for wrapper, flags in wrappers.items():
-            wrapper.require_backward_grad_sync, wrapper.require_forward_param_sync = flags
+        for wrapper, flag in wrappers.items():
+            wrapper.require_forward_param_sync = flag
 
 
 class _NoCollectives(TorchDispatchMode):

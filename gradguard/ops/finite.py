@@ -35,7 +35,14 @@ _CPU = torch.device("cpu")
 
 # What csrc/spans.h reads a tensor with, in the order of its `Tool`.
 _READERS = ("dtype", "is_nested", "is_cpu", "is_cuda", "nbytes", "is_contiguous", "data_ptr", "get_device")
-_TOOLS = (*_PLAIN, _FORMATS, backends.cuda is not None, *(getattr(Tensor, name) for name in _READERS))
+
+
+def tools_for(formats: dict[torch.dtype, tuple[int, int, int]]) -> tuple[object, ...]:
+    """`formats` replaces the bit patterns that some dtypes are searched for."""
+    return (*_PLAIN, _FORMATS | formats, backends.cuda is not None, *(getattr(Tensor, name) for name in _READERS))
+
+
+_TOOLS = tools_for({})
 
 
 def all_finite(tensors: Tensor | Iterable[Tensor | None]) -> bool:
@@ -44,12 +51,15 @@ def all_finite(tensors: Tensor | Iterable[Tensor | None]) -> bool:
     Takes every dtype, with any strides or sparse layout. `None`, as in a missing gradient, counts as finite.
     Costs one host sync for each accelerator.
     """
+    return scan([tensors] if isinstance(tensors, Tensor) else list(tensors), _TOOLS)
+
+
+def scan(given: list[Tensor | None], tools: tuple[object, ...]) -> bool:
     # The spans hold addresses only, so these lists keep the tensors alive.
-    given = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-    spans, others = backends.cpu.spans_of(given, _TOOLS)
+    spans, others = backends.cpu.spans_of(given, tools)
     if others:
         blocks = [_as_one_block(each) for each in others if _can_be_non_finite(each)]
-        more, others = backends.cpu.spans_of(blocks, _TOOLS)
+        more, others = backends.cpu.spans_of(blocks, tools)
         spans |= {index: spans.get(index, b"") + packed for index, packed in more.items()}
     for index, packed in spans.items():
         if not backends.launch("all_finite", _CPU if index < 0 else torch.device("cuda", index), packed):

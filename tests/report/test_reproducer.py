@@ -46,6 +46,7 @@ class Model(L.LightningModule):
 
 if __name__ == "__main__":
     data = [Batch(torch.randn(4, 3), torch.tensor([[1.0], [index != 2], [1], [1]])) for index in range(6)]
+    data = torch.utils.data.DataLoader(data, batch_size=None)
     L.Trainer(callbacks=[GradGuard()], max_epochs=1, accumulate_grad_batches=2, logger=False).fit(Model(5), data)
 """
 

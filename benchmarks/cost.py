@@ -1,0 +1,226 @@
+"""What the guard costs, as ratios to the same Trainer without it.
+
+    python benchmarks/cost.py [healthy] [swaps] [first] [memory] [--threads N] [--accelerator cuda]
+
+The Trainers of a row take turns step by step, since whole runs differ by more than what is measured.
+distilgpt2 needs `pip install transformers`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import gc
+import importlib.util
+import io
+import json
+import logging
+import os
+import random
+import resource
+import statistics
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass, field
+from multiprocessing import get_context
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import lightning as L
+import torch
+import workloads
+from greenlet import getcurrent, greenlet
+from torch.utils.data import DataLoader
+from workloads import WORKLOADS, Task
+
+from gradguard import GradGuard
+
+WARM_UP = 4
+
+
+@dataclass
+class Arm:
+    loss: Callable[..., torch.Tensor] = workloads.plain
+    guard: GradGuard | None = None
+    faulty: Callable[[int], bool] = lambda step: False
+    anomaly: bool = False
+    seconds: list[float] = field(default_factory=list)
+
+
+class Turn(L.Callback):
+    """Hands control back after each step. One thread runs all Trainers, so they share its caches and thread pool."""
+
+    def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
+        if trainer.strategy.root_device.type == "cuda":
+            torch.cuda.synchronize()
+        getcurrent().parent.switch()
+
+
+def train(name: str, arm: Arm, steps: int, folder: str, accelerator: str, *callbacks: L.Callback) -> None:
+    made = {faulty: [WORKLOADS[name].batch(faulty) for _ in range(8)] for faulty in (False, True)}
+    batches = [made[arm.faulty(step)][step % 8] for step in range(steps)]
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    chosen = [*callbacks, *([arm.guard] if arm.guard else [])]
+    trainer = L.Trainer(
+        callbacks=chosen, max_epochs=1, accelerator=accelerator, devices=1, default_root_dir=folder, **quiet
+    )
+    trainer.fit(Task(WORKLOADS[name], arm.loss), DataLoader(batches, batch_size=None))
+
+
+def take_turns(name: str, arms: list[Arm], steps: int, accelerator: str) -> None:
+    """Times each whole step, from the end of one to the end of the next."""
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+        runs = [(arm, greenlet(lambda arm=arm: train(name, arm, steps, folder, accelerator, Turn()))) for arm in arms]
+        order = list(runs)
+        for _ in range(steps):
+            for arm, run in order:
+                with torch.autograd.set_detect_anomaly(arm.anomaly):
+                    start = perf_counter()
+                    run.switch()
+                    arm.seconds.append(perf_counter() - start)
+            random.Random(len(arm.seconds)).shuffle(order)
+        for _, run in reversed(runs):  # patches come off in the reverse order
+            run.switch()
+
+
+def row(label: str, arm: Arm, base: Arm, limit: float, beside: Arm | None = None) -> None:
+    """The median of the per-step ratios. The mean, in brackets, includes what only some steps do."""
+
+    def median(of: Arm) -> float:
+        return statistics.median(a / b for a, b in zip(of.seconds[WARM_UP:], base.seconds[WARM_UP:], strict=True))
+
+    mean = sum(arm.seconds[WARM_UP:]) / sum(base.seconds[WARM_UP:])
+    step = statistics.median(base.seconds) * 1e3
+    anomaly = f"   detect_anomaly {median(beside):.2f}" if beside else ""
+    print(
+        f"{label:<44}{median(arm):6.3f} ({mean:.3f})   limit {limit:<5} plain step {step:7.1f} ms{anomaly}", flush=True
+    )
+
+
+def available(*names: str) -> Iterator[str]:
+    for name in names:
+        if name == "distilgpt2" and importlib.util.find_spec("transformers") is None:
+            print("distilgpt2: left out, since transformers is not installed")
+        else:
+            yield name
+
+
+def healthy(accelerator: str) -> None:
+    for name in available(*WORKLOADS):
+        base, guarded, anomaly = arms = [Arm(), Arm(guard=GradGuard()), Arm(anomaly=True)]
+        take_turns(name, arms, WORKLOADS[name].steps, accelerator)
+        row(f"healthy, {name}", guarded, base, 1.05 if name == "MLP" else 1.02, anomaly)
+    base, guarded = arms = [Arm(), Arm(guard=GradGuard({"actions": ["repair", "skip", "rollback"]}))]
+    take_turns("transformer", arms, 200 + WARM_UP, accelerator)
+    row("healthy, transformer, with rollback", guarded, base, 1.02)
+
+
+def swaps(accelerator: str) -> None:
+    base, guarded = arms = [Arm(workloads.discarded), Arm(workloads.discarded, GradGuard(), lambda step: step == 1)]
+    take_turns("MLP", arms, WORKLOADS["MLP"].steps, accelerator)
+    assert guarded.guard and len(guarded.guard.swaps) == 1
+    row("healthy, MLP with a swap installed", guarded, base, 1.10)
+    for kind, limit in (("discarded", 1.25), ("immaterial", 2.5)):
+        base = Arm(getattr(workloads, f"{kind}_by_hand"), None, lambda step: True)
+        guarded = Arm(getattr(workloads, kind), GradGuard(), lambda step: True)
+        take_turns("transformer", [base, guarded], 40, accelerator)
+        assert guarded.guard and guarded.guard.swaps[0].mended_steps == 40
+        row(f"mended, transformer, {kind}", guarded, base, limit)
+
+
+def first_incident(accelerator: str) -> None:
+    for name in available("transformer", "distilgpt2"):
+        plain_peak = in_new_process(peak_memory, name, "discarded", False, accelerator)
+        for kind in ("discarded", "immaterial"):
+            loss = getattr(workloads, kind)
+            base, guarded = arms = [Arm(loss), Arm(loss, GradGuard(), lambda step: step == WARM_UP + 1)]
+            take_turns(name, arms, WARM_UP + 3, accelerator)
+            assert guarded.guard and [each.action for each in guarded.guard.incidents] == ["repaired"]
+            steps = guarded.seconds[WARM_UP + 1] / statistics.median(base.seconds[2:])
+            memory = in_new_process(peak_memory, name, kind, True, accelerator) / plain_peak
+            print(
+                f"{f'first incident, {name}, {kind}':<44}{steps:6.1f} steps (limit 10), {memory:.2f}x peak memory (1.3)"
+            )
+
+
+def peak_memory(name: str, kind: str, guarded: bool, accelerator: str) -> float:
+    """Above what the process held before it made the model."""
+    before = resident()
+    arm = Arm(getattr(workloads, kind), GradGuard() if guarded else None, lambda step: guarded and step == 2)
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+        train(name, arm, 4, folder, accelerator)
+    if accelerator == "cuda":
+        return torch.cuda.max_memory_allocated()
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+
+
+def resident() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def hopeless(errors: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return (errors * weight).log().mean()
+
+
+def long_run(kind: str, accelerator: str) -> str:
+    guard, sizes = GradGuard({"skip": {"max_consecutive": 10**6, "max_share": 1}}), {}
+
+    class Sizes(L.Callback):
+        def on_train_batch_end(self, trainer: L.Trainer, *_: Any) -> None:
+            if trainer.global_step in (2000, 10_000):
+                gc.collect()
+                logged = sum(file.stat().st_size for file in Path(folder).rglob("incidents*.jsonl"))
+                sizes[trainer.global_step] = resident() / 1e6, logged / 1e6, len(json.dumps(guard.state_dict())) / 1e3
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+        arm = Arm(hopeless if kind == "skipped" else workloads.discarded, guard, lambda step: True)
+        train("MLP", arm, 10_000, folder, accelerator, Sizes())
+    names = (("resident", "MB"), ("incident log", "MB"), ("checkpoint state", "kB"))
+    return ", ".join(f"{n} {a:.1f} to {b:.1f} {unit}" for (n, unit), a, b in zip(names, *sizes.values(), strict=True))
+
+
+def memory(accelerator: str) -> None:
+    for kind in ("mended", "skipped"):
+        print(
+            f"every step {kind}, from step 2,000 to 10,000: {in_new_process(long_run, kind, accelerator)}", flush=True
+        )
+
+
+def in_new_process(function: Callable[..., Any], *args: Any) -> Any:
+    # Large blocks go straight back to the system, so that the peak is the tensors' and not the allocator's.
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "131072"
+    with ProcessPoolExecutor(1, get_context("spawn"), set_up, (torch.get_num_threads(),)) as pool:
+        return pool.submit(function, *args).result()
+
+
+def set_up(threads: int) -> None:
+    torch.set_num_threads(threads)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+
+
+def main() -> None:
+    parts = {"healthy": healthy, "swaps": swaps, "first": first_incident, "memory": memory}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}; default: all")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--accelerator", default="cpu", choices=["cpu", "cuda"])
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - parts.keys():
+        parser.error(f"unknown part {unknown.pop()!r}")
+    set_up(arguments.threads)
+    print(f"torch {torch.__version__}, {arguments.accelerator}, {arguments.threads} thread(s)")
+    for name in arguments.parts or parts:
+        parts[name](arguments.accelerator)
+
+
+if __name__ == "__main__":
+    main()
