@@ -45,7 +45,7 @@ class Examiner:
             if audit:
                 found.symptoms += self._detector.damage(step.model, step.loop.optimizers())
             if measured is not None:
-                reading = measured.tolist()
+                reading = measured()
         except Exception as error:
             warn_of(repr(error))
         if self._ranks.size > 1:
@@ -57,10 +57,10 @@ class Examiner:
     def sample(self, step: Step) -> Sample:
         """For a step that is no longer as `examine` saw it."""
         try:
-            reading = vitals.measure(step, wait=True).tolist()
+            reading = vitals.measure(step, wait=True)()
         except Exception:
             reading = [math.nan, math.nan]
-        return Sample(step.number, *self._averaged(*self._ranks.total([reading[0], reading[1] ** 2])))
+        return Sample(step.number, *self._averaged(*self._ranks.total([reading[0], reading[1] * reading[1]])))
 
     def damage(self, step: Step) -> tuple[str, ...]:
         try:
@@ -74,7 +74,9 @@ class Examiner:
         sites, used = installed.swapped, found.used
         flags = [found.symptoms, found.saw_huge_values, found.is_unproven, found.needs_all_ranks, used.immaterial]
         flags += [used.dropped, *(site in used.swapped for site in sites)]
-        loss, squares, *votes = self._ranks.total([reading[0], reading[1] ** 2, *(float(bool(each)) for each in flags)])
+        loss, squares, *votes = self._ranks.total(
+            [reading[0], reading[1] * reading[1], *(float(bool(each)) for each in flags)]
+        )
         troubled, found.saw_huge_values, found.is_unproven, found.needs_all_ranks, immaterial, dropped = map(
             bool, votes[:6]
         )

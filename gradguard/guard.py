@@ -172,7 +172,7 @@ class Guard:
             return False
         rescue = self._rescue(step)
         rescue.wants_gradients = self.ledger.reproducers < self.policy.reproducers.keep and not self._passes.is_sharded
-        swaps_were_idle = examined.needs_all_ranks or (self.ledger.is_compiled and bool(self.ledger.plan))
+        swaps_were_idle = examined.needs_all_ranks or self._passes.swaps_are_idle
         found = self._raised or rescue.run(symptoms, swaps_were_idle)
         self.ledger.is_compiled |= found.is_compiled
         if found.error:
@@ -239,6 +239,7 @@ class Guard:
         self._forget_step()
         if step is None:  # the optimizer never called the closure
             return False
+        self._passes.count_step(bool(outcome.sites))
         if undone:
             _undo(step, weights)
         damage = self._examiner.damage(step) if audit else ()

@@ -18,23 +18,38 @@ from gradguard.repair.swaps import NOTHING
 from gradguard.state.window import Runner
 from gradguard.torch_private import local_part
 
+PATIENCE = 64
+"""After this many steps that needed no swap, the swaps go idle."""
+_MOST_PATIENCE = 256
+
 
 class FirstPasses:
     def __init__(self, policy: Policy, ledger: Ledger, model: nn.Module, has_peers: bool) -> None:
         self._ledger, self._model, self._has_peers = ledger, model, has_peers
         self.permissions, self.registry = Permissions(policy, model), Registry(policy, model)
         self.is_sharded = any(local_part(parameter) is not parameter for parameter in model.parameters())
+        self._quiet_steps, self._patience = 0, PATIENCE
         self._running: Session | None = None
         self._finished: list[Findings] = []
 
     def scene(self, parameters: list[Tensor]) -> Scene:
         return Scene(self._model, parameters, self.permissions, self.registry, self._has_peers, self.is_sharded)
 
+    @property
+    def swaps_are_idle(self) -> bool:
+        """Then a faulty step is mended in a replay."""
+        return self._ledger.plan is not NOTHING and (self._ledger.is_compiled or self._quiet_steps >= self._patience)
+
+    def count_step(self, needed_swaps: bool) -> None:
+        """Watching for a site costs a little on each step, and a replay a lot once: rare faults get the replay."""
+        if needed_swaps and self._quiet_steps >= self._patience:
+            self._patience = min(2 * self._patience, _MOST_PATIENCE)
+        self._quiet_steps = 0 if needed_swaps or self._ledger.plan is NOTHING else self._quiet_steps + 1
+
     def run(self, runner: Runner, parameters: list[Tensor]) -> Any:
-        plan = self._ledger.plan
-        if plan is NOTHING or self._ledger.is_compiled:
+        if self._ledger.plan is NOTHING or self.swaps_are_idle:
             return runner()
-        session = self._running = Session(plan, self.scene(parameters))
+        session = self._running = Session(self._ledger.plan, self.scene(parameters))
         try:
             return session.run(runner)
         finally:

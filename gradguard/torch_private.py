@@ -77,6 +77,14 @@ def own_buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def own_children(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def norms_of(tensors: list[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_norm(tensors)
+
+
 def saved_unscale_records(scaler: GradScaler) -> Callable[[], None]:
     """A function that restores which optimizers the scaler has unscaled since its last update."""
     return partial(setattr, scaler, "_per_optimizer_states", scaler._per_optimizer_states)

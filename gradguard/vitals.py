@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Callable
 
 import torch
-from torch import Tensor
 
+from gradguard import torch_private
 from gradguard.policy import SpikePolicy
 from gradguard.step import Step
 
@@ -15,19 +16,28 @@ _ENOUGH_STEPS = 20
 _LEAST_SPREAD = 0.01  # of the mean, or a flat curve would make any change a spike
 
 
-def measure(step: Step, wait: bool = False) -> Tensor:
-    """The loss and the norm of this rank's gradients. Without `wait`, read them only after the scan's host sync."""
-    gradients = [each.coalesce().values() if each.is_sparse else each for each in step.gradients()]
-    device = gradients[0].device if gradients else torch.device("cpu")
-    loss = sum((each.float().mean().to(device) for each in step.window.losses if each is not None), torch.tensor(0.0))
-    # Half precision would overflow long before the gradients do.
-    widened = [each.float() if each.dtype.itemsize < 4 else each for each in gradients]
-    norm = torch.nn.utils.get_total_norm(widened).to(device)
-    if step.scaler is not None:
-        norm = norm / step.scaler.scale(torch.ones((), device=device))
-    return torch.stack([loss.to(device).float(), norm.float()]).to(
-        "cpu", non_blocking=device.type == "cuda" and not wait
+def measure(step: Step, wait: bool = False) -> Callable[[], list[float]]:
+    """A function that gives this rank's loss and gradient norm. Without `wait`, call it after the scan's sync."""
+    losses = [each if not each.dim() else each.mean() for each in step.window.losses if each is not None]
+    dense = [each.coalesce().values() if each.is_sparse else each for each in step.gradients()]
+    # A sum of squares in half precision would overflow long before the gradients do.
+    norms = (
+        torch_private.norms_of([each.float() if each.dtype.itemsize < 4 else each for each in dense]) if dense else ()
     )
+    values = [
+        *losses,
+        *norms,
+        *([step.scaler.scale(torch.ones((), device=norms[0].device))] if step.scaler and norms else []),
+    ]
+    if any(each.is_cuda for each in values):
+        device = next(each.device for each in values if each.is_cuda)
+        values = list(torch.stack([each.to(device, torch.float64) for each in values]).to("cpu", non_blocking=not wait))
+
+    def read() -> list[float]:
+        numbers, end = [each.item() for each in values], len(losses) + len(norms)
+        return [sum(numbers[: len(losses)]), math.hypot(*numbers[len(losses) : end]) / math.prod(numbers[end:])]
+
+    return read
 
 
 class SpikeWatch:
@@ -41,7 +51,7 @@ class SpikeWatch:
         for (name, recent), value in zip(self._recent.items(), (loss, gradient_norm), strict=True):
             if len(recent) >= min(max(self._policy.window // 2, 2), _ENOUGH_STEPS):
                 mean = sum(recent) / len(recent)
-                variance = sum((each - mean) ** 2 for each in recent) / (len(recent) - 1)
+                variance = sum((each - mean) * (each - mean) for each in recent) / (len(recent) - 1)
                 spread = max(variance**0.5, _LEAST_SPREAD * abs(mean))
                 limit = mean + self._policy.sigmas * spread
                 if spread and value > limit:

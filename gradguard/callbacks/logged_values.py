@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable
 from typing import Any
 
-from gradguard.state.metrics import SavedMetric, forget_last_batch
+from gradguard.state.metrics import forget_last_batch
 from gradguard.state.snapshots import Saved
+
+_STATE = ("value", "cumulated_batch_size", "has_reset", "_update_count", "_computed", "_forward_cache")
 
 
 class _SavedNames:
@@ -21,29 +23,30 @@ class _SavedNames:
             del self._results[name]
 
 
-class _SavedValue(SavedMetric):
-    def __init__(self, results: dict[str, Any], name: str) -> None:
-        super().__init__(results[name])
-        self._results, self._name, self._has_reset = results, name, results[name].has_reset
+class _SavedValue:
+    """Lightning replaces a logged value's tensors and never edits them, so references are enough."""
+
+    def __init__(self, results: dict[str, Any], name: str, metric: Any) -> None:
+        self._results, self._name, self._metric, self._attributes = results, name, metric, metric.__dict__.copy()
+        self.key = id(metric)
+
+    @property
+    def stamp(self) -> Hashable:
+        return self._attributes["_update_count"], id(self._attributes.get("value"))
 
     def restore(self) -> None:
-        super().restore()
         self._results[self._name] = self._metric
-        self._results[self._name].has_reset = self._has_reset
+        vars(self._metric).update({name: self._attributes[name] for name in _STATE if name in self._attributes})
 
 
 class LoggedValues:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
+        self._results = trainer.fit_loop.epoch_loop._results
 
-    @property
-    def _results(self) -> Any:
-        return self._trainer.fit_loop.epoch_loop._results
-
-    def save(self) -> Iterator[Saved]:
-        yield _SavedNames(self._results)
-        for name in self._results:
-            yield _SavedValue(self._results, name)
+    def save(self) -> list[Saved]:
+        results = self._results
+        return [_SavedNames(results), *[_SavedValue(results, name, each) for name, each in results.items()]]
 
     def weigh_by(self, batch: Any) -> None:
         """Epoch means are weighted by the size of the batch that Lightning takes to be current."""

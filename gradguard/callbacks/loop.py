@@ -29,6 +29,8 @@ class LightningLoop:
     def __init__(self, guard: Guard, trainer: Any) -> None:
         self._guard, self._trainer = guard, trainer
         self._logged = LoggedValues(trainer)
+        scaler = getattr(trainer.precision_plugin, "scaler", None)
+        self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._window: Window | None = None
         self._arguments: list[RecordedArguments] = []
         self._published: list[dict[str, Any]] = []
@@ -82,9 +84,8 @@ class LightningLoop:
         return ModelState(self._trainer.lightning_module, self._logged.save)
 
     def _step(self, window: Window, optimizer: Optimizer) -> Step:
-        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
-        scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        return Step(self._trainer.global_step, window, optimizer, parameters_of(optimizer), self, window.start, scaler)
+        number = self._trainer.global_step
+        return Step(number, window, optimizer, parameters_of(optimizer), self, window.start, self._scaler)
 
     def _open_window(self) -> Window:
         self._window, self._arguments = self._guard.new_window(self._state), []

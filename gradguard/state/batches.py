@@ -49,14 +49,19 @@ class RecordedBatch:
     """
 
     def __init__(self, batch: Any, clone: bool) -> None:
-        self._tensors = list(named_tensors(batch))
-        self._versions = [torch_private.version(tensor) for _, tensor in self._tensors]
-        self.batch = _rebuilt(batch, _cloned if clone else lambda leaf: leaf)
+        self._tensors: list[Tensor] = []
         self._is_clone = clone
+        self.batch = _rebuilt(batch, self._noted)
+        self._versions = list(map(torch_private.version, self._tensors))
+
+    def _noted(self, leaf: Tensor | np.ndarray) -> Tensor | np.ndarray:
+        if isinstance(leaf, Tensor):
+            self._tensors.append(leaf)
+        return _cloned(leaf) if self._is_clone else leaf
 
     @property
     def edited(self) -> bool:
-        return self._versions != [torch_private.version(tensor) for _, tensor in self._tensors]
+        return self._versions != list(map(torch_private.version, self._tensors))
 
     @property
     def intact(self) -> bool:
@@ -80,7 +85,12 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 def _rebuilt(batch: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
     """New containers of the same types, with `change` applied to each tensor and array."""
-    if isinstance(batch, Tensor | np.ndarray):
+    kind = type(batch)
+    if kind is dict and depth < _MAX_DEPTH:  # the usual containers first: this runs on every step
+        return {key: _rebuilt(item, change, depth + 1) for key, item in batch.items()}
+    if (kind is list or kind is tuple) and depth < _MAX_DEPTH:
+        return kind([_rebuilt(item, change, depth + 1) for item in batch])
+    if kind is Tensor or isinstance(batch, Tensor | np.ndarray):
         return change(batch)
     if isinstance(batch, _OPAQUE) or depth == _MAX_DEPTH:
         return batch
@@ -88,12 +98,8 @@ def _rebuilt(batch: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
     def inner(item: Any) -> Any:
         return _rebuilt(item, change, depth + 1)
 
-    if type(batch) in (list, tuple):
-        return type(batch)(map(inner, batch))
     if isinstance(batch, tuple):
-        return batch._make(map(inner, batch)) if hasattr(batch, "_make") else batch
-    if type(batch) is dict:
-        return {key: inner(item) for key, item in batch.items()}
+        return batch._make(map(inner, batch)) if hasattr(batch, "_make") else _shared(batch, change)
     if not isinstance(batch, dict | list) and next(named_tensors(batch, depth=depth), None) is None:
         return batch  # a tokenizer, a path, a file
     duplicate = copy.copy(batch)
@@ -107,4 +113,13 @@ def _rebuilt(batch: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
         for name, item in _attributes(batch).items():
             if isinstance(item, Tensor | list | tuple | MutableMapping) or dataclasses.is_dataclass(item):
                 object.__setattr__(duplicate, name, inner(item))
+            else:
+                _shared(item, change)
     return duplicate
+
+
+def _shared(value: Any, change: Callable[[Any], Any]) -> Any:
+    """What cannot be rebuilt is used as it is. Its tensors are still shown to `change`, so that an edit is noticed."""
+    for _, tensor in named_tensors(value):
+        change(tensor)
+    return value

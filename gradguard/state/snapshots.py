@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
+from itertools import chain
 from typing import Any, Protocol
 
 import torch
@@ -32,7 +34,7 @@ class Saved(Protocol):
 class SavedBuffer:
     def __init__(self, module: nn.Module, name: str, tensor: Tensor | None) -> None:
         self._module, self._name, self._tensor = module, name, tensor
-        self.value = None if tensor is None else tensor.detach().clone()
+        self.value = None if tensor is None else (tensor.detach() if tensor.requires_grad else tensor).clone()
         self.key = (id(module), name)
         self.stamp = None if tensor is None else (id(tensor), torch_private.version(tensor))
 
@@ -73,8 +75,8 @@ class SavedAttributes:
     Other attributes, a counter say, are the user's side effects and are left alone.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module, self._attributes = module, vars(module).copy()
+    def __init__(self, module: nn.Module, attributes: dict[str, Any]) -> None:
+        self._module, self._attributes = module, attributes
         self.key = (id(module), "attributes")
 
     @property
@@ -103,11 +105,12 @@ class Snapshot:
     """Pieces of state that are restored together."""
 
     def __init__(self, pieces: Iterable[Saved]) -> None:
-        self.pieces = list(pieces)
+        self._pieces = list(pieces)
+        self.buffers = [piece for piece in self._pieces if type(piece) is SavedBuffer]
 
     @property
-    def buffers(self) -> list[SavedBuffer]:
-        return [piece for piece in self.pieces if isinstance(piece, SavedBuffer)]
+    def pieces(self) -> list[Saved]:
+        return self._pieces
 
     def changes_since(self, earlier: Snapshot) -> Snapshot:
         stamps = {piece.key: piece.stamp for piece in earlier.pieces}
@@ -118,21 +121,54 @@ class Snapshot:
             piece.restore()
 
 
-def save_model(model: nn.Module) -> Iterator[Saved]:
-    for module in model.modules():
-        yield SavedMetric(module) if isinstance(module, Metric) else SavedAttributes(module)
-        for name, tensor in torch_private.own_buffers(module).items():
-            if tensor is None or not nn.parameter.is_lazy(tensor):
-                yield SavedBuffer(module, name, tensor)
+class _ModelSnapshot(Snapshot):
+    """Most are never restored, so the modules' attributes are copied in bulk and wrapped only on demand."""
+
+    def __init__(self, pieces: Iterable[Saved], modules: list[nn.Module], attributes: list[dict[str, Any]]) -> None:
+        super().__init__(pieces)
+        self._modules, self._attributes = modules, attributes
+
+    @cached_property
+    def pieces(self) -> list[Saved]:
+        return [*map(SavedAttributes, self._modules, self._attributes), *self._pieces]
+
+
+class ModuleTree:
+    """A model's modules. Walking them takes longer than saving them, so that is done only when they have changed."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._walk()
+
+    def _walk(self) -> None:
+        modules = list(self._model.modules())
+        self._metrics = [each for each in modules if isinstance(each, Metric)]
+        self._others = [each for each in modules if not isinstance(each, Metric)]
+        self._tables = [(each, torch_private.own_buffers(each)) for each in modules]
+        self._families = [torch_private.own_children(each).values() for each in modules]
+        self._children = list(chain.from_iterable(self._families))
+
+    def snapshot(self, extra: Iterable[Saved] = ()) -> Snapshot:
+        if list(chain.from_iterable(self._families)) != self._children:
+            self._walk()
+        pieces: list[Saved] = [
+            SavedBuffer(module, name, tensor)
+            for module, table in self._tables
+            if table
+            for name, tensor in table.items()
+            if not isinstance(tensor, nn.UninitializedBuffer)
+        ]
+        pieces += [*map(SavedMetric, self._metrics), *extra]
+        return _ModelSnapshot(pieces, self._others, [each.__dict__.copy() for each in self._others])
 
 
 def save_buffers(model: nn.Module) -> Snapshot:
-    return Snapshot(Snapshot(save_model(model)).buffers)
+    return Snapshot(ModuleTree(model).snapshot().buffers)
 
 
 @contextmanager
 def preserved(model: nn.Module) -> Iterator[None]:
-    snapshot = Snapshot(save_model(model))
+    snapshot = ModuleTree(model).snapshot()
     try:
         yield
     finally:

@@ -14,7 +14,7 @@ from torch.amp import GradScaler
 from gradguard import torch_private
 from gradguard.ops import all_finite
 from gradguard.state.random_streams import RandomStreams
-from gradguard.state.snapshots import Saved, Snapshot, save_model
+from gradguard.state.snapshots import ModuleTree, Saved, Snapshot
 
 Loss = Tensor | None
 Runner = Callable[[], Any]
@@ -49,14 +49,14 @@ class ModelState:
     """Knows where a model keeps state. `extra` gives pieces that live outside it, such as logged values."""
 
     def __init__(self, model: nn.Module, extra: Callable[[], Iterable[Saved]] = tuple) -> None:
-        self.model, self._extra = model, extra
+        self.model, self._tree, self._extra = model, ModuleTree(model), extra
         self._devices = {each.device for each in model.parameters() if each.device.type not in ("cpu", "meta")}
         self._generators = [
             value for module in model.modules() for value in vars(module).values() if isinstance(value, torch.Generator)
         ]
 
     def snapshot(self) -> Snapshot:
-        return Snapshot([*save_model(self.model), *self._extra()])
+        return self._tree.snapshot(self._extra())
 
     def streams(self) -> RandomStreams:
         return RandomStreams(self._devices, self._generators)
@@ -135,5 +135,5 @@ class Bookmark:
 
 def as_loss(result: Any) -> Loss:
     if isinstance(result, Tensor):
-        return torch_private.local_part(result.detach())
+        return torch_private.local_part(result.detach() if result.requires_grad else result)
     return torch.tensor(result, dtype=torch.float64) if isinstance(result, float) else None
