@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 
-
 _TWISTER_BYTES = 624 * 4 + 4  # its words and its position
 
 
@@ -42,7 +41,7 @@ def _python_bytes() -> bytes | None:
 
 
 def _numpy_bytes() -> bytes | None:
-    generator = np.random.get_bit_generator()
+    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
     return (
         ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
         if type(generator) is np.random.MT19937

@@ -1,4 +1,4 @@
-"""Trains on two processes with the faults on rank 1 only, beside the same run fixed by hand. Saves what each rank saw."""
+"""Trains on two processes with the faults on rank 1, beside the run fixed by hand. Saves what each rank saw."""
 
 import sys
 import warnings

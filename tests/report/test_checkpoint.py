@@ -70,7 +70,8 @@ def test_a_swap_whose_source_changed_is_dropped_with_a_notice(first_run):
 
 
 def test_it_loads_with_weights_only_and_without_gradguard(first_run):
-    script = "import sys, torch; sys.modules['gradguard'] = None; print(*torch.load('run.ckpt', weights_only=True)['callbacks'])"
+    script = "import sys, torch; sys.modules['gradguard'] = None\n"
+    script += "print(*torch.load('run.ckpt', weights_only=True)['callbacks'])"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["GradGuard"]
 
 
