@@ -29,14 +29,19 @@ class Detector:
         self.saw_huge_values = False
         """Whether the last scan met a value whose square is not finite, which can ruin an optimizer's state."""
 
+    def is_clean(self, step: Step, losses: list[Loss]) -> bool:
+        """One scan of the losses, the gradients and the buffers that were finite."""
+        tensors = losses + step.gradients()
+        for buffer in step.start.buffers:
+            if not (self._exempt and self._is_exempt(buffer)):
+                tensors.append(buffer.current)
+        return all_modest(tensors) and not preinstall.alarm_is_set()
+
     def symptoms(self, step: Step, losses: list[Loss]) -> tuple[str, ...]:
-        """Of the losses, the gradients and the buffers that were finite. Empty on a healthy step, after one scan."""
-        gradients, buffers = step.gradients(), step.start.buffers
-        watched = [buffer.current for buffer in buffers if not (self._exempt and self._is_exempt(buffer))]
-        bad_grid = preinstall.take_alarm()
-        self.saw_huge_values = not all_modest([*losses, *gradients, *watched])
-        if not bad_grid and not self.saw_huge_values:
+        self.saw_huge_values = not self.is_clean(step, losses)
+        if not self.saw_huge_values:
             return ()
+        gradients, buffers, bad_grid = step.gradients(), step.start.buffers, preinstall.take_alarm()
         self._exempt = {buffer.key for buffer in buffers if not all_finite([buffer.value])}
         spoiled = [each for each in buffers if each.key not in self._exempt and not all_finite([each.current])]
         found = [LOSS] * (not all_finite(losses)) + [GRADIENTS] * (bad_grid or not all_finite(gradients))

@@ -35,6 +35,12 @@ class Examiner:
     def __init__(self, detector: Detector, ranks: Ranks, is_sharded: bool) -> None:
         self._detector, self._ranks, self._is_sharded = detector, ranks, is_sharded
 
+    def looks_healthy(self, step: Step) -> bool:
+        try:
+            return self._detector.is_clean(step, step.window.losses)
+        except Exception:  # `examine` will meet it too, and warn
+            return False
+
     def examine(self, step: Step, installed: Plan, findings: list[Findings], measure: bool, audit: bool) -> Examination:
         """`audit` adds a scan of the weights and the optimizer state."""
         found, reading = _summed(findings), [math.nan, math.nan]

@@ -113,14 +113,22 @@ class Guard:
         self._closure_repeats |= not is_first_call
         self._first, self._charted = self._first or step, self._charted or step.optimizer
         try:
+            measure = is_first_call and (self._spikes is not None or self._charts(step))
+            audit = is_first_call and self._recovery.wants_audit(step.number)
+            if not (measure or audit) and self._is_routine(step):
+                start = start if self._times_the_scan else perf_counter()
+                return False
             with self._passes.paused():
-                measure = is_first_call and (self._spikes is not None or self._charts(step))
-                audit = is_first_call and self._recovery.wants_audit(step.number)
                 found = self._examiner.examine(step, self.ledger.plan, self._passes.take_findings(), measure, audit)
                 start = start if self._times_the_scan else perf_counter()
                 return self._decide(step, found, is_first_call, audit)
         finally:
             self.ledger.tally.guard_seconds += perf_counter() - start
+
+    def _is_routine(self, step: Step) -> bool:
+        """A short cut for nearly every step of a run on one process: nothing is pending, and the scan is clean."""
+        is_pending = self._passes.has_findings or self._raised or self._overflowing or self._frozen.has_suspects
+        return not is_pending and self.ranks.size == 1 and self._examiner.looks_healthy(step)
 
     def _charts(self, step: Step) -> bool:
         return self.journal.wants_sample and step.optimizer is self._charted

@@ -54,11 +54,16 @@ class FirstPasses:
             return session.run(runner)
         finally:
             self._running = None
-            self._finished.append(session.findings)
+            if session.findings.matter:
+                self._finished.append(session.findings)
 
     def paused(self) -> AbstractContextManager[object]:
         """Under manual optimization the guard does its work in the middle of a pass."""
         return self._running.interceptor.paused() if self._running else nullcontext()
+
+    @property
+    def has_findings(self) -> bool:
+        return bool(self._finished) or self._running is not None
 
     def take_findings(self) -> list[Findings]:
         """What the swaps have done since the last call."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -15,6 +16,8 @@ from gradguard.state.batches import named_tensors
 from gradguard.state.snapshots import Snapshot
 from gradguard.state.window import Window
 from gradguard.torch_private import local_part
+
+_GRADIENT = attrgetter("grad")
 
 
 class Loop(Protocol):
@@ -55,8 +58,8 @@ class Step:
 
     def gradients(self) -> list[Tensor]:
         """This rank's part of each gradient that exists."""
-        found = [gradient for parameter in self.parameters if (gradient := parameter.grad) is not None]
-        return [each if type(each) is Tensor else local_part(each) for each in found]
+        found = map(_GRADIENT, self.parameters)
+        return [each if type(each) is Tensor else local_part(each) for each in found if each is not None]
 
     def inputs(self) -> list[tuple[str, Tensor]]:
         return [named for batch in self.loop.batches() for named in named_tensors(batch)]

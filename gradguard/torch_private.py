@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from types import FrameType
 from typing import Any
 
@@ -26,6 +27,7 @@ pop_dispatch_mode = _python_dispatch._pop_mode
 without_dispatch_modes = _python_dispatch._disable_current_modes
 inside_func_transform = torch._C._are_functorch_transforms_active
 next_node_number = torch._C._autograd._get_sequence_nr
+_VERSION = attrgetter("_version")
 
 Edge = tuple[Node, int]
 """Where a tensor's cotangent goes: its node, and which of that node's outputs it is."""
@@ -61,6 +63,13 @@ def unit_cotangents(node: Node) -> list[Tensor]:
 def version(tensor: Tensor) -> int:
     """Counts in-place edits."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def versions(tensors: list[Tensor]) -> list[int]:
+    try:
+        return list(map(_VERSION, tensors))
+    except RuntimeError:  # an inference tensor has none
+        return list(map(version, tensors))
 
 
 def base_of(tensor: Tensor) -> Tensor:

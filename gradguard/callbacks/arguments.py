@@ -59,7 +59,7 @@ class RecordedArguments:
 
     @property
     def edited(self) -> bool:
-        return any(each.edited for each in self._records)
+        return any(map(RecordedBatch.was_edited, self._records))
 
     @property
     def intact(self) -> bool:

@@ -32,6 +32,10 @@ class GradGuard(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type
         policy: A `Policy`, a mapping, a YAML path or a preset's name.
     """
 
+    # Lightning passes over a hook that is not callable. Calling the empty ones was a third of the guard's cost.
+    on_train_batch_start = on_train_batch_end = on_before_zero_grad = None  # type: ignore[assignment]
+    on_before_backward = on_after_backward = on_before_optimizer_step = None  # type: ignore[assignment]
+
     def __init__(self, policy: PolicyLike = None) -> None:
         self.policy, self._ledger = load_policy(policy), Ledger()
         self._address = spawn.expect_results(self)

@@ -36,7 +36,7 @@ class LightningLoop:
         self._published: list[dict[str, Any]] = []
         self._undone: Snapshot | None = None
         """The start of the window, if this batch's step was undone."""
-        self._excuses = ExitStack()
+        self._excuses, self._raised = ExitStack(), False
         self._copies_batches: bool | None = None  # unknown until a step has shown whether it edits its batch
 
     def _wrappers(self) -> list[Wrapper]:
@@ -98,7 +98,8 @@ class LightningLoop:
         return self._arguments[-1]
 
     def _close_window(self) -> None:
-        self._copies_batches = bool(self._copies_batches) or any(each.edited for each in self._arguments)
+        for each in self._arguments:
+            self._copies_batches = self._copies_batches or each.edited
         self._window, self._arguments = None, []
 
     def _absorbs(self, error: Exception, step: Step) -> bool:
@@ -106,8 +107,9 @@ class LightningLoop:
         if not self._guard.absorbs(error, step):
             return False
         for owner in (self._trainer.lightning_module, *self._trainer.callbacks):
-            hook = partial(_excused, owner.on_train_batch_end)
-            self._excuses.enter_context(patched(owner, "on_train_batch_end", hook))
+            if callable(hook := owner.on_train_batch_end):
+                self._excuses.enter_context(patched(owner, "on_train_batch_end", partial(_excused, hook)))
+        self._raised = True
         return True
 
     def _shielded(self) -> AbstractContextManager[None]:
@@ -126,7 +128,9 @@ class LightningLoop:
 
     def _on_batch_end(self, plain: Callable[[], None]) -> None:
         """`on_train_batch_end` hooks have just seen the skipped batch, and may have logged or counted it."""
-        self._excuses.close()
+        if self._raised:
+            self._raised = False
+            self._excuses.close()
         if self._undone and self._trainer.training:
             self._withdraw_logs(self._undone)
         plain()

@@ -40,7 +40,7 @@ class Operands:
         self._pointwise = is_pointwise(invocation.site.op)
 
     def _current_versions(self) -> list[int]:
-        return [torch_private.version(each) for each in self._values if isinstance(each, Tensor)]
+        return torch_private.versions([each for each in self._values if isinstance(each, Tensor)])
 
     def at_first_of(self, mask: Tensor) -> tuple[str, ...]:
         if self._versions != self._current_versions() or any(

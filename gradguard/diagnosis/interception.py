@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, Protocol
 
 import torch
@@ -23,8 +24,6 @@ _OPERATORS |= {f"__i{name}__": f"{name}_" for name in ("add", "sub", "mul", "div
 
 
 class Handler(Protocol):
-    def wants(self, op: str) -> bool: ...
-
     def call(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
     def backward(self, request: BackwardCall) -> Any: ...
@@ -33,9 +32,10 @@ class Handler(Protocol):
 class Interceptor(TorchFunctionMode):
     """Only outermost calls reach the handler: an op, or a whole `autograd.Function`, is one call."""
 
-    def __init__(self, handler: Handler) -> None:
+    def __init__(self, handler: Handler, ops: frozenset[str] | None) -> None:
+        """The handler gets the calls of these ops, or with None of all."""
         super().__init__()
-        self._handler = handler
+        self._handler, self._ops = handler, ops
         self._thread = threading.get_ident()
         self._busy = False
         self.recomputing = False
@@ -50,15 +50,11 @@ class Interceptor(TorchFunctionMode):
             yield
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling() or function in _BACKWARD_PASSES:
-            return function(*args, **(kwargs or {}))
-        return self._route(_op_name(function), function, args, kwargs or {})
-
-    def _route(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if op in _METADATA or not self._handler.wants(op) or not self.is_listening():
-            return function(*args, **kwargs)
+        op = None if torch.compiler.is_dynamo_compiling() or self._busy else _op_of(function)
+        if op is None or (self._ops is not None and op not in self._ops) or not self.is_listening():
+            return function(*args, **kwargs) if kwargs else function(*args)
         with self.paused():
-            return self._handler.call(op, function, args, kwargs)
+            return self._handler.call(op, function, args, kwargs or {})
 
     def is_listening(self) -> bool:
         ours = self.recomputing or threading.get_ident() == self._thread
@@ -87,7 +83,8 @@ class Interceptor(TorchFunctionMode):
             return checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=preserve, early_stop=False)
         op = f"{cls.__name__}.apply"
         with self.paused():
-            return self._handler.call(op, apply, args, kwargs) if self._handler.wants(op) else apply(*args, **kwargs)
+            is_wanted = self._ops is None or op in self._ops
+            return self._handler.call(op, apply, args, kwargs) if is_wanted else apply(*args, **kwargs)
 
     def _recomputation(self, recompute: Callable[..., None], runs_once: bool) -> Callable[..., None]:
         if not self.is_listening():
@@ -108,6 +105,13 @@ class Interceptor(TorchFunctionMode):
 
 def _needs_gradient(inputs: tuple[Any, ...]) -> bool:
     return torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in inputs)
+
+
+@lru_cache(maxsize=4096)
+def _op_of(function: Any) -> str | None:
+    """None for what is no op."""
+    name = _op_name(function)
+    return None if name in _METADATA or function in _BACKWARD_PASSES else name
 
 
 def _op_name(function: Any) -> str:

@@ -38,6 +38,11 @@ class Findings:
     forward_took_a_bad_gradient: bool = False
     """Through `autograd.grad`, so that mending a backward pass may cure the loss."""
 
+    @property
+    def matter(self) -> bool:
+        """Of an untraced pass."""
+        return self.used is not NOTHING or bool(self.errors) or self.needs_all_ranks
+
     def taken(self) -> Findings:
         """A copy of what an untraced pass has found so far, which starts afresh."""
         copy = replace(self)

@@ -31,6 +31,10 @@ def take_alarm() -> bool:
     return was
 
 
+def alarm_is_set() -> bool:
+    return _alarm
+
+
 def set_alarm(value: bool) -> None:
     global _alarm
     _alarm = value

@@ -42,7 +42,7 @@ class Session:
 
     def __init__(self, plan: Plan, scene: Scene, trace: Trace | None = None, in_step: bool = False) -> None:
         self.findings = Findings()
-        self.interceptor = Interceptor(self)
+        self.interceptor = Interceptor(self, None if trace else plan.ops)
         self._plan, self._scene, self._model, self._trace = plan, scene, scene.model, trace
         self._tape, self._planted, self._masks = Tape(), PlantedInfinities(), mask_products.MaskProducts()
         self._mender = Mender(plan, self._tape, self._planted.at, scene, self.interceptor, self.findings, in_step)
@@ -89,9 +89,6 @@ class Session:
             return list(self._refused[1])
         value = raised.value_refused_by_validation(error)
         return [] if value is None else [value]
-
-    def wants(self, op: str) -> bool:
-        return self._trace is not None or op in self._plan.ops
 
     def call(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         site, invocation = call_site(op), None

@@ -45,27 +45,26 @@ def named_tensors(batch: Any, path: str = "", depth: int = 0) -> Iterator[tuple[
 class RecordedBatch:
     """A batch as it arrived, whatever the step then does to its containers.
 
-    Tensors are only referenced unless `clone` is set, so an edit in place spoils the record. `edited` reveals that.
+    Tensors are only referenced unless `clone` is set, so an edit in place spoils the record. See `was_edited`.
     """
 
     def __init__(self, batch: Any, clone: bool) -> None:
         self._tensors: list[Tensor] = []
         self._is_clone = clone
         self.batch = _rebuilt(batch, self._noted)
-        self._versions = list(map(torch_private.version, self._tensors))
+        self._versions = torch_private.versions(self._tensors)
 
     def _noted(self, leaf: Tensor | np.ndarray) -> Tensor | np.ndarray:
         if isinstance(leaf, Tensor):
             self._tensors.append(leaf)
         return _cloned(leaf) if self._is_clone else leaf
 
-    @property
-    def edited(self) -> bool:
-        return self._versions != list(map(torch_private.version, self._tensors))
+    def was_edited(self) -> bool:
+        return self._versions != torch_private.versions(self._tensors)
 
     @property
     def intact(self) -> bool:
-        return self._is_clone or not self.edited
+        return self._is_clone or not self.was_edited()
 
     def fresh_copy(self) -> Any:
         return _rebuilt(self.batch, _cloned)
