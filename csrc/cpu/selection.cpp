@@ -12,7 +12,7 @@ template <typename Word, typename Body>
 void with_reader(Operand operand, Body body) {
   const auto* words = static_cast<const Word*>(operand.data);
   if (operand.step != 0) return body([words](Count i) { return words[i]; });
-  body([word = words ? *words : Word{0}](Count) { return word; });
+  body([word = *words](Count) { return word; });
 }
 
 template <typename Word, typename ReadTrue, typename ReadFalse>

@@ -22,7 +22,8 @@ __device__ bool chunk_has_non_finite(const Span span, Count chunk) {
   const Word* words = static_cast<const Word*>(span.data) + chunk * kChunkWords;
   const int count = static_cast<int>(min(kChunkWords, static_cast<Count>(span.words) - chunk * kChunkWords));
   // A view may start anywhere, so single words lead up to the first 16-byte boundary.
-  const int head = min(count, static_cast<int>((16 - reinterpret_cast<std::uintptr_t>(words) % 16) % 16 / sizeof(Word)));
+  const auto to_boundary = (16 - reinterpret_cast<std::uintptr_t>(words) % 16) % 16;
+  const int head = min(count, static_cast<int>(to_boundary / sizeof(Word)));
   const int bundles = (count - head) / kWide, tail = head + bundles * kWide, thread = threadIdx.x;
   bool found = thread < head && non_finite(words[thread], span.format);
   found |= tail + thread < count && non_finite(words[tail + thread], span.format);

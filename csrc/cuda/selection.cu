@@ -9,7 +9,7 @@ constexpr int kPerThread = 4;
 
 template <typename Word>
 __device__ Word word_of(Operand operand, Count i) {
-  return operand.data ? __ldg(static_cast<const Word*>(operand.data) + i * operand.step) : Word{0};
+  return __ldg(static_cast<const Word*>(operand.data) + i * operand.step);
 }
 
 template <typename Body>

@@ -31,9 +31,9 @@ def where(condition: Tensor, on_true: Branch, on_false: Branch, *inputs: Tensor)
     """
     _check(condition, on_true, on_false, inputs)
     # The compiler fuses the twin's selects into the branches, which no separate kernel can match.
-    if torch.compiler.is_compiling() or not kernels_serve(condition, *inputs):
+    if torch.compiler.is_compiling() or not _native(condition, *inputs):
         return where_in_torch(condition, on_true, on_false, *inputs)
-    forks = [_Fork.apply(condition, each) if _is_live(each) else (each, each) for each in inputs]
+    forks = [_fork(condition, each) for each in inputs]
     taken = _evaluated(on_true, [fork[0] for fork in forks])
     return _select(condition, taken, _evaluated(on_false, [fork[1] for fork in forks]))
 
@@ -68,8 +68,16 @@ class _Fork(torch.autograd.Function):
         return None, _select(*ctx.saved_tensors, *choices)  # autograd sums it down to the source's shape
 
 
-def _is_live(tensor: Tensor) -> bool:
-    return tensor.requires_grad and torch.is_grad_enabled()
+def _fork(condition: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+    if source.requires_grad and torch.is_grad_enabled():
+        return _Fork.apply(condition, source)
+    # Broadcast all the same: a scalar promotes differently, and the result's dtype must not depend on grad mode.
+    view = source.expand(_broadcast_shape(condition, source))
+    return view, view
+
+
+def _native(condition: Tensor, *tensors: Tensor) -> bool:
+    return all(each.device == condition.device for each in tensors) and kernels_serve(condition, *tensors)
 
 
 def _evaluated(branch: Branch, inputs: Sequence[Tensor]) -> Constant:
@@ -103,8 +111,7 @@ def _select(condition: Tensor, on_true: Any, on_false: Any) -> Tensor:
     """`torch.where`, by the kernel where there is one."""
     tensors = [each for each in (on_true, on_false) if isinstance(each, Tensor)]
     dtype = torch.result_type(on_true, on_false)
-    together = all(each.device == condition.device for each in tensors)
-    if dtype not in _NATIVE_DTYPES or not together or not kernels_serve(condition, *tensors):
+    if dtype not in _NATIVE_DTYPES or not _native(condition, *tensors):
         return torch.where(condition, on_true, on_false)
     choices = (
         checks.cast(each, dtype) if isinstance(each, Tensor) else condition.new_full((), each, dtype=dtype)
@@ -156,7 +163,8 @@ def _select_gradients(ctx: Any, cotangent: Tensor) -> tuple[None, Tensor | None,
     """Masked although each fork masks again: otherwise a tensor captured by a branch would get a wrong gradient."""
     (condition,), (_, true_needed, false_needed) = ctx.saved_tensors, ctx.needs_input_grad
     if true_needed and false_needed and kernels_serve(cotangent):
-        return None, *SPLIT(condition, cotangent)
+        to_true, to_false = SPLIT(condition, cotangent)
+        return None, to_true, to_false
     return (
         None,
         _select(condition, cotangent, 0) if true_needed else None,
@@ -165,7 +173,7 @@ def _select_gradients(ctx: Any, cotangent: Tensor) -> tuple[None, Tensor | None,
 
 
 def _split_gradients(ctx: Any, from_true: Tensor, from_false: Tensor) -> tuple[None, Tensor]:
-    return None, _select(*ctx.saved_tensors, from_true, from_false)
+    return None, _select(ctx.saved_tensors[0], from_true, from_false)
 
 
 SELECT = define("select", "(Tensor condition, Tensor on_true, Tensor on_false) -> Tensor", _run_select, _output_for)

@@ -74,6 +74,26 @@ def test_a_lone_tensor_a_generator_and_a_subclass():
     assert not all_finite([torch.tensor([nan]).as_subclass(Tagged)])
 
 
+def test_inside_a_func_transform():
+    verdicts = []
+
+    def loss(x):
+        verdicts.extend([all_finite(x), all_finite(x / 0)])
+        return x.sum()
+
+    torch.func.grad(loss)(torch.ones(3))
+    assert verdicts == [True, False]
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_nested_and_mkldnn():
+    for value in (1.0, nan):
+        parts = [torch.ones(2), torch.tensor([1, 1, value])]
+        kinds = [torch.nested.nested_tensor(parts, layout=layout) for layout in (torch.strided, torch.jagged)]
+        kinds += [parts[1].to_mkldnn()] if torch.backends.mkldnn.is_available() else []
+        assert {all_finite(each) for each in kinds} == {value == 1}
+
+
 def test_a_non_tensor_is_named():
     with pytest.raises(TypeError, match="got float"):
         all_finite([1.0])

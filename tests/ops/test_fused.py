@@ -183,8 +183,7 @@ def test_opcheck(device, outcome, name):
 
 
 @pytest.mark.parametrize(("backend", "dynamic"), [("inductor", False), ("aot_eager", True)])
-@pytest.mark.parametrize("device", ["cpu"])
-def test_compiles_as_one_graph(outcome, device, backend, dynamic):
+def test_compiles_as_one_graph(outcome, backend, dynamic):
     inputs = [make(2) for _, make in CASES.values()]
     counts, flat = [len(each) for each in inputs], [tensor for each in inputs for tensor in each]
 

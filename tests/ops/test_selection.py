@@ -65,6 +65,14 @@ def test_constants_promote_as_in_torch(device, where, dtype):
 
 
 @kernel_and_twin
+def test_the_dtype_does_not_depend_on_grad_mode(device, where):
+    x, scale = torch.ones(3).half(), torch.tensor(2.0, requires_grad=True)
+    training = where(x > 0, torch.mul, 0, x, scale)
+    with torch.no_grad():
+        assert_close(where(x > 0, torch.mul, 0, x, scale), training)
+
+
+@kernel_and_twin
 def test_a_fault_in_the_branch_taken_is_not_hidden(device, outcome, where):
     _, gradient = outcome(lambda x: where(x < 1, torch.sqrt, 0, x), torch.tensor([0, -1, nan]), cotangent=1)
     assert_close(gradient, torch.tensor([inf, nan, 0]), equal_nan=True)
