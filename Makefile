@@ -25,7 +25,7 @@ asan: $(VENV)/.gradguard
 	$(PIP) --no-deps --upgrade --target $(SANITIZED) --config-settings cmake.define.GRADGUARD_SANITIZE=ON .
 	PYTHONPATH="$(abspath $(SANITIZED)):$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')" \
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 \
+	ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 OMP_NUM_THREADS=1 \
 	$(BIN)/python -S -P -m pytest tests/ops --capture=sys -q -k "cpu and not (compiles or opcheck or gradcheck)"
 
 # torch goes in first and pinned, so that nothing else pulls in another build of it.
