@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradguard.ops import all_finite
+from gradguard.ops import all_finite, where
+
+_WORTH_A_KERNEL = 2**15  # elements; below that, torch's lower overhead wins
 
 
 def is_dense(value: Any) -> bool:
@@ -55,6 +57,17 @@ def mapped(change: Callable[[Any], Any], value: Any) -> Any:
 def non_finite(tensor: Tensor) -> Tensor | None:
     """The mask of NaN and infinite elements, or None if there are none."""
     return None if all_finite(tensor) else ~tensor.detach().isfinite()
+
+
+def all_set(mask: Tensor) -> bool:
+    return int(mask.count_nonzero()) == mask.numel()  # quicker than `all` on a CPU
+
+
+def zero_unless_(tensor: Tensor, keep: Tensor) -> Tensor:
+    """In place. The native select is several times quicker than `masked_fill_` on a scattered mask."""
+    if tensor.numel() < _WORTH_A_KERNEL or tensor.requires_grad or not tensor.is_contiguous():
+        return tensor.masked_fill_(~keep, 0)
+    return tensor.copy_(where(keep, tensor, 0))
 
 
 def is_zero_one(tensor: Tensor) -> bool:

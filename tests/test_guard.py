@@ -1,8 +1,11 @@
 """The decision for a step, through the optimizer wrapper."""
 
 import gc
+import random
 import weakref
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from harness import INF, NAN, Guarded, Weights, assert_skips
@@ -12,6 +15,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 import gradguard
 from gradguard import GuardWarning, TrainingHalted
 from gradguard.diagnosis.graph import Tape
+from gradguard.passes import PATIENCE
 from gradguard.repair.mending import MendingPass
 
 X = torch.tensor([0.0, 4.0])
@@ -205,3 +209,36 @@ def test_torch_func_inside_the_step(model):
 
     gradient = Guarded(model).step(loss).gradient
     torch.testing.assert_close(gradient, torch.tensor([0.0, 1.0]) - model.w.detach().sin())
+
+
+@pytest.mark.parametrize("masks", [False, True])
+def test_an_unused_swap_goes_idle_and_still_mends(model, masks):
+    guarded, modes = Guarded(model), []
+
+    def step(x):
+        def loss():
+            modes.append(len(_get_current_function_mode_stack()))
+            return ((x * model.w).log() * (X > 0)).sum() if masks else (x * model.w).log()[1]
+
+        return guarded.step(loss)
+
+    step(X)
+    for patience in (PATIENCE, 2 * PATIENCE):
+        modes.clear()
+        for _ in range(patience + 2):
+            step(X + 1)
+        assert modes == [1] * patience + [0] * 2
+        woken, again = step(X), step(X)
+        assert [(each.gradient.tolist(), each.incident) for each in (woken, again)] == [([0, 1], None)] * 2
+        assert (woken.forwards, again.forwards) == (2 + masks, 1)
+    assert {swap.mended_steps for swap in guarded.optimizer.swaps} == {5}
+
+
+def test_random_streams_are_rewound_however_little_the_step_drew(model):
+    """NumPy's and Python's are exported only when their bytes change, which using up a spare normal does not do."""
+    drawn, guarded = [], Guarded(model, {"actions": ["skip"], "skip": {"max_consecutive": 99, "max_share": 1}})
+    draws = [np.random.randn, partial(random.gauss, 0, 1), np.random.rand, random.random, float]
+    for draw in random.Random(0).choices(draws, k=60):
+        guarded.step(lambda draw=draw: drawn.append(draw()) or (model.w * NAN).sum())
+    assert drawn[::2] == drawn[1::2]
+    assert len(set(drawn)) == 1 + sum(each != 0 for each in drawn[::2])

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -62,6 +64,10 @@ def scan(given: list[Tensor | None], tools: tuple[object, ...]) -> bool:
         more, others = backends.cpu.spans_of(blocks, tools)
         spans |= {index: spans.get(index, b"") + packed for index, packed in more.items()}
     for index, packed in spans.items():
+        if index >= 0 and not _kernel_works_on(index):
+            return all_finite_in_torch(
+                _as_one_block(each) for each in given if each is not None and _can_be_non_finite(each)
+            )
         if not backends.launch("all_finite", _CPU if index < 0 else torch.device("cuda", index), packed):
             return False
     return not others or all_finite_in_torch(others)
@@ -75,6 +81,22 @@ def all_finite_in_torch(tensors: Iterable[Tensor]) -> bool:
             widened = tensor.float() if tensor.dtype.itemsize == 1 else tensor  # torch has no float8 isfinite
             verdicts[tensor.device].append(widened.isfinite().all())
     return all(bool(torch.stack(flags).all()) for flags in verdicts.values())
+
+
+@cache
+def _kernel_works_on(index: int) -> bool:
+    """Tried once for each GPU: a module built for other architectures must not let a NaN pass, or stop a run."""
+    device = torch.device("cuda", index)
+    values = torch.ones(2, 100_003, device=device)
+    values[1, -1] = torch.nan
+    try:
+        packed = [backends.cpu.spans_of([row], _TOOLS)[0][index] for row in values]
+        works = [backends.launch("all_finite", device, each) for each in packed] == [True, False]
+    except RuntimeError:
+        works = False
+    if not works:
+        warnings.warn(f"gradguard's CUDA scan does not work on {device}, so torch's is used", stacklevel=1)
+    return works
 
 
 def _can_be_non_finite(value: object) -> bool:

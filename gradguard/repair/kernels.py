@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradguard import torch_private
 from gradguard.ops import all_finite
-from gradguard.tensors import Noise, flattened, floats_in, in_double, is_dense_float, mapped
+from gradguard.tensors import Noise, flattened, floats_in, in_double, is_dense_float, mapped, zero_unless_
 
 Live = Tensor | None
 """Which elements of a cotangent can be non-zero. None means all; the others are dead."""
@@ -99,7 +99,7 @@ class Kernel:
         def random_cotangent(cotangent: Tensor, live: Live) -> Tensor:
             if id(cotangent) not in drawn:
                 values = self.noise.signed_like(cotangent)
-                drawn[id(cotangent)] = values if live is None else values.masked_fill_(~live, 0)
+                drawn[id(cotangent)] = values if live is None else zero_unless_(values, live)
             return drawn[id(cotangent)]
 
         # In double precision, so that rounding does not hide one live term in a long sum.
@@ -118,7 +118,7 @@ class Kernel:
     def _reach(self, coefficient: Callable[[Tensor], Tensor]) -> list[Live]:
         def tainted(cotangent: Tensor, live: Live) -> Tensor:
             taint = torch.full_like(cotangent, complex("nan+nanj") if cotangent.is_complex() else torch.nan)
-            return taint if live is None else taint.masked_fill_(~live, 0)
+            return taint if live is None else zero_unless_(taint, live)
 
         return [result != 0 if is_dense_float(result) else None for result in self._run(tainted, coefficient)]
 

@@ -23,7 +23,7 @@ from gradguard.repair.kernels import Live, union
 from gradguard.repair.node_tracker import NodeTracker
 from gradguard.repair.planted import Planted
 from gradguard.repair.selection import Selection, selection_of
-from gradguard.tensors import Noise, is_dense_float
+from gradguard.tensors import Noise, all_set, is_dense_float
 from gradguard.torch_private import Edge
 
 Fill = Callable[[Node, int, Tensor, Gradients], Tensor | None]
@@ -126,7 +126,7 @@ class MendingPass:
         bad = self._tape.bad_outputs.get(edge)
         if bad is not None and node in self._tape.calls and (live is None or (bad & live).any()):
             self._with_live_faults.add(self._tape.calls[node])
-        if live is None or live.all():
+        if live is None or all_set(live):
             return cotangent, None
         return cotangent.clone(), live
 

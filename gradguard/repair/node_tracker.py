@@ -12,7 +12,7 @@ from gradguard.ops import all_finite
 from gradguard.repair.kernels import Kernel, Live
 from gradguard.repair.selection import Selection
 from gradguard.repair.shadows import Shadow
-from gradguard.tensors import Noise, floats_in, is_dense_float, is_zero_one
+from gradguard.tensors import Noise, all_set, floats_in, is_dense_float, is_zero_one, zero_unless_
 
 _ALIASING = frozenset({"_unsafe_view", "_reshape_alias", "detach", "alias"})
 
@@ -92,6 +92,9 @@ class NodeTracker(torch_private.TorchDispatchMode):
             return lives, self._as_mask(operands[0])
         if scales and kernel.name in ("div", "neg", "clone", "_to_copy") and id(kernel.args[0]) in kernel.cotangents:
             return lives, None
+        if scales and kernel.name == "where" and self._selection is Selection.CHOOSES and _is_zero(operands[-1]):
+            condition = kernel.args[0]  # the commonest selection of all needs no trial run
+            return lives, condition if id(kernel.args[1]) in kernel.cotangents else ~condition
         if "c10d" in kernel.op.namespace or torch.Tag.nondeterministic_seeded in kernel.op.tags:
             return None, None  # not to be run twice
         if self._selection is Selection.CHOOSES:
@@ -127,7 +130,7 @@ class NodeTracker(torch_private.TorchDispatchMode):
                 self.selected = True
                 live = mask.to(result.device) if live is None else live & mask
             if not kernel.written:
-                self.track(result, None if live is None or live.all() else live)
+                self.track(result, None if live is None or all_set(live) else live)
             elif shadow := self._cotangents[_address(result)][1]:
                 shadow.write(result, True if live is None else live)
 
@@ -135,7 +138,7 @@ class NodeTracker(torch_private.TorchDispatchMode):
         spoiled = [~result.isfinite() if is_dense_float(result) else None for result in results]
         for result, bad, live in zip(results, spoiled, lives, strict=True):
             if bad is not None and live is not None:
-                result.masked_fill_(bad & ~live, 0)
+                zero_unless_(result, live | ~bad)
         has_dead = any(live is not None for live in kernel.cotangents.values())
         if self._mend_sums and has_dead and not kernel.is_pointwise and not kernel.written:
             for result, redone in zip(results, kernel.without_dead_terms(results), strict=True):
@@ -148,3 +151,7 @@ class NodeTracker(torch_private.TorchDispatchMode):
 
 def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
+
+
+def _is_zero(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.dim() and bool(value == 0)

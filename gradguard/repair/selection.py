@@ -37,7 +37,7 @@ _CHOOSING = frozenset(" ".join([_BRANCHES, _INDEXING, _VIEWS, _PADDING, _ASSIGNM
 
 def selection_of(node: Node) -> Selection:
     if torch_private.is_python_node(node):  # a user's Function can have any name
-        return Selection.NONE
+        return Selection.CHOOSES if _is_our_where(node) else Selection.NONE
     kind = _kind(node)
     if kind == "Mul" and sum(child is not None for child, _ in node.next_functions) == 1:
         return Selection.MAY_MASK
@@ -49,6 +49,10 @@ def selection_of(node: Node) -> Selection:
 def only_takes_a_view(node: Node) -> bool:
     """A slice discards the rest of its tensor, but is rarely what the user would call the mask."""
     return _kind(node) in _VIEWS.split()
+
+
+def _is_our_where(node: Node) -> bool:
+    return node.name().startswith("GeneratedBackwardFor_gradguard_select_")
 
 
 def _kind(node: Node) -> str:

@@ -5,6 +5,7 @@ import torch
 
 from gradguard.ops import all_finite
 from gradguard.ops.finite import all_finite_in_torch
+from gradguard.ops.magnitude import all_modest
 
 WIDE = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 NARROW = [torch.float8_e5m2, torch.float8_e4m3fn, torch.float8_e5m2fnuz, torch.float8_e4m3fnuz, torch.float8_e8m0fnu]
@@ -115,3 +116,13 @@ def test_many_tensors_across_threads(device, three_threads):
         tensor[-1] = nan
         assert not all_finite(tensors)
         tensor[-1] = 0
+
+
+@pytest.mark.parametrize(
+    ("dtype", "limit"), [(torch.bfloat16, 2.0**65), (torch.float32, 2.0**65), (torch.float64, 2.0**513)]
+)
+def test_the_lower_bar_is_where_a_square_overflows(dtype, limit):
+    values = torch.tensor([0, 1e-30, limit * 0.99, -limit, limit, torch.inf, torch.nan], dtype=dtype)
+    assert [all_modest([torch.ones(99, dtype=dtype).index_fill(0, torch.tensor(70), each)]) for each in values] == [
+        True
+    ] * 3 + [False] * 4

@@ -7,6 +7,8 @@ from harness import INF, NAN, Guarded, Weights, assert_repairs, assert_skips, pl
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from gradguard import ops
+
 X = torch.tensor([[2.0, 0.0, 3.0], [1.5, 4.0, 5.0]])
 KEEP = X > 0
 
@@ -357,3 +359,14 @@ def test_nan_padding_through_32_layers_on_32_lines(tmp_path):
     incident = assert_repairs(layers, loss, lambda: module["forward"](layers, x[real]).square().mean())
     assert incident.replays <= 4
     assert {culprit.line for culprit in incident.culprits if culprit.op == "linear"} == set(range(3, 35))
+
+
+@pytest.mark.parametrize("size", [6, 70_000])
+def test_our_own_where_selects_and_large_tensors_go_through_its_kernel(size):
+    model, x = Weights([1.5]), torch.rand(size) * (torch.arange(size) % 3 > 0)
+    assert_repairs(
+        model,
+        lambda: ops.where(x > 0, (x * model.w).sqrt(), 0).mean(),
+        lambda: (x[x > 0] * model.w).sqrt().sum() / size,
+    )
+    assert_skips(model, lambda: ops.where(x >= 0, (x + model.w - 1.5).sqrt(), 0).mean())
