@@ -26,7 +26,7 @@ _GRADIENTS_LOST = "the closure added to earlier gradients, where before it had c
 
 
 class ClosureLoop:
-    """`wrapper` is the optimizer that the user and the scaler know."""
+    """`wrapper` is the optimizer that the scaler knows."""
 
     def __init__(self, wrapper: Optimizer, inner: Optimizer, model: nn.Module, scaler: GradScaler | None) -> None:
         self._wrapper, self._inner, self._model, self._scaler = wrapper, inner, model, scaler
@@ -53,7 +53,7 @@ class ClosureLoop:
     def optimizers(self) -> list[Optimizer]:
         return [self._inner]
 
-    def schedulers(self) -> list[Any]:
+    def companions(self) -> list[Any]:
         return []
 
     def start_step(self, guard: Guard, closure: Callable[[], Any] | None) -> Window:

@@ -22,6 +22,7 @@ from gradguard.ledger import Ledger
 from gradguard.observed import ObservedLosses, signature_of
 from gradguard.passes import FirstPasses
 from gradguard.policy import Policy
+from gradguard.reasons import EDITS_WEIGHTS
 from gradguard.recovery import Recovery
 from gradguard.repair import preinstall
 from gradguard.repair.frozen import FrozenWatch
@@ -72,6 +73,7 @@ class Guard:
         self._passes.take_findings()
         preinstall.take_alarm()
         window = Window(state, **options)
+        window.checksums = state.watch_weights()
         self.ledger.tally.guard_seconds += perf_counter() - start
         return window
 
@@ -113,6 +115,8 @@ class Guard:
         self._closure_repeats |= not is_first_call
         self._first, self._charted = self._first or step, self._charted or step.optimizer
         try:
+            if step.window.checksums is not None and step.window.edited_unsaved_weights():
+                step.window.error = RuntimeError(EDITS_WEIGHTS)
             measure = is_first_call and (self._spikes is not None or self._charts(step))
             audit = is_first_call and self._recovery.wants_audit(step.number)
             if not (measure or audit) and self._is_routine(step):
@@ -180,7 +184,7 @@ class Guard:
             return False
         rescue = self._rescue(step)
         rescue.wants_gradients = self.ledger.reproducers < self.policy.reproducers.keep and not self._passes.is_sharded
-        swaps_were_idle = examined.needs_all_ranks or self._passes.swaps_are_idle
+        swaps_were_idle = examined.needs_all_ranks or self._passes.lacked_swaps
         found = self._raised or rescue.run(symptoms, swaps_were_idle)
         self.ledger.is_compiled |= found.is_compiled
         if found.error:

@@ -44,9 +44,13 @@ class GuardedOptimizer(Optimizer):
         if not isinstance(model, nn.Module):
             raise TypeError(f"`model` must be a torch.nn.Module, got {type(model).__name__}")
         self._inner, self._model = optimizer, model
+        fabrics = _fabric_scaler(optimizer)
+        self._inner_scales, scaler = fabrics is not None, fabrics or scaler
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._policy, self._ledger, self._folder = load_policy(policy), Ledger(), log_folder(log_dir)
-        self._loop = ClosureLoop(self, optimizer, model, self._scaler)
+        self._loop = ClosureLoop(
+            vars(optimizer)["_optimizer"] if self._inner_scales else self, optimizer, model, self._scaler
+        )
         self._guard: Guard | None = None
         self._steps = 0
         self._scaler_is_stepping = False
@@ -125,7 +129,7 @@ class GuardedOptimizer(Optimizer):
         return results[-1] if results else None
 
     def _step_on_present_gradients(self) -> None:
-        if self._scaler is None:
+        if self._scaler is None or self._inner_scales:
             self._inner.step()
             return
         # The scaler is given this wrapper, as the user's own `unscale_` was, or it would unscale twice.
@@ -135,3 +139,9 @@ class GuardedOptimizer(Optimizer):
         finally:
             self._scaler_is_stepping = False
         self._scaler.update()
+
+
+def _fabric_scaler(optimizer: Optimizer) -> GradScaler | None:
+    """An optimizer from `fabric.setup` steps through Fabric's scaler by itself."""
+    precision = getattr(vars(optimizer).get("_strategy"), "precision", None)
+    return getattr(precision, "scaler", None)

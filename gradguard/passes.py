@@ -29,16 +29,25 @@ class FirstPasses:
         self.permissions, self.registry = Permissions(policy, model), Registry(policy, model)
         self.is_sharded = any(local_part(parameter) is not parameter for parameter in model.parameters())
         self._quiet_steps, self._patience = 0, PATIENCE
+        self._at_hand = NOTHING
         self._running: Session | None = None
         self._finished: list[Findings] = []
 
     def scene(self, parameters: list[Tensor]) -> Scene:
-        return Scene(self._model, parameters, self.permissions, self.registry, self._has_peers, self.is_sharded)
+        return Scene(
+            self._model,
+            parameters,
+            self.permissions,
+            self.registry,
+            self._has_peers,
+            self.is_sharded,
+            self._ledger.is_compiled,
+        )
 
     @property
-    def swaps_are_idle(self) -> bool:
-        """Then a faulty step is mended in a replay."""
-        return self._ledger.plan is not NOTHING and (self._ledger.is_compiled or self._quiet_steps >= self._patience)
+    def lacked_swaps(self) -> bool:
+        """Whether the last pass ran without some: idle ones, or those that it has only just installed."""
+        return self._at_hand != self._ledger.plan
 
     def count_step(self, needed_swaps: bool) -> None:
         """Watching for a site costs a little on each step, and a replay a lot once: rare faults get the replay."""
@@ -47,9 +56,11 @@ class FirstPasses:
         self._quiet_steps = 0 if needed_swaps or self._ledger.plan is NOTHING else self._quiet_steps + 1
 
     def run(self, runner: Runner, parameters: list[Tensor]) -> Any:
-        if self._ledger.plan is NOTHING or self.swaps_are_idle:
+        is_idle = self._ledger.is_compiled or self._quiet_steps >= self._patience
+        self._at_hand = NOTHING if is_idle else self._ledger.plan
+        if self._at_hand is NOTHING:
             return runner()
-        session = self._running = Session(self._ledger.plan, self.scene(parameters))
+        session = self._running = Session(self._at_hand, self.scene(parameters))
         try:
             return session.run(runner)
         finally:

@@ -8,6 +8,8 @@ from gradguard.repair.permissions import Permissions
 from gradguard.replays import Replay
 
 UNFAITHFUL = "a replay gave another loss, so the step depends on something that the guard cannot rewind"
+EDITS_WEIGHTS = "the step edits weights by itself, and no copy of them was kept; from now on one is"
+OTHER_GRADIENT = "a replay gave another gradient, so the step depends on something that the guard cannot rewind"
 NO_RETURN = "the fault did not come back on a replay"
 
 _RIGHT_BECAUSE = {

@@ -77,7 +77,7 @@ def replay(
     """
     saved = reproducer.load(path)
     original, recipe = incident_log.from_record(saved["incident"]), plain_data.decode(saved["recipe"])
-    weights = _load_model(module, saved, is_lightning=recipe["loop"] == "lightning")
+    weights = _load_model(module, saved, recipe)
     state = ModelState(module)
     streams = state.streams()
     try:
@@ -94,7 +94,8 @@ def replay(
     return Reproduction(original, None, difference <= tolerance, difference)
 
 
-def _load_model(model: nn.Module, saved: dict[str, Any], is_lightning: bool) -> dict[str, Tensor]:
+def _load_model(model: nn.Module, saved: dict[str, Any], recipe: dict[str, Any]) -> dict[str, Tensor]:
+    is_lightning = recipe["loop"] == "lightning"
     if (
         is_lightning
         and saved["weights"].keys() - dict(reproducer.weights_of(dict(reproducer.modules_of(model)))).keys()
@@ -122,6 +123,9 @@ def _load_model(model: nn.Module, saved: dict[str, Any], is_lightning: bool) -> 
         each.training = path not in saved["in_eval_mode"]
         for name, value in saved["state"].get(path, {}).items():
             setattr(each, name, plain_data.decode(value))
+    for path, name, value in recipe.get("settings", ()):
+        if path in modules:
+            setattr(modules[path], name, value)
     return weights
 
 
@@ -153,7 +157,7 @@ class _SavedLoop:
     def batches(self) -> list[Any]:
         return []
 
-    optimizers = schedulers = batches
+    optimizers = companions = batches
 
 
 def _run_step(

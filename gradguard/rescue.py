@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-import torch
 from torch import Tensor
 
 from gradguard import reasons
@@ -16,10 +15,10 @@ from gradguard.repair.registry import Registry
 from gradguard.repair.scene import Scene
 from gradguard.repair.swaps import NOTHING, Plan
 from gradguard.replays import Replay, Replayer
+from gradguard.state.edited_weights import Checksums
+from gradguard.state.gradients import finite_elements_agree
 from gradguard.state.window import Bookmark
 from gradguard.step import Step
-from gradguard.tensors import is_dense
-from gradguard.torch_private import local_part
 
 _ATTEMPTS = 2  # the exact rules alone, then the others as well: the better label wins
 
@@ -50,6 +49,8 @@ class Rescue:
         self._replayer = Replayer(step, scene, detector, ranks)
         self._found = Diagnosis()
         self._expected = step.window.losses
+        self._checksums: Checksums | None = None
+        self._lacked_a_loss, self._is_compiled = False, scene.is_compiled
         self._replaced: list[Culprit] = []
         self.bookmark: Bookmark | None = None
         self.wants_gradients = False
@@ -103,6 +104,7 @@ class Rescue:
             found.reason, found.scaler_overflow = obstacle, scaled and symptoms == (GRADIENTS,)
             return
         self.bookmark = Bookmark(step.window.state, step.parameters, step.scaler)
+        self._checksums, self._lacked_a_loss = Checksums(step.model), LOSS in symptoms
         if accept and swaps_were_idle and LOSS not in symptoms:
             replay = self._replayer.run(self._installed, self._expected, traced=False)
             if replay.is_faithful and replay.used and not replay.symptoms:
@@ -121,15 +123,21 @@ class Rescue:
             if accept and replay.is_faithful:
                 replay = self._attempt_repair(replay, accept)
         if not replay.is_faithful:
-            found.reason = reasons.UNFAITHFUL
+            found.reason = reasons.EDITS_WEIGHTS if self._edits_weights() else reasons.UNFAITHFUL
         elif replay.symptoms:
             found.reason = reasons.why_no_rule_applies(replay, found.culprits, self._scene.permissions)
         elif not replay.used or not accept:
             found.reason = reasons.NO_RETURN
         elif (fidelity := fidelity_of(replay.used, self._scene.registry)) not in accept:
             found.reason = f"the repair would be {fidelity}, which the policy does not accept"
-        elif scaled or self._scene.has_peers or LOSS in symptoms or (found.is_compiled and swaps_were_idle):
-            self._confirm(replay, scaled)
+        elif (
+            (counts := self.bookmark.numbers_moved())
+            or scaled
+            or self._scene.has_peers
+            or LOSS in symptoms
+            or (found.is_compiled and swaps_were_idle)
+        ):
+            self._confirm(replay, scaled, counts)
         else:
             self._adopt(replay)
 
@@ -166,28 +174,24 @@ class Rescue:
             return
         if replay.is_faithful and self._scene.has_peers:
             replay = self._replayer.run(self._installed, self._expected, traced=False)
-        if replay.is_faithful and not replay.symptoms and all(self._ranks.gather(self._finite_elements_came_back())):
+        if replay.is_faithful and not replay.symptoms and self._gradients_repeat(self._first_gradients()):
             self._found.repair = NOTHING
             self._found.reason += " that gave the same loss, so that replay's gradient is used"
         else:
             self._found.reason += ", but that replay was not faithful, so its gradient is not used"
 
-    def _finite_elements_came_back(self) -> bool:
-        assert self.bookmark is not None
-        for parameter, first in self.bookmark.gradients:
-            old, new = local_part(first), local_part(parameter.grad)
-            if (old is None) != (new is None):
-                return False
-            if is_dense(old):
-                known = old.isfinite()
-                tolerance = max(1e-3, 4 * torch.finfo(old.dtype).eps) * float(old[known].norm())
-                if float((new - old)[known].norm()) > tolerance:
-                    return False
-        return True
+    def _gradients_repeat(self, earlier: list[Tensor | None]) -> bool:
+        """A loss does not show everything that a gradient depends on, such as the factor of a gradient reversal."""
+        return all(self._ranks.gather(finite_elements_agree(earlier, [each.grad for each in self._step.parameters])))
 
-    def _confirm(self, repaired: Replay, scaled: bool) -> None:
+    def _first_gradients(self) -> list[Tensor | None]:
+        assert self.bookmark is not None
+        return [gradient for _, gradient in self.bookmark.gradients]
+
+    def _confirm(self, repaired: Replay, scaled: bool, counts: bool) -> None:
         """Run at the real loss scale and with DDP's average. This also checks a loss that the first pass lacked."""
-        if self.wants_gradients:
+        compares = counts and not scaled and not self._scene.has_peers
+        if self.wants_gradients or compares:
             self.own_gradients = [
                 p.grad if p.grad is None else p.grad.to("cpu", copy=True) for p in self._step.parameters
             ]
@@ -196,11 +200,20 @@ class Rescue:
             self._found.reason = reasons.UNFAITHFUL
         elif again.symptoms and not (scaled and again.symptoms == (GRADIENTS,)):
             self._found.reason = "the repair did not hold on a second replay"
+        elif compares and not self._gradients_repeat(self.own_gradients or []):
+            self._found.reason = reasons.OTHER_GRADIENT
         else:
             self._adopt(repaired)
 
     def _adopt(self, replay: Replay) -> None:
         found = self._found
+        # What was finite must stay as it was, unless the forward pass is another one now, or was compiled.
+        is_comparable = not (self._lacked_a_loss or self._is_compiled or found.is_compiled or replay.used.registered)
+        if is_comparable and not self._gradients_repeat(self._first_gradients()):
+            found.reason = reasons.OTHER_GRADIENT
+            return
+        if self._edits_weights():
+            return
         self._step.window.losses = replay.losses
         found.culprits = merged([self._replaced, *(each.mended for each in replay.findings)])
         found.reason, found.repair = reasons.why_it_is_right(found.culprits), replay.used
@@ -209,6 +222,14 @@ class Rescue:
             found.shares |= findings.shares
             for site, rules in findings.rules.items():
                 found.rules.setdefault(site, set()).update(rules)
+
+    def _edits_weights(self) -> bool:
+        edits = any(
+            self._ranks.gather(self._checksums is not None and self._step.window.state.learn_edits(self._checksums))
+        )
+        if edits:
+            self._found.reason = reasons.EDITS_WEIGHTS
+        return edits
 
     def _traced(self, plan: Plan) -> Replay:
         replay, found = self._replayer.run(plan, self._expected, traced=True), self._found

@@ -39,7 +39,7 @@ class Rollback:
         """Call before the optimizer steps, so that the weights are ones that have just given finite gradients."""
         self._next_at = (step.number // self._policy.every_n_steps + 1) * self._policy.every_n_steps
         del self._snapshots[: max(len(self._snapshots) + 1 - self._policy.keep, 0)]
-        others = [*step.loop.schedulers(), *([step.scaler] if step.scaler else [])]
+        others = [*step.loop.companions(), *([step.scaler] if step.scaler else [])]
         self._snapshots.append(_Snapshot(step.number, HostCopy(step.model, step.start, step.loop.optimizers(), others)))
 
     def restore(self, number: int) -> int:

@@ -34,7 +34,8 @@ class Loop(Protocol):
 
     def optimizers(self) -> list[Optimizer]: ...
 
-    def schedulers(self) -> list[Any]: ...
+    def companions(self) -> list[Any]:
+        """What else has a `state_dict` that a rollback must restore."""
 
 
 @dataclass

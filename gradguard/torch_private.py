@@ -120,13 +120,19 @@ def script_as(function: Callable[..., Any], aten_name: str) -> None:
 
 
 @contextmanager
-def ddp_kept_local(broadcast_buffers: bool) -> Iterator[None]:
-    """Like `no_sync` on every DDP wrapper that runs, which the guard may never have been shown."""
+def ddp_kept_local(together: bool) -> Iterator[None]:
+    """Like `no_sync` on every DDP wrapper that runs, which the guard may never have been shown.
+
+    `together` says that all ranks do this, so that buffers can be broadcast as usual.
+    """
     plain, wrappers = DistributedDataParallel.forward, {}
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # DDP would remember the parameters as used, and fail on the next step that gives one no gradient.
+        if self.find_unused_parameters and together:
+            return plain(self, *args, **kwargs)
         if self not in wrappers:
-            wrappers[self], self.require_forward_param_sync = self.require_forward_param_sync, broadcast_buffers
+            wrappers[self], self.require_forward_param_sync = self.require_forward_param_sync, together
         with self.no_sync():
             return plain(self, *args, **kwargs)
 

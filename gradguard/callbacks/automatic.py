@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from gradguard.callbacks.arguments import Arguments, RecordedArguments
 from gradguard.callbacks.loop import LightningLoop, Wrapper
 from gradguard.guard import Guard, StepSkipped
+from gradguard.report.reproducer import modules_of
 from gradguard.state.batches import named_tensors
 from gradguard.state.window import Rerun, Window
 
@@ -41,6 +42,15 @@ class AutomaticLoop(LightningLoop):
     def __init__(self, guard: Guard, trainer: Any) -> None:
         super().__init__(guard, trainer)
         self._loop = trainer.fit_loop.epoch_loop.automatic_optimization
+        self._first_settings = self._settings()
+
+    def _settings(self) -> dict[tuple[str, str], Any]:
+        return {
+            (path, name): value
+            for path, module in modules_of(self._trainer.lightning_module)
+            for name, value in vars(module).items()
+            if type(value) in (bool, int, float, str) and name[0] != "_"
+        }
 
     def _wrappers(self) -> list[Wrapper]:
         return [
@@ -59,6 +69,12 @@ class AutomaticLoop(LightningLoop):
             "accumulate": self._trainer.accumulate_grad_batches,
             "precision": self._trainer.precision,
             "epoch": self._trainer.current_epoch,
+            "limits": {"max_epochs": self._trainer.max_epochs, "max_steps": self._trainer.max_steps},
+            "learning_rates": [float(group.get("lr", 0)) for group in self._trainer.optimizers[0].param_groups],
+            # Only those that training has changed: the rest are for the constructor, which the user may edit.
+            "settings": [
+                [*key, value] for key, value in self._settings().items() if self._first_settings.get(key) != value
+            ],
             "hyperparameters": dict(self._trainer.lightning_module.hparams_initial),
         }
 

@@ -8,12 +8,13 @@ from typing import Any
 
 import lightning.pytorch
 import pytorch_lightning
+from torch.amp import GradScaler
 
 from gradguard import torch_private
 from gradguard.callbacks import spawn
 from gradguard.callbacks.automatic import AutomaticLoop
 from gradguard.callbacks.loop import LightningLoop
-from gradguard.callbacks.manual import ManualLoop
+from gradguard.callbacks.manual import OWN_SCALER, ManualLoop
 from gradguard.distributed import Ranks
 from gradguard.guard import Guard
 from gradguard.incident import GuardWarning, Incident, Swap
@@ -64,12 +65,12 @@ class GradGuard(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type
         self._ledger = checkpoint.from_state(state_dict)
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if reason := _unsupported(trainer.strategy):
+        if reason := _unsupported(trainer.strategy, pl_module):
             warnings.warn(f"GradGuard is NOT protecting this run: {reason}.", GuardWarning, stacklevel=1)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         """Not earlier: some strategies restore a checkpoint after `on_fit_start`."""
-        if _unsupported(trainer.strategy) or self._running is not None:
+        if _unsupported(trainer.strategy, pl_module) or self._running is not None:
             return
         ranks, ledger = Ranks(together=trainer.world_size > 1), self._ledger
         reporter = Reporter(log_folder(trainer.log_dir), ranks.rank)
@@ -102,8 +103,9 @@ class GradGuard(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type
             running.close()
 
 
-def _unsupported(strategy: Any) -> str | None:
+def _unsupported(strategy: Any, module: Any) -> str | None:
     lineage = {each.__name__ for each in type(strategy).__mro__}
     if lineage.isdisjoint(_STRATEGIES) or strategy.handles_gradient_accumulation or any("XLA" in n for n in lineage):
         return f"it supports one device, DDP and FSDP2, and not {type(strategy).__name__}"
-    return None
+    has_scaler = any(isinstance(value, GradScaler) and value.is_enabled() for value in vars(module).values())
+    return OWN_SCALER if has_scaler and not module.automatic_optimization else None

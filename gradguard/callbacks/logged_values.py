@@ -48,6 +48,9 @@ class LoggedValues:
         results = self._results
         return [_SavedNames(results), *[_SavedValue(results, name, each) for name, each in results.items()]]
 
+    def has_values_from(self, hook: str) -> bool:
+        return any(each.meta.fx == hook for each in self._results.values())
+
     def weigh_by(self, batch: Any) -> None:
         """Epoch means are weighted by the size of the batch that Lightning takes to be current."""
         self._results.batch, self._results.batch_size = batch, None

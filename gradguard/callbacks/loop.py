@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import cached_property, partial
 from typing import Any
 
+from torch import nn
 from torch.optim import Optimizer
 
 from gradguard.callbacks.arguments import Arguments, RecordedArguments
@@ -14,7 +15,8 @@ from gradguard.callbacks.checkpoints import CheckpointProtection
 from gradguard.callbacks.logged_values import LoggedValues
 from gradguard.guard import Guard
 from gradguard.patching import patched
-from gradguard.state.snapshots import SavedAttributes, SavedBuffer, Snapshot
+from gradguard.state.edited_weights import SavedWeight
+from gradguard.state.snapshots import Saved, SavedAttributes, SavedBuffer, Snapshot
 from gradguard.state.weights import parameters_of
 from gradguard.state.window import ModelState, Window
 from gradguard.step import Step
@@ -36,12 +38,15 @@ class LightningLoop:
         self._published: list[dict[str, Any]] = []
         self._undone: Snapshot | None = None
         """The start of the window, if this batch's step was undone."""
+        self._logs_before_hooks: list[Saved] = []
+        self._hooks_log: bool | None = None
         self._excuses, self._raised = ExitStack(), False
         self._copies_batches: bool | None = None  # unknown until a step has shown whether it edits its batch
 
     def _wrappers(self) -> list[Wrapper]:
         protection = CheckpointProtection(self._guard, self._trainer, self._shielded)
         return [
+            (self._trainer._logger_connector, "on_batch_start", self._on_batch_start),
             (self._trainer._logger_connector, "on_batch_end", self._on_batch_end),
             (self._trainer.fit_loop.epoch_loop.val_loop, "run", self._validate),
             (self._trainer, "save_checkpoint", protection.save),
@@ -75,6 +80,13 @@ class LightningLoop:
     def schedulers(self) -> list[Any]:
         return [config.scheduler for config in self._trainer.lr_scheduler_configs]
 
+    def companions(self) -> list[Any]:
+        """The schedulers, and the models that callbacks keep, such as an average of the weights."""
+        kept = [
+            value for each in self._trainer.callbacks for value in vars(each).values() if isinstance(value, nn.Module)
+        ]
+        return [*self.schedulers(), *(each for each in kept if each is not self._trainer.lightning_module)]
+
     def audit(self) -> None:
         if self._trainer.optimizers:
             self._guard.audit(self._step(Window(self._state, Snapshot(())), self._trainer.optimizers[0]))
@@ -90,6 +102,9 @@ class LightningLoop:
     def _open_window(self) -> Window:
         self._window, self._arguments = self._guard.new_window(self._state), []
         self._published = self._logged.published()
+        if self._hooks_log is None:
+            self._hooks_log = self._logged.has_values_from("on_train_batch_start")
+            self._logs_before_hooks = self._logs_before_hooks if self._hooks_log else []
         return self._window
 
     def _record(self, kwargs: Arguments) -> RecordedArguments:
@@ -122,9 +137,17 @@ class LightningLoop:
     def _withdraw_logs(self, start: Snapshot) -> None:
         names = self._logged.names()
         for piece in start.pieces:
-            if not isinstance(piece, SavedBuffer | SavedAttributes):
+            if not isinstance(piece, SavedBuffer | SavedAttributes | SavedWeight):
                 piece.restore()
+        for piece in self._logs_before_hooks:
+            piece.restore()
         self._logged.withdraw(names, self._published)
+
+    def _on_batch_start(self, plain: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """What `on_train_batch_start` hooks log comes before the window opens."""
+        if self._hooks_log is not False and self._window is None and self._trainer.training:
+            self._logs_before_hooks = self._logged.save()
+        plain(*args, **kwargs)
 
     def _on_batch_end(self, plain: Callable[[], None]) -> None:
         """`on_train_batch_end` hooks have just seen the skipped batch, and may have logged or counted it."""

@@ -6,10 +6,11 @@ earlier optimizers' steps played back from copies. Then the first pass goes on, 
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, partialmethod
 from typing import Any
 
 import torch
@@ -19,7 +20,9 @@ from torch.optim import Optimizer
 from gradguard.callbacks.arguments import Arguments, RecordedArguments
 from gradguard.callbacks.loop import LightningLoop, Wrapper
 from gradguard.guard import Guard, StepSkipped
+from gradguard.incident import GuardWarning
 from gradguard.ops import all_finite
+from gradguard.patching import patched
 from gradguard.state.batches import named_tensors
 from gradguard.state.gradients import StartingGradients
 from gradguard.state.replaying import is_replaying
@@ -28,6 +31,8 @@ from gradguard.state.weights import parameters_of
 from gradguard.state.window import Rerun, Window
 from gradguard.step import Step
 from gradguard.torch_private import local_part
+
+OWN_SCALER = "it cannot replay a GradScaler of your own; use `precision='16-mixed'` instead"
 
 _MAX_WINDOW = 256  # batches, for a loop that never steps
 _NO_COPY = "an earlier optimizer had stepped in this batch, and no copy of its weights was kept; from now on one is"
@@ -88,8 +93,16 @@ class ManualLoop(LightningLoop):
             (strategy, "optimizer_step", untraced(self._strategy_step)),
             # `self.optimizers(use_pl_optimizer=False)` goes past the strategy.
             *((each, "step", untraced(partial(self._raw_step, each))) for each in self._trainer.optimizers),
-            *((each, "step", untraced(partial(self._schedule, each))) for each in self.schedulers()),
         ]
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with super().installed(), ExitStack() as stack:
+            # On the class: whatever is set on a scheduler ends up in its `state_dict`.
+            for kind in {type(each) for each in self.schedulers()}:
+                wrapper = torch.compiler.disable(partial(self._schedule, kind.step))
+                stack.enter_context(patched(kind, "step", partialmethod(wrapper)))
+            yield
 
     def obstacle(self) -> str | None:
         if any(each.weights_before is None for each in self._taken):
@@ -100,17 +113,19 @@ class ManualLoop(LightningLoop):
         if self._window is None or len(self._arguments) >= _MAX_WINDOW:
             self._open_window()
             self._gradients = StartingGradients(self._parameters, copy=self._copies_gradients is not False)
-        window, arguments, toggles = self._window, self._record(kwargs), self._toggles()
+        window, arguments, position = self._window, self._record(kwargs), self._position()
         assert window is not None
         self._pass, self._taken = (first := _Pass()), []
         self._scheduled_before, self._scheduled = self._scheduled, set()
         try:
-            prepare = partial(self._prepare, arguments, toggles)
+            prepare = partial(self._prepare, arguments, position)
             self._guard.run(window, partial(plain, arguments.kwargs), prepare, self._parameters)
         except Exception as error:
             if not self._skips_for(error, window):
                 raise
-            toggles()
+            stepped = self._trainer.global_step
+            position()
+            self._trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = stepped
             self._trainer.fit_loop.epoch_loop.manual_optimization._output = {"loss": torch.tensor(torch.nan)}
         finally:
             self._pass, taken, self._taken = None, self._taken, []
@@ -139,11 +154,15 @@ class ManualLoop(LightningLoop):
         step = self._step(window, optimizer)
         return replace(step, start=self._taken[-1].state_after) if self._taken else step
 
-    def _toggles(self) -> Callable[[], None]:
-        """A function that puts `toggle_optimizer`'s work back as it is now."""
+    def _position(self) -> Callable[[], None]:
+        """A function that puts `global_step` and `toggle_optimizer`'s work back as they are now."""
+        progress = self._trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress
+        counts = [(each, each.ready, each.completed) for each in (progress.total, progress.current)]
         flags, state = [each.requires_grad for each in self._parameters], dict(self._module._param_requires_grad_state)
 
         def restore() -> None:
+            for tracker, ready, completed in counts:
+                tracker.ready, tracker.completed = ready, completed
             self._module._param_requires_grad_state = dict(state)
             for parameter, flag in zip(self._parameters, flags, strict=True):
                 parameter.requires_grad = flag
@@ -173,6 +192,10 @@ class ManualLoop(LightningLoop):
         if is_replaying() and current is not None:
             return self._play_back(current, closure)
         if current is None or window is None or self._stepping:
+            return take(closure)
+        if hasattr(optimizer, "found_inf"):  # which a scaler sets around a fused optimizer's step
+            warnings.warn(f"GradGuard is NOT protecting this run: {OWN_SCALER}.", GuardWarning, stacklevel=1)
+            self._close_window()
             return take(closure)
         step, calls = self._next_step(window, optimizer), 0
 
@@ -221,14 +244,11 @@ class ManualLoop(LightningLoop):
         """Before the first replay."""
         weights = list(dict.fromkeys([*self._module.parameters(), *self._parameters]))
         self._present = present = {id(each): local_part(each.detach()).clone() for each in weights}
-        gradients, toggles = [(each, each.grad) for each in self._parameters], self._toggles()
-        loop = self._trainer.fit_loop.epoch_loop.manual_optimization
-        progress = loop.optim_step_progress.state_dict()
+        gradients, position = [(each, each.grad) for each in self._parameters], self._position()
 
         def resume(own: list[Tensor]) -> None:
-            toggles()
-            loop.optim_step_progress.load_state_dict(progress)
-            _load((each, present[id(each)]) for each in weights)
+            position()
+            _load((each, present[id(each)]) for each in weights if each not in self._state.edited_weights)
             settled = set(map(id, own))
             for parameter, first in gradients:
                 was_mended = not all_finite([local_part(first)]) and all_finite([local_part(parameter.grad)])
@@ -237,14 +257,14 @@ class ManualLoop(LightningLoop):
 
         self._resume = resume
 
-    def _prepare(self, arguments: RecordedArguments, toggles: Callable[[], None], sync: bool) -> Rerun:
+    def _prepare(self, arguments: RecordedArguments, position: Callable[[], None], sync: bool) -> Rerun:
         if self._resume is None:
             self._pause()
         if arguments is self._arguments[0]:
             self._gradients.restore()
             for taken in reversed(self._taken):
                 _load(taken.weights_before or ())
-        toggles()
+        position()
         kwargs, batch = arguments.fresh_copy()
         if "batch" in kwargs:
             self._logged.weigh_by(batch)
@@ -252,9 +272,14 @@ class ManualLoop(LightningLoop):
 
     def _rerun(self, kwargs: Arguments, sync: bool) -> Tensor | None:
         self._pass = current = _Pass()
-        block = getattr(self._trainer.strategy, "block_backward_sync", None)
-        precision = self._trainer.precision_plugin.train_step_context()
-        with block() if block and not sync else nullcontext(), precision, suppress(_Arrived), torch.enable_grad():
+        strategy, profiler = self._trainer.strategy, self._trainer.profiler
+        with ExitStack() as stack, torch.enable_grad(), suppress(_Arrived):
+            # With unused parameters DDP would remember those of a local pass, and fail on the next.
+            if not sync and not getattr(strategy.model, "find_unused_parameters", True):
+                stack.enter_context(strategy.block_backward_sync())
+            for name in ("start", "stop"):  # the paused pass has its sections open
+                stack.enter_context(patched(profiler, name, lambda section: None))
+            stack.enter_context(self._trainer.precision_plugin.train_step_context())
             self._module.training_step(*kwargs.values())
         return current.loss
 
@@ -271,9 +296,9 @@ class ManualLoop(LightningLoop):
             parameter.grad = None
         return result
 
-    def _schedule(self, scheduler: Any, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _schedule(self, plain: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         """Holds a per-step scheduler back after a skip. One that steps on the last batch only is per epoch."""
-        if self._pass is not None:
+        if self._pass is not None and any(each is scheduler for each in self.schedulers()):
             if is_replaying():
                 return None
             self._scheduled.add(id(scheduler))
@@ -281,7 +306,7 @@ class ManualLoop(LightningLoop):
             own = [each for each in self._taken if each.optimizer is scheduler.optimizer]
             if is_per_step and own and own[-1].was_undone:
                 return None
-        return plain(*args, **kwargs)
+        return plain(scheduler, *args, **kwargs)
 
 
 def _load(values: Any) -> None:

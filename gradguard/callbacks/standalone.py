@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import lightning.pytorch
@@ -20,7 +20,7 @@ def training_steps(module: Any, recipe: dict[str, Any], step: int, device: str) 
     """Yields a function that runs forward and backward on a batch, given its place in the window."""
     if not hasattr(module, "training_step"):
         raise ValueError(f"this reproducer is of a Lightning run, and {type(module).__name__} has no `training_step`")
-    trainer = _trainer_for(module, recipe["precision"], device)
+    trainer = _trainer_for(module, recipe["precision"], device, recipe["limits"])
     trainer.fit_loop.epoch_progress.current.processed = recipe["epoch"]
     trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
     trainer.training, trainer.accumulate_grad_batches = True, recipe["accumulate"]
@@ -39,6 +39,10 @@ def training_steps(module: Any, recipe: dict[str, Any], step: int, device: str) 
         stack.enter_context(patched(module, "log", lambda *args, **kwargs: None))
         module.trainer = trainer  # also for its children
         stack.callback(setattr, module, "trainer", None)
+        with suppress(Exception):  # few steps look at their optimizer, and making one may need the data
+            trainer.strategy.setup_optimizers(trainer)
+            for group, rate in zip(trainer.optimizers[0].param_groups, recipe["learning_rates"], strict=False):
+                group["lr"] = rate
         yield run
 
 
@@ -49,7 +53,7 @@ def build_layers(module: Any) -> None:
         module.configure_model()
 
 
-def _trainer_for(module: Any, precision: str, device: str) -> Any:
+def _trainer_for(module: Any, precision: str, device: str, limits: dict[str, Any]) -> Any:
     package: Any = pytorch_lightning if isinstance(module, pytorch_lightning.LightningModule) else lightning.pytorch
     quiet = {
         "logger": False,
@@ -64,7 +68,7 @@ def _trainer_for(module: Any, precision: str, device: str) -> Any:
     logging.disable(logging.INFO)
     try:
         with warnings.catch_warnings(action="ignore"):
-            trainer = package.Trainer(accelerator=device, devices=1, **quiet, **chosen)
+            trainer = package.Trainer(accelerator=device, devices=1, **quiet, **chosen, **limits)
     finally:
         logging.disable(before)
     trainer.strategy.connect(module)

@@ -19,3 +19,4 @@ class Scene:
     has_peers: bool
     """Whether other ranks run the same step."""
     is_sharded: bool
+    is_compiled: bool

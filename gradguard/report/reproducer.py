@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradguard.incident import Incident
 from gradguard.report import incident_log, plain_data
 from gradguard.state.batches import named_tensors
+from gradguard.state.edited_weights import SavedWeight
 from gradguard.state.snapshots import SavedAttributes, SavedBuffer
 from gradguard.step import Step
 
@@ -34,12 +35,13 @@ def save(folder: Path, step: Step, incident: Incident, gradients: list[Tensor | 
     modules = dict(modules_of(step.model))
     names = {id(weight): name for name, weight in weights_of(modules)}
     repaired = zip(step.parameters, gradients or (), strict=False)
+    before = {id(each.weight): each.value for each in step.start.pieces if isinstance(each, SavedWeight)}
     content = {
         "format": FORMAT,
         "incident": incident_log.to_record(incident),
         "recipe": plain_data.encode(recipe),
         "model": _origin_of(type(modules[""])),
-        "weights": {name: weight.detach() for name, weight in weights_of(modules)},
+        "weights": {name: before.get(id(weight), weight.detach()) for name, weight in weights_of(modules)},
         "trained": [names[id(each)] for each in step.parameters if id(each) in names and each.requires_grad],
         "state": _state_of(step, modules),
         "in_eval_mode": [path for path, module in modules.items() if not module.training],

@@ -1,4 +1,4 @@
-"""The gradients that a window starts with, which a loop that accumulates by hand goes on adding to."""
+"""Keep and compare parameters' gradients."""
 
 from __future__ import annotations
 
@@ -7,9 +7,16 @@ import weakref
 import torch
 from torch import Tensor
 
+from gradguard.ops import all_finite
+from gradguard.tensors import is_dense
+from gradguard.torch_private import local_part
+
+_TOLERANCE = 1e-3  # of a parameter's gradient norm
+_ROUNDING = 1e-5  # of the whole gradient's, for a parameter whose gradient is itself only rounding
+
 
 class StartingGradients:
-    """Most loops clear them first, and then no copy is needed."""
+    """Those that a window starts with. Most loops clear them first, and then no copy is needed."""
 
     def __init__(self, parameters: list[Tensor], copy: bool) -> None:
         self._parameters = parameters
@@ -31,3 +38,19 @@ class StartingGradients:
             else:
                 saved = self._known[id(parameter)][1]
                 parameter.grad = torch.full_like(parameter, torch.nan) if saved is None else saved.clone()
+
+
+def finite_elements_agree(earlier: list[Tensor | None], later: list[Tensor | None]) -> bool:
+    """Leaves out zeros too, which is what clipping by an infinite norm makes of finite elements."""
+    differences, whole = [], 0.0
+    for old, new in zip(map(local_part, earlier), map(local_part, later), strict=True):
+        if (old is None) != (new is None):
+            return False
+        if is_dense(old) and all_finite(new):
+            size = float(new.norm())
+            whole += size * size
+            if not old.flatten()[:1].isnan().any() or not old.isnan().all():  # most are NaN throughout, or nowhere
+                old = old.to(new.device)
+                difference = torch.where(old.isfinite() & (old != 0), new - old, 0)
+                differences.append(float(difference.norm()) - max(_TOLERANCE, 4 * torch.finfo(old.dtype).eps) * size)
+    return all(each <= _ROUNDING * whole**0.5 for each in differences)

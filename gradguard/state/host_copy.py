@@ -53,7 +53,7 @@ class HostCopy:
         carried = [each for each in start.pieces if isinstance(each, SavedAttributes)]
         self._buffers = Snapshot([*(each.on_host() for each in start.buffers), *carried])
         self._optimizers = [_HostOptimizer(each) for each in optimizers]
-        self._others = [(each, copy.deepcopy(each.state_dict())) for each in others]
+        self._others = [(each, _state_of(each)) for each in others]
 
     def restore(self) -> None:
         for weight in self._weights:
@@ -63,6 +63,14 @@ class HostCopy:
             optimizer.restore()
         for owner, state in self._others:
             owner.load_state_dict(copy.deepcopy(state))
+
+
+def _state_of(owner: Any) -> Any:
+    if isinstance(owner, nn.Module):
+        state = owner.state_dict()
+        state.update({name: each.to("cpu", copy=True) for name, each in state.items() if isinstance(each, Tensor)})
+        return state
+    return copy.deepcopy(owner.state_dict())
 
 
 def _settings(group: dict[str, Any]) -> dict[str, Any]:

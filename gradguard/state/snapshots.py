@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain
+from operator import is_not
 from typing import Any, Protocol
 
 import torch
@@ -77,11 +78,7 @@ class SavedAttributes:
 
     def __init__(self, module: nn.Module, attributes: dict[str, Any]) -> None:
         self._module, self._attributes = module, attributes
-        self.key = (id(module), "attributes")
-
-    @property
-    def stamp(self) -> Hashable:
-        return tuple(id(value) for value in self._attributes.values() if _holds_tensors(value))
+        self.key, self.stamp = (id(module), "attributes"), None
 
     def tensors(self) -> dict[str, Any]:
         return {name: value for name, value in self._attributes.items() if _holds_tensors(value) and name[0] != "_"}
@@ -101,6 +98,24 @@ def _holds_tensors(value: Any) -> bool:
     return isinstance(first, Tensor)
 
 
+class _SavedLazyStatistics:
+    """A lazy batch norm's buffers do not exist before its first batch."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self.key, self.stamp = module, (id(module), "lazy"), None
+
+    def restore(self) -> None:
+        buffers = self._module.buffers(recurse=False)
+        if (reset := getattr(self._module, "reset_running_stats", None)) and not any(
+            map(nn.parameter.is_lazy, buffers)
+        ):
+            reset()
+
+
+Setting = tuple[dict[str, Any], str, Any, Any]
+"""A module's attributes, a name, and its value before and after."""
+
+
 class Snapshot:
     """Pieces of state that are restored together."""
 
@@ -112,9 +127,27 @@ class Snapshot:
     def pieces(self) -> list[Saved]:
         return self._pieces
 
+    @property
+    def attributes(self) -> dict[nn.Module, dict[str, Any]]:
+        return {}
+
     def changes_since(self, earlier: Snapshot) -> Snapshot:
-        stamps = {piece.key: piece.stamp for piece in earlier.pieces}
-        return Snapshot(each for each in self.pieces if each.key not in stamps or stamps[each.key] != each.stamp)
+        """All but plain attributes."""
+        stamps = {piece.key: piece.stamp for piece in earlier._pieces}
+        return Snapshot(each for each in self._pieces if each.key not in stamps or stamps[each.key] != each.stamp)
+
+    def settings_since(self, earlier: Snapshot) -> list[Setting]:
+        """The plain attributes that now refer to another object."""
+        found = []
+        for module, now in self.attributes.items():
+            before = earlier.attributes.get(module, now)
+            if len(before) != len(now) or any(map(is_not, before.values(), now.values())):
+                found += [
+                    (vars(module), name, before.get(name, new), new)
+                    for name, new in now.items()
+                    if before.get(name) is not new
+                ]
+        return found
 
     def restore(self) -> None:
         for piece in self.pieces:
@@ -127,6 +160,10 @@ class _ModelSnapshot(Snapshot):
     def __init__(self, pieces: Iterable[Saved], modules: list[nn.Module], attributes: list[dict[str, Any]]) -> None:
         super().__init__(pieces)
         self._modules, self._attributes = modules, attributes
+
+    @cached_property
+    def attributes(self) -> dict[nn.Module, dict[str, Any]]:
+        return dict(zip(self._modules, self._attributes, strict=True))
 
     @cached_property
     def pieces(self) -> list[Saved]:
@@ -152,11 +189,12 @@ class ModuleTree:
         if list(chain.from_iterable(self._families)) != self._children:
             self._walk()
         pieces: list[Saved] = [
-            SavedBuffer(module, name, tensor)
+            _SavedLazyStatistics(module)
+            if type(tensor) is nn.UninitializedBuffer
+            else SavedBuffer(module, name, tensor)
             for module, table in self._tables
             if table
             for name, tensor in table.items()
-            if not isinstance(tensor, nn.UninitializedBuffer)
         ]
         pieces += [*map(SavedMetric, self._metrics), *extra]
         return _ModelSnapshot(pieces, self._others, [each.__dict__.copy() for each in self._others])

@@ -13,8 +13,11 @@ from torch.amp import GradScaler
 
 from gradguard import torch_private
 from gradguard.ops import all_finite
+from gradguard.state.edited_weights import Checksums, SavedWeight
 from gradguard.state.random_streams import RandomStreams
-from gradguard.state.snapshots import ModuleTree, Saved, Snapshot
+from gradguard.state.snapshots import ModuleTree, Saved, Setting, Snapshot
+
+_WINDOWS_TO_WATCH = 3  # a momentum encoder starts as a copy, so its first update changes nothing
 
 Loss = Tensor | None
 Runner = Callable[[], Any]
@@ -42,6 +45,7 @@ class Microbatch:
     prepare: Recording
     streams: RandomStreams
     outside_changes: Snapshot | None
+    outside_settings: list[Setting]
     """What hooks or validation changed since the batch before. A replay does not rerun those."""
 
 
@@ -54,9 +58,23 @@ class ModelState:
         self._generators = [
             value for module in model.modules() for value in vars(module).values() if isinstance(value, torch.Generator)
         ]
+        self.edited_weights: dict[Tensor, None] = {}
+        self._windows = 0
 
     def snapshot(self) -> Snapshot:
-        return self._tree.snapshot(self._extra())
+        extra = self._extra()
+        return self._tree.snapshot([*extra, *map(SavedWeight, self.edited_weights)] if self.edited_weights else extra)
+
+    def watch_weights(self) -> Checksums | None:
+        """For the first few windows, which show whether steps edit weights by themselves."""
+        self._windows += 1
+        return Checksums(self.model) if self._windows <= _WINDOWS_TO_WATCH else None
+
+    def learn_edits(self, checksums: Checksums) -> bool:
+        """Returns whether a weight has changed that snapshots did not hold until now."""
+        known = len(self.edited_weights)
+        self.edited_weights |= dict.fromkeys(checksums.changed())
+        return len(self.edited_weights) > known
 
     def streams(self) -> RandomStreams:
         return RandomStreams(self._devices, self._generators)
@@ -73,6 +91,7 @@ class Window:
         self.losses: list[Loss] = []
         self.microbatches: list[Microbatch] = []
         self._after_last: Snapshot | None = None
+        self.checksums: Checksums | None = None
 
     def snapshot(self) -> Snapshot:
         try:
@@ -83,18 +102,31 @@ class Window:
 
     def open(self, prepare: Recording) -> None:
         """Call just before a batch first runs."""
-        changes = self._after_last and self.snapshot().changes_since(self._after_last)
-        self.microbatches.append(Microbatch(prepare, self.state.streams(), changes))
+        changes, settings = None, []
+        if (earlier := self._after_last) is not None:
+            now = self.snapshot()
+            changes, settings = now.changes_since(earlier), now.settings_since(earlier)
+        self.microbatches.append(Microbatch(prepare, self.state.streams(), changes, settings))
         self.losses.append(None)
 
     def close(self, result: Any, more_follow: bool) -> None:
         self.losses[-1] = as_loss(result)
         self._after_last = self.snapshot() if more_follow else None
 
+    def edited_unsaved_weights(self) -> bool:
+        """Ask once the passes are over, and before an optimizer steps."""
+        checksums, self.checksums = self.checksums, None
+        return checksums is not None and self.state.learn_edits(checksums)
+
     def reruns(self, sync: bool) -> Iterator[Rerun]:
         """Each batch again, with the state and the random streams set as it first found them."""
+        for microbatch in reversed(self.microbatches):
+            for attributes, name, before, _ in microbatch.outside_settings:
+                attributes[name] = before
         self.start.restore()
         for microbatch in self.microbatches:
+            for attributes, name, _, after in microbatch.outside_settings:
+                attributes[name] = after
             if microbatch.outside_changes:
                 microbatch.outside_changes.restore()
             rerun = microbatch.prepare(sync and microbatch is self.microbatches[-1])
@@ -117,12 +149,17 @@ class Bookmark:
     """The end of a step's first pass, to return to when no replay is kept."""
 
     def __init__(self, state: ModelState, parameters: list[Tensor], scaler: GradScaler | None) -> None:
-        self._snapshot, self._streams = state.snapshot(), state.streams()
+        self._state, self._snapshot, self._streams = state, state.snapshot(), state.streams()
         self._restore_scaler = scaler and torch_private.saved_unscale_records(scaler)
         self.gradients = [(parameter, parameter.grad) for parameter in parameters]
         for parameter, gradient in self.gradients:
             # A replay that does not clear the gradients as the first pass did must fail, not add to them.
             parameter.grad = None if gradient is None else gradient.detach() * torch.nan
+
+    def numbers_moved(self) -> bool:
+        """Whether a counter among the modules' attributes has counted the replays."""
+        moved = self._state.snapshot().settings_since(self._snapshot)
+        return any(isinstance(after, int | float) and after != before for *_, before, after in moved)
 
     def restore(self) -> None:
         self._snapshot.restore()

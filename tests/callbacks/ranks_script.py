@@ -58,6 +58,26 @@ class Manual(Task):
         return super().configure_optimizers()["optimizer"]
 
 
+class Toggles(Manual):
+    """Each backward pass leaves the other optimizer's parameters unused, as in a GAN."""
+
+    def training_step(self, batch, batch_idx):
+        for index, optimizer in enumerate(self.optimizers()):
+            with self.toggled_optimizer(optimizer):
+                output = (
+                    Task.training_step(self, batch, batch_idx)
+                    if index
+                    else {"loss": self.net[0](batch["x"]).sin().mean()}
+                )
+                self.manual_backward(output["loss"])
+                optimizer.step()
+                optimizer.zero_grad()
+        return output
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(part.parameters(), 0.05) for part in (self.net[0], self.net[1:])]
+
+
 class FailsOnReplay(Task):
     def loss(self, x, gain):
         if is_replaying() and self.global_rank == 1:
@@ -170,6 +190,7 @@ SCENARIOS = {
     "ddp, immaterial": lambda: compare(Distances, ".rx.r"),
     "ddp, immaterial beside a collective": lambda: compare(Communicates, ".rx.r"),
     "ddp, manual": lambda: compare(Manual, ".rx.r"),
+    "ddp, toggling": lambda: compare(Toggles, ".r.r.", ddp={"find_unused_parameters": True}),
     "ddp, plain loop": plain_loop,
     "fsdp": lambda: compare(sharded(Task), ".rx.r", fsdp=True),
     "fsdp, accumulating": lambda: compare(sharded(Task), "..r.x..r", fsdp=True, accumulate_grad_batches=2),

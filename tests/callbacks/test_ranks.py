@@ -57,6 +57,12 @@ def test_a_fault_on_one_rank(folder, name):
     assert [swap.mended_steps for swap in seen["swaps"]] == [2]
 
 
+def test_optimizers_that_take_turns(folder):
+    assert [(each.action, each.rank) for each in on_both_ranks(folder, "ddp, toggling")["incidents"]] == [
+        ("repaired", 1)
+    ]
+
+
 @pytest.mark.parametrize("name", ERRORS)
 def test_an_error_on_one_rank_costs_the_step_on_all(folder, name):
     (incident,) = on_both_ranks(folder, f"error {name}")["incidents"]

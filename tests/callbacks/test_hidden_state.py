@@ -1,0 +1,178 @@
+"""State that a gradient depends on and the loss does not show, and state that lives outside buffers."""
+
+import copy
+
+import lightning as L
+import pytest
+import torch
+from harness import NAN, Guarded, Weights, fit
+from tasks import Task, actions, assert_like_the_run_by_hand, batches, everything
+from torch import nn
+
+import gradguard
+from gradguard import GradGuard, GuardedOptimizer, GuardWarning
+
+
+def reversed_by(factor, x):
+    """`x` as it is, with its gradient scaled."""
+    return x.detach() + (x - x.detach()) * factor
+
+
+def test_a_factor_that_a_hook_sets_for_each_microbatch():
+    class Scheduled(Task):
+        def on_train_batch_start(self, batch, batch_idx):
+            self.factor = float(len(batch["x"]))
+            self.log("mean", batch["x"].mean(), on_epoch=True, batch_size=1)
+
+        def loss(self, x, gain):
+            return reversed_by(self.factor, super().loss(x, gain))
+
+    assert_like_the_run_by_hand(Scheduled, "..r.x..r", accumulate_grad_batches=2)
+
+
+@pytest.mark.parametrize("spoiled", [slice(0, 1), slice(0, 2)], ids=["some elements", "all elements"])
+def test_a_factor_that_counts_the_passes_is_never_called_repaired(spoiled):
+    model, x = Weights([1.0, 1.0]), torch.tensor([0.0, 4.0])
+    model.passes = 0
+
+    def loss():
+        model.passes += 1
+        w = reversed_by(model.passes, model.w)
+        return (x * w[spoiled].sum()).sqrt()[1] + w[1]
+
+    incident = Guarded(model).step(loss).incident
+    assert (incident.action, "another gradient" in incident.reason) == ("skipped", True)
+
+
+def test_a_counter_that_nothing_reads_does_not_prevent_a_repair():
+    model, x = Weights([1.0, 1.0]), torch.tensor([0.0, 4.0])
+    model.passes = 0
+
+    def loss():
+        model.passes += 1
+        return (x * model.w).sqrt()[1]
+
+    assert Guarded(model).step(loss).gradient.tolist() == [0, 1]
+
+
+def test_a_momentum_encoder_that_the_step_updates():
+    class Momentum(Task):
+        def __init__(self, by_hand):
+            super().__init__(by_hand)
+            self.key = copy.deepcopy(self.net[0]).requires_grad_(False)
+
+        def loss(self, x, gain):
+            self.key.weight.data = 0.9 * self.key.weight.data + 0.1 * self.net[0].weight.data
+            return super().loss(x + self.key(x)[:, :3], gain)
+
+    assert_like_the_run_by_hand(Momentum, "...rx.r")
+
+
+@pytest.mark.parametrize("kinds", ["r..", "x.."])
+def test_a_lazy_batch_norm_and_a_fault_on_the_first_step(kinds):
+    class Lazy(Task):
+        def __init__(self, by_hand):
+            super().__init__(by_hand)
+            self.net[1] = nn.LazyBatchNorm1d()
+
+    assert_like_the_run_by_hand(Lazy, kinds)
+
+
+class TwoPhases(Task):
+    """Manual optimization. The second optimizer's gradient depends on `global_step`, and its loss does not."""
+
+    def __init__(self, by_hand=False, sharpness_aware=False):
+        super().__init__(by_hand)
+        self.automatic_optimization, self.sharpness_aware = False, sharpness_aware
+
+    def training_step(self, batch, batch_idx):
+        for optimizer in self.optimizers():
+            optimizer.zero_grad()
+            self.manual_backward(reversed_by(1 / (1 + self.global_step), self.loss(batch["x"], batch["gain"])))
+            if self.sharpness_aware:
+                self.net[3].weight.data += 0.01 * self.net[3].weight.grad
+            optimizer.step()
+        self.lr_schedulers().step()
+        return {"size": 1}
+
+    def configure_optimizers(self):
+        optimizers = [torch.optim.SGD(self.parameters(), 0.05, momentum=0.5) for _ in range(2)]
+        return optimizers, [torch.optim.lr_scheduler.ExponentialLR(optimizers[0], 0.9)]
+
+
+@pytest.mark.parametrize("sharpness_aware", [False, True])
+def test_manual_optimization_with_global_step_a_profiler_and_checkpoints(sharpness_aware):
+    options = {"profiler": "simple", "enable_checkpointing": True}
+    assert_like_the_run_by_hand(lambda by_hand: TwoPhases(by_hand, sharpness_aware), ".r.r", **options)
+
+
+def test_two_optimizers_that_meet_one_fault_under_a_scaler():
+    def run(task, *callbacks):
+        scaler = torch.amp.GradScaler("cpu", init_scale=16.0)
+        plugin = L.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)
+        return everything(fit(task, batches(".r."), *callbacks, plugins=[plugin])), scaler.get_scale()
+
+    torch.testing.assert_close(run(TwoPhases(), GradGuard()), run(TwoPhases(by_hand=True)))
+
+
+def test_a_scaler_of_the_users_own_is_announced():
+    task = TwoPhases()
+    task.scaler = torch.amp.GradScaler("cpu")
+    with pytest.warns(GuardWarning, match="NOT protecting this run: .*GradScaler of your own"):
+        fit(task, batches("."), GradGuard())
+
+
+def test_fabrics_scaler():
+    def run(task, made, guarded):
+        scaler = torch.amp.GradScaler("cpu", init_scale=16.0)
+        fabric = L.Fabric(accelerator="cpu", plugins=[L.fabric.plugins.MixedPrecision("16-mixed", "cpu", scaler)])
+        task.forward = task.loss
+        model, plain = fabric.setup(task, task.configure_optimizers()["optimizer"])
+        optimizer = GuardedOptimizer(plain, model)
+        for batch in made:
+
+            def closure(batch=batch):
+                optimizer.zero_grad()
+                fabric.backward(loss := model(batch["x"], batch["gain"]))
+                return loss
+
+            if guarded:
+                optimizer.step(closure)
+            else:
+                closure()
+                plain.step()
+        return task.state_dict(), scaler.get_scale() * (1 + guarded)
+
+    made = batches(".r.rx")
+    torch.testing.assert_close(run(Task(), made, True), run(Task(by_hand=True), made[:-1], False))
+
+
+def test_a_rollback_restores_a_callbacks_average_of_the_weights():
+    class Ruins(L.Callback):
+        def on_train_batch_end(self, trainer, task, outputs, batch, index):
+            if index == 2:
+                task.net[3].bias.data.fill_(NAN)
+
+    guard = GradGuard({"actions": ["skip", "rollback"], "rollback": {"every_n_steps": 2}})
+    task = fit(
+        Task(), batches("......"), guard, Ruins(), L.pytorch.callbacks.WeightAveraging(use_buffers=False)
+    ).lightning_module
+    assert actions(guard) == [(3, "rolled_back")]
+    assert all(each.isfinite().all() for each in task.parameters())
+
+
+def test_a_reproducer_knows_what_hooks_switched_on_and_the_learning_rate():
+    class Switches(Task):
+        is_on = False
+
+        def on_train_epoch_start(self):
+            self.is_on = True
+
+        def loss(self, x, gain):
+            scale = self.optimizers().param_groups[0]["lr"] * self.trainer.max_epochs
+            return scale * super().loss(x, gain if self.is_on else gain + 1)
+
+    guard = GradGuard()
+    fit(Switches(), batches("..r"), guard)
+    assert gradguard.replay(guard.incidents[0].reproducer, Switches()).reproduced
+    assert gradguard.replay(guard.incidents[0].reproducer, Switches(by_hand=True)).gradient_matches
