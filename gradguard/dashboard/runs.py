@@ -29,7 +29,7 @@ class Launch:
         if not self.progress:
             return self.first_step > 0
         first = self.progress[0]
-        return self.first_step > 0 and sum(first.totals.values()) > len(first.loss.steps)
+        return self.first_step > 0 and sum(first.totals.values()) > first.step - self.first_step + 1
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from urllib.request import ProxyHandler, build_opener
 
 from playwright.sync_api import sync_playwright
 
-PATIENCE = 15
+PATIENCE = 60
 """Seconds before a wait counts as a hang. No test depends on being quick."""
 
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]

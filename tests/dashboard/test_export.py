@@ -23,7 +23,7 @@ def show(page, log_dir):
 def test_the_report_shows_real_runs_without_a_server(page, logs):
     page.emulate_media(color_scheme="dark")
     show(page, logs)
-    expect(page.locator(".runs tbody tr")).to_have_count(6)
+    expect(page.locator(".runs tbody tr")).to_have_count(training.RUNS)
     expect(page.locator(".runs")).to_have_css("background-color", "rgb(48, 48, 48)")
     expect(page.locator(".curves canvas")).to_have_count(2)
     page.get_by_role("button", name="<i>a & b").click()

@@ -9,6 +9,7 @@ from dataclasses import fields
 import pytest
 
 from dashboard.serving import eventually, tensorboard
+from dashboard.training import RUNS
 from dashboard.written import incident, launch, progress, raw_record
 from gradguard import Incident
 from gradguard.report.events import EventFile
@@ -31,7 +32,7 @@ def board(request, logs, crowd, tmp_path_factory):
     shutil.copytree(crowd, logdir / "crowd")
     raw_record(logdir / "future", {"format": 2})
     with tensorboard(logdir, f"--load_fast={request.param}", "--path_prefix=/behind/proxy") as board:
-        eventually(lambda: len(board.get("runs")["runs"]) == 7 and board.get("runs")["problems"])
+        eventually(lambda: len(board.get("runs")["runs"]) == RUNS + 1 and board.get("runs")["problems"])
         yield board
 
 

@@ -12,7 +12,7 @@ from dashboard.serving import eventually, open_tab, tensorboard
 @pytest.fixture(scope="module")
 def board(logs):
     with tensorboard(logs, "--path_prefix=/behind/proxy") as board:
-        eventually(lambda: len(board.get("runs")["runs"]) == 6)
+        eventually(lambda: len(board.get("runs")["runs"]) == training.RUNS)
         yield board
 
 
@@ -36,6 +36,7 @@ def test_each_run_has_its_shares_and_a_verdict(tab):
         "halted": "Training halted at step 2",
         "poisoned": "Step 2 was taken with non-finite values",
         "stereo": re.compile(r"steps \(.*%\) repaired"),
+        "rolled back": "Training was rolled back 1 time",
         "healthy": "20 steps, all clean",
     }
     for run, title in verdicts.items():
@@ -59,6 +60,13 @@ def test_a_repair_is_explained(tab):
     )
     assert min(alphas) == 0 < max(alphas)
     expect(tab.locator(".sites .spark canvas")).to_have_count(1)
+
+
+def test_a_resume_keeps_every_incident_and_counts_each_step_once(tab):
+    choose(tab, "resumed")
+    expect(tab.locator(".verdict")).to_contain_text("3 steps (25.0%) skipped")
+    expect(tab.locator(".incidents tbody th")).to_have_text(["1", "5", "9", "5", "9"])
+    expect(tab.locator(".incidents tr", has_text="before a resume").locator("th")).to_have_text(["5", "9"])
 
 
 def test_a_mark_opens_its_incident_and_a_drag_zooms(page, tab):

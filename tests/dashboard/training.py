@@ -1,14 +1,18 @@
 """Real training runs, each with a different kind of trouble, for the dashboard to show."""
 
+import warnings
 from contextlib import suppress
 
+import lightning as L
 import torch
-from harness import NAN, fit
+from harness import NAN, fit, loader
 from stereo_depth import DepthNetwork, crops
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
 from gradguard import GradGuard, GuardedOptimizer, TrainingHalted
 
+RUNS = 8
 MARKUP = "</script><img src=x onerror=alert(1)>"
 
 
@@ -46,7 +50,7 @@ def train(log_dir, kinds, policy=None, key="x", head="root"):
     optimizer, model = guarded(log_dir, policy, head)
     with suppress(TrainingHalted):
         take_steps(optimizer, model, kinds, key)
-    optimizer.close()
+    optimizer.summary()  # writes the last steps' progress
 
 
 def step(optimizer, model, batch, key):
@@ -59,6 +63,29 @@ def step(optimizer, model, batch, key):
     optimizer.step(closure)
 
 
+class Task(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model = Regressor("root")
+
+    def training_step(self, batch, index):
+        return self.model(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def train_and_resume(log_dir):
+    """Three epochs of four steps, each with one skip. The resume does the last two epochs again."""
+    batches = [torch.full((3, 4), each) for each in (1.0, -1.0, 1.0, 1.0)]
+    saver = ModelCheckpoint(log_dir, "{epoch}", save_top_k=-1)
+    fit(Task(), batches, GradGuard(), saver, default_root_dir=log_dir, max_epochs=3, enable_checkpointing=True)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = L.Trainer(callbacks=[GradGuard()], accelerator="cpu", default_root_dir=log_dir, max_epochs=3, **quiet)
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that the saver is gone
+        trainer.fit(Task(), loader(batches), ckpt_path=log_dir / "epoch=0.ckpt")
+
+
 def train_all(log_dir):
     torch.manual_seed(0)
     train(log_dir / "healthy", "." * 20)
@@ -67,4 +94,6 @@ def train_all(log_dir):
     train(log_dir / "<i>a & b", ".n.-", key=MARKUP, head=MARKUP)
     batches = list(crops(steps=12, size=32))
     fit(DepthNetwork(), batches, GradGuard(), default_root_dir=log_dir / "stereo")
+    train(log_dir / "rolled back", "....-..", {"actions": ["rollback"], "rollback": {"every_n_steps": 2}})
+    train_and_resume(log_dir / "resumed")
     train(log_dir / "mixed", ".....n...." + "....-....." * 8 + "......n...")
