@@ -20,7 +20,7 @@ from gradguard.report.events import EventFile
 sys.path[:0] = [str(Path(__file__).parents[1] / each) for each in ("tests", "examples")]
 from dashboard import serving, training  # noqa: E402
 
-INCIDENTS, STEPS, STEPS_PER_RECORD, VISITS = 5000, 200_000, 200, 3
+INCIDENTS, STEPS, STRIDE, VISITS = 5000, 200_000, 20, 3
 
 
 def write_run(scratch):
@@ -28,31 +28,29 @@ def write_run(scratch):
     optimizer, model = training.guarded(scratch / "seed")
     training.take_steps(optimizer, model, "-")
     (incident,) = optimizer.incidents
-    file, costs = EventFile(scratch / "logs/run"), {"incident": [], "progress": []}
+    file, costs = EventFile(scratch / "logs/run"), {"an incident": [], "progress": []}
 
     def timed(kind, write, item):
         start = time.perf_counter()
         write(item)
         costs[kind].append(time.perf_counter() - start)
 
-    for end in range(STEPS_PER_RECORD, STEPS + 1, STEPS_PER_RECORD):
-        steps = range(end - STEPS_PER_RECORD, end)
-        bad = steps[:: STEPS // INCIDENTS]
-        for step in bad:
-            timed("incident", file.add_incident, replace(incident, step=step))
-        skipped = len(costs["incident"])
+    apart = STEPS // INCIDENTS
+    for skipped, step in enumerate(range(apart - 1, STEPS, apart), start=1):
+        sampled = range(step + 1 - apart, step, STRIDE)
         progress = Progress(
-            end - 1,
-            {"clean": end - skipped, "skipped": skipped},
+            step,
+            {"clean": step + 1 - skipped, "skipped": skipped},
             by_place={incident.place: {"skipped": skipped}},
-            samples=tuple(Sample(step, (2 + math.sin(step)) / (1 + step) ** 0.3, 2 + math.cos(step)) for step in steps),
-            shares=tuple(Share(step, incident.place, 1 / 12) for step in bad),
+            samples=tuple(
+                Sample(each, (2 + math.sin(each)) / (1 + each) ** 0.3, 2 + math.cos(each)) for each in sampled
+            ),
+            shares=(Share(step, incident.place, 1 / 12),),
         )
+        timed("an incident", file.add_incident, replace(incident, step=step))
         timed("progress", file.add_progress, progress)
-    print(f"writing an incident: {statistics.median(costs['incident']) * 1e3:.2f} ms")
-    print(
-        f"writing loss and gradient norm: {statistics.median(costs['progress']) / STEPS_PER_RECORD * 1e6:.1f} us a step"
-    )
+    for kind, seconds in costs.items():
+        print(f"writing {kind}: {statistics.median(seconds) * 1e3:.2f} ms")
 
 
 def seconds_to_show(browser, url):

@@ -48,5 +48,5 @@ def thinned(series: Series, buckets: int) -> Series:
 
 
 def as_json(series: Series) -> list[list[Any]]:
-    """Steps and values, as the chart library takes them. A non-finite value is a gap."""
+    """Steps and values, as the chart library takes them. A non-finite value is None."""
     return [series.steps.tolist(), [each if math.isfinite(each) else None for each in series.values.tolist()]]

@@ -24,5 +24,5 @@ def test_thinning_keeps_the_ends_and_the_spikes():
     assert (kept[0], kept[4242], kept[77_777], kept[100_002]) == (1, 1e9, -3, 1)
 
 
-def test_a_non_finite_value_is_a_gap():
+def test_a_non_finite_value_is_null():
     assert as_json(series([0, 1, 2], [np.inf, 0.5, np.nan])) == [[0, 1, 2], [None, 0.5, None]]

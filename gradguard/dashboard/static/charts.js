@@ -120,7 +120,11 @@ class Curve {
           { ...axis, size: 22, grid: { show: false }, space: 70, incrs: wholeSteps, values: labels(count) },
           { ...axis, size: 52, grid, space: 24, values: labels(number), ...(isLog && logTicks) },
         ],
-        series: [{}, { stroke: themeColour("line"), width: 1.5, points: { show: shown.length < 40, size: 4 } }],
+        // With gaps, a run that skips often would have no two neighbouring points left to join.
+        series: [
+          {},
+          { stroke: themeColour("line"), width: 1.5, spanGaps: true, points: { show: shown.length < 40, size: 4 } },
+        ],
         hooks: {
           draw: [(plot) => this.#drawMarks(plot)],
           setCursor: [(plot) => this.#describe(plot)],
