@@ -74,9 +74,7 @@ def time_tab(browser, logs, fast):
             return f"{STEPS - 1}, {INCIDENTS}.0]" in body
 
         serving.eventually(is_loaded)
-        first, *later = (
-            seconds_to_show(browser, f"{board.url}data/plugin_entry.html?name=gradguard") for _ in range(1 + VISITS)
-        )
+        first, *later = (seconds_to_show(browser, board.frame_url) for _ in range(1 + VISITS))
         print(f"--load_fast={fast}: first visit {first:.2f} s, later {statistics.median(later):.2f} s")
 
 

@@ -35,6 +35,10 @@ class Board:
     url: str
     logdir: Path
 
+    @property
+    def frame_url(self):
+        return f"{self.url}data/plugin_entry.html?name=gradguard"
+
     def request(self, path, **query):
         """The status and the body."""
         try:

@@ -112,3 +112,8 @@ def test_a_broken_plugin_leaves_tensorboard_working():
     result = subprocess.run([sys.executable, "-c", BROKEN], capture_output=True, text=True, check=True)
     assert result.stdout.split() == ["True", "False"]
     assert "GradGuardLoader" in result.stderr
+
+
+def test_tensorboard_does_not_wait_for_torch():
+    script = "import sys, gradguard.dashboard.plugin, gradguard.dashboard.export; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"

@@ -18,9 +18,10 @@ def board(logs):
 
 @pytest.fixture
 def tab(page, board):
-    tab = open_tab(page, board)
-    expect(tab.locator(".detail h2")).to_contain_text("Step 14")  # the newest run's worst site
-    return tab
+    """The tab's frame alone, since TensorBoard's own page takes seconds to start."""
+    page.goto(board.frame_url)
+    expect(page.locator(".detail h2")).to_contain_text("Step 14")  # the newest run's worst site
+    return page
 
 
 def choose(tab, run):
@@ -55,6 +56,8 @@ def test_a_repair_is_explained(tab):
     expect(detail.locator(".path .parameter").first).to_contain_text("net.")
     for words in ("Why the repair was allowed", "Samples", "Discarded by", "Suggested fix"):
         expect(detail).to_contain_text(words)
+    expect(detail.locator(".diff .removed")).to_contain_text("(predicted - disparity) ** 2")
+    expect(detail.locator("[data-copies=command]")).to_contain_text("gradguard replay ")
     alphas = detail.locator(".map canvas").first.evaluate(
         "c => [...c.getContext('2d').getImageData(0, 0, c.width, c.height).data].filter((_, i) => i % 4 == 3)"
     )
@@ -69,21 +72,21 @@ def test_a_resume_keeps_every_incident_and_counts_each_step_once(tab):
     expect(tab.locator(".incidents tr", has_text="before a resume").locator("th")).to_have_text(["5", "9"])
 
 
-def test_a_mark_opens_its_incident_and_a_drag_zooms(page, tab):
+def test_a_mark_opens_its_incident_and_a_drag_zooms(tab):
     area = tab.locator("[data-curve=loss] .u-over").bounding_box()
 
     def x_of(step, first=-0.99, last=99.99):
         return area["x"] + area["width"] * (step - first) / (last - first)
 
-    page.mouse.click(x_of(44), area["y"] - 6)
+    tab.mouse.click(x_of(44), area["y"] - 6)
     expect(tab.locator(".detail h2")).to_contain_text("Step 44")
-    page.mouse.move(x_of(60.5), area["y"] + 30)
-    page.mouse.down()
-    page.mouse.move(x_of(79.5), area["y"] + 30, steps=3)
-    with page.expect_response(re.compile("curves")):
-        page.mouse.up()
+    tab.mouse.move(x_of(60.5), area["y"] + 30)
+    tab.mouse.down()
+    tab.mouse.move(x_of(79.5), area["y"] + 30, steps=3)
+    with tab.expect_response(re.compile("curves")):
+        tab.mouse.up()
     expect(tab.get_by_role("button", name="Show all steps")).to_be_visible()
-    page.mouse.click(x_of(74, 59.5, 80.5), area["y"] + 30)
+    tab.mouse.click(x_of(74, 59.5, 80.5), area["y"] + 30)
     expect(tab.locator(".detail h2")).to_contain_text("Step 74")
 
 
@@ -100,11 +103,11 @@ def test_sites_are_ranked_and_filters_narrow_them(tab):
     expect(steps).to_have_text(["2"])
 
 
-def test_the_keyboard_reaches_the_incidents(page, tab):
+def test_the_keyboard_reaches_the_incidents(tab):
     tab.get_by_role("button", name="Open the incident at step 24").press("Enter")
     expect(tab.locator(".detail h2")).to_contain_text("Step 24")
-    page.keyboard.press("Tab")
-    page.keyboard.press("Space")
+    tab.keyboard.press("Tab")
+    tab.keyboard.press("Space")
     expect(tab.locator(".detail h2")).to_contain_text("Step 34")
     expect(tab.get_by_role("button", name="Open the incident at step 34")).to_be_focused()
     tab.locator("[data-curve=loss] .chart").press("ArrowRight")
@@ -122,7 +125,9 @@ def test_the_users_text_stays_text(tab):
     expect(tab.locator("img, b, i")).to_have_count(0)
 
 
-def test_the_theme_follows_tensorboards(page, tab):
+def test_the_tab_opens_inside_tensorboard_and_follows_its_theme(page, board):
+    tab = open_tab(page, board)
+    expect(tab.locator(".culprit mark")).to_have_text("x.sqrt()")
     expect(tab.locator(".runs")).to_have_css("background-color", "rgb(255, 255, 255)")
     page.locator("app-header-dark-mode-toggle button").click()
     page.get_by_role("menuitem", name="Dark").click()

@@ -27,7 +27,7 @@ export function incidentDetail(incident, { redone, detailed, open }) {
     el("p", {}, symptoms(incident), " ", el("span.muted", {}, effort(incident))),
     redone && el("p.notice", {}, "The run later resumed from before this step, so its counts leave this incident out."),
     link &&
-      el("p.notice", {}, "A repeat is stored without its source, map, path and fix. This site has one in full. ", link),
+      el("p.notice", {}, "A repeat is stored without its source, map, path and diff. This site has one in full. ", link),
     leading.map((each) => el("section.part.culprit", {}, el("h3", {}, title(each, cwd)), evidence(each, cwd))),
     others.length > 0 && otherCulprits(others, cwd),
     incident.reason && part(whyTitle(incident), el("p", {}, sentence(incident.reason))),
