@@ -6,8 +6,8 @@ from contextlib import suppress
 import lightning as L
 import torch
 from harness import NAN, fit, loader
-from stereo_depth import DepthNetwork, crops
 from lightning.pytorch.callbacks import ModelCheckpoint
+from stereo_depth import DepthNetwork, crops
 from torch import nn
 
 from gradguard import GradGuard, GuardedOptimizer, TrainingHalted
