@@ -69,7 +69,7 @@ def time_tab(browser, logs, fast):
     with serving.tensorboard(logs, f"--load_fast={fast}") as board:
 
         def is_loaded():
-            """Asks another plugin, so that ours starts cold."""
+            """Asks another plugin, so that the first visit comes the moment the loader is done."""
             body = board.request("data/plugin/scalars/scalars", run="run", tag="gradguard/skipped_steps")[1]
             return f"{STEPS - 1}, {INCIDENTS}.0]" in body
 

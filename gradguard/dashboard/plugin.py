@@ -17,6 +17,8 @@ from gradguard.dashboard.records import PLUGIN_NAME, Folder
 from gradguard.dashboard.runs import Run
 from gradguard.dashboard.store import Store
 
+_WHILE_THE_LOADER_STARTS = (1, 1, 2, 2, 4, 10, 20)
+
 
 class GradGuardPlugin(TBPlugin):
     plugin_name = PLUGIN_NAME
@@ -24,13 +26,13 @@ class GradGuardPlugin(TBPlugin):
     def __init__(self, context: TBContext) -> None:
         self._provider = context.data_provider
         self._stores: dict[str, Store] = {}
+        self._store("").read_ahead(_WHILE_THE_LOADER_STARTS)
 
     def is_active(self) -> bool:
         return False  # TensorBoard activates the tab itself once it has loaded a record
 
     def frontend_metadata(self) -> FrontendMetadata:
-        # Someone has opened TensorBoard. Fetching thousands of records takes a second, which can pass before the click.
-        self._store("").read_ahead()
+        self._store("").read_ahead()  # someone has opened TensorBoard, and may click the tab next
         return FrontendMetadata(es_module_path="/static/tab.js", tab_name="GradGuard", disable_reload=True)
 
     def get_plugin_apps(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -42,10 +43,14 @@ class Store:
             folders = {name: each.folder for name, each in self._cache.items()}
             return folders, {run.id: run for each in self._cache.values() for run in each.runs}
 
-    def read_ahead(self) -> None:
+    def read_ahead(self, pauses: tuple[float, ...] = (0,)) -> None:
+        """Reads in the background after each pause. Thousands of records take seconds, which no visit should wait."""
+
         def read() -> None:
-            with suppress(Exception):  # the tab's own request will meet the error again, and show it
-                self.read(RequestContext())
+            for seconds in pauses:
+                time.sleep(seconds)
+                with suppress(Exception):  # the tab's own request will meet the error again, and show it
+                    self.read(RequestContext())
 
         if not self._lock.locked():
             threading.Thread(target=read, name="gradguard-read-ahead", daemon=True).start()

@@ -200,7 +200,14 @@ class Curve {
     const colours = {};
     const colourOf = (mark) => (colours[tone(mark)] ??= themeColour(tone(mark)));
     ctx.save();
+    // Thousands of marks share a few hundred pixels, where only the last drawn would show.
+    const topmost = new Map();
     for (const mark of visible) {
+      const column = Math.round(xOf(mark) / 2);
+      topmost.delete(column);
+      topmost.set(column, mark);
+    }
+    for (const mark of topmost.values()) {
       ctx.fillStyle = colourOf(mark);
       ctx.globalAlpha = 1;
       triangle(xOf(mark), MARK);
