@@ -9,6 +9,7 @@ from dataclasses import fields
 import pytest
 
 from dashboard.serving import eventually, tensorboard
+from dashboard.training import RUNS
 from dashboard.written import incident, launch, progress, raw_record
 from gradguard import Incident
 from gradguard.report.events import EventFile
@@ -31,7 +32,7 @@ def board(request, logs, crowd, tmp_path_factory):
     shutil.copytree(crowd, logdir / "crowd")
     raw_record(logdir / "future", {"format": 2})
     with tensorboard(logdir, f"--load_fast={request.param}", "--path_prefix=/behind/proxy") as board:
-        eventually(lambda: len(board.get("runs")["runs"]) == 7 and board.get("runs")["problems"])
+        eventually(lambda: len(board.get("runs")["runs"]) == RUNS + 1 and board.get("runs")["problems"])
         yield board
 
 
@@ -111,3 +112,8 @@ def test_a_broken_plugin_leaves_tensorboard_working():
     result = subprocess.run([sys.executable, "-c", BROKEN], capture_output=True, text=True, check=True)
     assert result.stdout.split() == ["True", "False"]
     assert "GradGuardLoader" in result.stderr
+
+
+def test_tensorboard_does_not_wait_for_torch():
+    script = "import sys, gradguard.dashboard.plugin, gradguard.dashboard.export; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
