@@ -6,13 +6,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from gradguard.incident import Culprit, GuardWarning, Incident, TrainingHalted
-from gradguard.policy import Policy, PolicyError
 from gradguard.state.replaying import is_replaying
 
 if TYPE_CHECKING:
     from gradguard import ops
     from gradguard.callbacks import GradGuard
     from gradguard.optimizer import GuardedOptimizer
+    from gradguard.policy import Policy, PolicyError
     from gradguard.repair.registry import register
     from gradguard.reproduction import replay
 
@@ -35,6 +35,8 @@ __all__ = [
 _ON_DEMAND = {
     "GradGuard": "gradguard.callbacks",
     "GuardedOptimizer": "gradguard.optimizer",
+    "Policy": "gradguard.policy",
+    "PolicyError": "gradguard.policy",
     "register": "gradguard.repair.registry",
     "replay": "gradguard.reproduction",
 }

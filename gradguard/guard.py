@@ -69,8 +69,9 @@ class Guard:
 
     def new_window(self, state: ModelState, **options: Any) -> Window:
         self._clock = start = perf_counter()
-        self._forget_step()
-        self._passes.take_findings()
+        if self._first is not None or self._raised is not None or self._passes.has_findings:  # an abandoned window
+            self._forget_step()
+            self._passes.take_findings()
         preinstall.take_alarm()
         window = Window(state, **options)
         window.checksums = state.watch_weights()

@@ -30,7 +30,7 @@ class Reporter(Protocol):
     def halt_message(self, incident: Incident) -> str: ...
 
 
-@dataclass
+@dataclass(slots=True)
 class Outcome:
     """What is known of the current step. The same on every rank, but for `shares`."""
 

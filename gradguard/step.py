@@ -38,7 +38,7 @@ class Loop(Protocol):
         """What else has a `state_dict` that a rollback must restore."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Step:
     number: int
     window: Window

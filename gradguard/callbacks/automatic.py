@@ -88,7 +88,8 @@ class AutomaticLoop(LightningLoop):
         self, make: Callable[..., Any], arguments: RecordedArguments, optimizer: Optimizer, closure: _Closure
     ) -> Any:
         window = self._window if self._window and closure.calls == 1 else Window(self._state)
-        step, accumulating = self._step(window, optimizer), self._trainer.fit_loop._should_accumulate()
+        step = self._step(window, optimizer)
+        accumulating = self._trainer.accumulate_grad_batches > 1 and self._trainer.fit_loop._should_accumulate()
 
         def prepare(sync: bool) -> Rerun:
             kwargs, batch = arguments.fresh_copy()

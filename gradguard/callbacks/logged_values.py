@@ -57,7 +57,7 @@ class LoggedValues:
 
     def published(self) -> list[dict[str, Any]]:
         """Copies of what callbacks, loggers and the progress bar have been shown."""
-        return [dict(table) for table in self._tables()]
+        return list(map(dict, self._tables()))
 
     def names(self) -> set[str]:
         return {name for each in self._results.values() for name in (each.meta.name, each.meta.forked_name(True))}

@@ -16,7 +16,7 @@ from gradguard.tensors import is_dense, is_freed, non_finite
 
 MAX_SAMPLES = 32
 _MAX_OPERANDS = 6
-_MAP_CELLS = 64
+_MAP_CELLS, _LEAST_PICTURE = 64, 16
 
 
 @dataclass(frozen=True)
@@ -67,6 +67,8 @@ def gather(
 
 def _map_of(mask: Tensor) -> ElementMap:
     sample = None
+    if mask.dim() == 3 and min(mask.shape[1:]) >= _LEAST_PICTURE:
+        mask = mask[:, None]
     if mask.dim() == 4:
         sample = int(mask.flatten(1).any(1).to(torch.uint8).argmax())
         is_channels_last = mask.shape[3] <= 4 < mask.shape[1]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import random
-import sys
 from collections.abc import Callable, Iterable
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -18,39 +19,37 @@ class _IdleStream:
     """Python and NumPy are slow to export their state, and few steps draw from them. Its raw bytes show if one did."""
 
     def __init__(
-        self, export: Callable[[], Any], raw: Callable[[], bytes | None], is_plain: Callable[[Any], bool]
+        self, owner: object, address: int, size: int, export: Callable[[], Any], has_spare: Callable[[Any], Any]
     ) -> None:
-        self._export, self._raw, self._is_plain = export, raw, is_plain
+        self.owner = owner  # which keeps the memory alive
+        self._memory, self._export, self._has_spare = (ctypes.c_char * size).from_address(address), export, has_spare
         self._seen: bytes | None = None
         self._state: Any = None
 
     def state(self) -> Any:
-        raw = self._raw()
-        if raw is None or raw != self._seen:
+        raw = self._memory.raw
+        if raw != self._seen:
             self._state = self._export()
-            self._seen = raw if self._is_plain(self._state) else None  # a spare normal is used up without a trace
+            self._seen = None if self._has_spare(self._state) else raw  # a spare normal is used up without a trace
         return self._state
 
 
-def _python_bytes() -> bytes | None:
-    generator = getattr(random.random, "__self__", None)
-    if type(generator) is not random.Random or sys.implementation.name != "cpython":
+def _python_stream() -> _IdleStream:
+    generator, header = random.random.__self__, object.__basicsize__  # type: ignore[attr-defined]
+    size = random.Random.__mro__[1].__basicsize__ - header
+    return _IdleStream(generator, id(generator) + header, size, random.getstate, lambda state: state[-1] is not None)
+
+
+def _numpy_stream() -> _IdleStream | None:
+    generator = _bit_generator()
+    if type(generator) is not np.random.MT19937:
         return None
-    header = object.__basicsize__
-    return ctypes.string_at(id(generator) + header, random.Random.__mro__[1].__basicsize__ - header)
+    return _IdleStream(generator, generator.ctypes.state_address, _TWISTER_BYTES, _numpy_state, itemgetter("has_gauss"))
 
 
-def _numpy_bytes() -> bytes | None:
-    generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
-    return (
-        ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
-        if type(generator) is np.random.MT19937
-        else None
-    )
-
-
-_PYTHON = _IdleStream(random.getstate, _python_bytes, lambda state: state[-1] is None)
-_NUMPY = _IdleStream(lambda: np.random.get_state(legacy=False), _numpy_bytes, lambda state: not state["has_gauss"])
+_bit_generator = np.random.get_bit_generator  # type: ignore[attr-defined]
+_numpy_state = partial(np.random.get_state, legacy=False)
+_PYTHON, _NUMPY = _python_stream(), _numpy_stream()
 
 
 class RandomStreams:
@@ -58,9 +57,13 @@ class RandomStreams:
 
     def __init__(self, devices: Iterable[torch.device], generators: Iterable[torch.Generator]) -> None:
         self._python = _PYTHON.state()
-        self._numpy = _NUMPY.state()
-        self._generators = [(each, each.get_state()) for each in (torch.default_generator, *generators)]
-        self._devices = [(each, torch.get_device_module(each).get_rng_state(each)) for each in devices]
+        self._numpy = _NUMPY.state() if _NUMPY and _NUMPY.owner is _bit_generator() else _numpy_state()
+        self._generators = [(torch.default_generator, torch.default_generator.get_state())]
+        self._devices: list[tuple[torch.device, torch.Tensor]] = []
+        for generator in generators:
+            self._generators.append((generator, generator.get_state()))
+        for device in devices:
+            self._devices.append((device, torch.get_device_module(device).get_rng_state(device)))
 
     def restore(self) -> None:
         random.setstate(self._python)

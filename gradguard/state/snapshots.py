@@ -6,7 +6,7 @@ import copy
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import chain
+from itertools import chain, compress
 from operator import is_not
 from typing import Any, Protocol
 
@@ -178,26 +178,23 @@ class ModuleTree:
         self._walk()
 
     def _walk(self) -> None:
-        modules = list(self._model.modules())
+        modules = self._modules = list(self._model.modules())
         self._metrics = [each for each in modules if isinstance(each, Metric)]
         self._others = [each for each in modules if not isinstance(each, Metric)]
-        self._tables = [(each, torch_private.own_buffers(each)) for each in modules]
+        self._tables = [torch_private.own_buffers(each) for each in modules]
         self._families = [torch_private.own_children(each).values() for each in modules]
         self._children = list(chain.from_iterable(self._families))
 
     def snapshot(self, extra: Iterable[Saved] = ()) -> Snapshot:
         if list(chain.from_iterable(self._families)) != self._children:
             self._walk()
-        pieces: list[Saved] = [
-            _SavedLazyStatistics(module)
-            if type(tensor) is nn.UninitializedBuffer
-            else SavedBuffer(module, name, tensor)
-            for module, table in self._tables
-            if table
-            for name, tensor in table.items()
-        ]
-        pieces += [*map(SavedMetric, self._metrics), *extra]
-        return _ModelSnapshot(pieces, self._others, [each.__dict__.copy() for each in self._others])
+        pieces: list[Saved] = [*map(SavedMetric, self._metrics), *extra]
+        if any(self._tables):
+            for module, table in compress(zip(self._modules, self._tables, strict=True), self._tables):
+                for name, tensor in table.items():
+                    is_lazy = type(tensor) is nn.UninitializedBuffer
+                    pieces.append(_SavedLazyStatistics(module) if is_lazy else SavedBuffer(module, name, tensor))
+        return _ModelSnapshot(pieces, self._others, list(map(dict.copy, map(vars, self._others))))
 
 
 def save_buffers(model: nn.Module) -> Snapshot:

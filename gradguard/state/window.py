@@ -40,7 +40,7 @@ class Recording(Protocol):
         """`sync` is whether DDP should average the gradients at the end of this batch."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Microbatch:
     prepare: Recording
     streams: RandomStreams

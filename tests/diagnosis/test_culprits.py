@@ -107,3 +107,20 @@ def test_code_with_no_source_file():
     exec(compile("def loss(w):\n    return w.sqrt()[1]", "<cell 3>", "exec"), cell)
     (culprit,) = Guarded(model).step(lambda: cell["loss"](model.w)).incident.culprits
     assert (culprit.file, culprit.line, culprit.expression, culprit.rule) == ("<cell 3>", 2, None, "discarded")
+
+
+def test_the_map_the_path_and_the_source_of_an_incident():
+    model, gain = nn.Sequential(nn.Conv2d(1, 1, 1, bias=False)), torch.ones(2, 16, 16)
+    gain[1, :2, 3] = 0
+    incident = (
+        Guarded(model).step(lambda: (model(torch.ones(2, 1, 16, 16))[:, 0].exp() * gain).log()[gain > 0].sum()).incident
+    )
+    culprit = incident.culprits[0]
+    assert (culprit.element_map.sample, culprit.element_map.rows[1:3]) == (1, ("0009" + "0" * 12, "0" * 16))
+    assert [(hop.phase, hop.label) for hop in incident.path] == [
+        ("forward", "log"),
+        *(("backward", op) for op in ("log", "mul", "exp", "getitem", "conv2d")),
+        ("parameter", "0.weight"),
+    ]
+    line = culprit.excerpt.lines[culprit.line - culprit.excerpt.first_line]
+    assert line[culprit.column : culprit.end_column] == culprit.expression

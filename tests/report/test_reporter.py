@@ -92,7 +92,7 @@ def test_tensorboard_gets_text_and_cumulative_scalars():
         (4, 2),
     ]
     assert read.Scalars("gradguard/skipped_steps")[-1].value == 2
-    texts = [read.Tensors(tag)[0].tensor_proto.string_val[0].decode() for tag in read.Tags()["tensors"]]
+    texts = [read.Tensors(tag)[0].tensor_proto.string_val[0].decode() for tag in read.PluginTagToContent("text")]
     assert [text.split(":")[0].split()[1:4:2] for text in texts] == [
         ["repaired", "0"],
         ["skipped", "3"],
@@ -104,7 +104,9 @@ def test_the_users_text_stays_text(capsys):
     train("x", key="\n\n<img src=x> **bold** \x1b[2J")
     assert "\x1b" not in capsys.readouterr().err
     read = events()
-    html = markdown_to_safe_html(read.Tensors(read.Tags()["tensors"][0])[0].tensor_proto.string_val[0])
+    html = markdown_to_safe_html(
+        read.Tensors(next(iter(read.PluginTagToContent("text"))))[0].tensor_proto.string_val[0]
+    )
     assert "&lt;img src=x&gt; **bold**" in html
 
 

@@ -97,7 +97,7 @@ def test_an_op_and_its_selection_in_one_function(op, selection):
         "return sum(torch.where(r > 0, (r * 2).sqrt(), 0).sum() for r in y)",
         "z = (\n    y.abs()\n    .sqrt()  # root\n)\nreturn z[x > 0].sum()",
         "z = (\n    (w)  # over / under\n    / (x)  # may be zero\n)\nreturn z[x > 0].sum()",
-        "grid = (w[:2] / x[:, :2] / 20)[None, None]\n"
+        "grid = (w[:2] / x[:, :2] / 20 + x[:, :2] / x[:, :2] - 1)[None, None]\n"
         "z = F.grid_sample(w.outer(w)[None, None], grid, align_corners=True)\nreturn z[0, 0, 0, x[:, 0] > 0].sum()",
     ],
 )
