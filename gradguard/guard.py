@@ -55,11 +55,11 @@ class Guard:
         self._charted: Optimizer | None = None
         # On an accelerator the scan's time is mostly a wait for the backward pass.
         self._times_the_scan = all(parameter.is_cpu for parameter in model.parameters())
-        self._clock = perf_counter()
         self._forget_step()
 
     def _forget_step(self) -> None:
-        self._outcome, self._saw_huge_values = Outcome(), False
+        self._outcome: Outcome | None = None
+        self._saw_huge_values = False
         self._first: Step | None = None
         self._raised: Diagnosis | None = None
         self._weights: SavedWeights | None = None
@@ -68,7 +68,7 @@ class Guard:
         return preinstall.installed() if self.policy.repair.preinstall else nullcontext()
 
     def new_window(self, state: ModelState, **options: Any) -> Window:
-        self._clock = start = perf_counter()
+        self.journal.step_began = start = perf_counter()
         if self._first is not None or self._raised is not None or self._passes.has_findings:  # an abandoned window
             self._forget_step()
             self._passes.take_findings()
@@ -139,9 +139,10 @@ class Guard:
         return self.journal.wants_sample and step.optimizer is self._charted
 
     def _decide(self, step: Step, found: Examination, is_first_call: bool, audited: bool) -> bool:
-        outcome, replayed = self._outcome, False
+        outcome = self._outcome = self._outcome or Outcome()
+        replayed = False
         self._saw_huge_values |= found.saw_huge_values
-        self._note_mends(found)
+        self._note_mends(outcome, found)
         symptoms = (EXCEPTION,) if self._raised else tuple(each for each in found.symptoms if each not in DAMAGE)
         damage = tuple(each for each in found.symptoms if each in DAMAGE)
         if audited and not damage and self._recovery.lacks_snapshot:
@@ -149,14 +150,14 @@ class Guard:
         if self._overflowing and not (symptoms == (GRADIENTS,) and step.loss_scale > 1):
             self._overflowing.discard(id(step.optimizer))
         if symptoms and id(step.optimizer) not in self._overflowing:
-            replayed = self._treat(step, symptoms, found)
+            replayed = self._treat(step, outcome, symptoms, found)
         if is_first_call and (replayed or (outcome.incident and not found.sample)):
             found.sample = self._examiner.sample(step)
         if damage and not self._is_undone:
             outcome.incident = self._recovery.incident_for(step.number, damage) or outcome.incident
         if found.sample and self._spikes is not None and not self._is_undone:
             self._judge_spike(
-                step, self._spikes[id(step.optimizer)].judge(found.sample.loss, found.sample.gradient_norm)
+                step, outcome, self._spikes[id(step.optimizer)].judge(found.sample.loss, found.sample.gradient_norm)
             )
         if found.sample and step.optimizer is self._charted and (outcome.incident or self._charts(step)):
             outcome.sample = found.sample
@@ -170,18 +171,18 @@ class Guard:
 
     @property
     def _is_undone(self) -> bool:
-        return self._outcome.incident is not None and self._outcome.incident.action in _UNDONE
+        incident = self._outcome.incident if self._outcome else None
+        return incident is not None and incident.action in _UNDONE
 
-    def _note_mends(self, found: Examination) -> None:
+    def _note_mends(self, outcome: Outcome, found: Examination) -> None:
         if found.used:
-            outcome = self._outcome
             outcome.sites = tuple(dict.fromkeys((*outcome.sites, *found.used.swapped)))
             outcome.fidelity, outcome.shares = fidelity_of(found.used, self._passes.registry), found.shares
 
-    def _treat(self, step: Step, symptoms: tuple[str, ...], examined: Examination) -> bool:
+    def _treat(self, step: Step, outcome: Outcome, symptoms: tuple[str, ...], examined: Examination) -> bool:
         signature = tuple(self.ranks.gather(signature_of(step))) if symptoms == (LOSS,) else None
         if signature and (known := self._observed.recall(signature)):
-            self._outcome.incident = known
+            outcome.incident = known
             return False
         rescue = self._rescue(step)
         rescue.wants_gradients = self.ledger.reproducers < self.policy.reproducers.keep and not self._passes.is_sharded
@@ -198,17 +199,17 @@ class Guard:
             if WEIGHTS in damage:
                 found = replace(found, reason="an earlier step left weights that are not finite")
             incident = self._incident(step, found, damage + symptoms)
-            self._outcome.incident = self._with_reproducer(step, incident, None)
+            outcome.incident = self._with_reproducer(step, incident, None)
             if signature and incident.action == "observed":
                 self._observed.remember(signature, incident)
             return False
 
-        self._outcome.sites, self._outcome.fidelity = (), "exact"
-        self._note_mends(Examination(used=found.repair, shares=found.shares))
-        incident = replace(self._incident(step, found, symptoms), action="repaired", fidelity=self._outcome.fidelity)
+        outcome.sites, outcome.fidelity = (), "exact"
+        self._note_mends(outcome, Examination(used=found.repair, shares=found.shares))
+        incident = replace(self._incident(step, found, symptoms), action="repaired", fidelity=outcome.fidelity)
         if self.ledger.install(found.repair, found, incident.place) or not found.repair:
             gradients = rescue.own_gradients or [parameter.grad for parameter in step.parameters]
-            self._outcome.incident = self._with_reproducer(step, incident, gradients)
+            outcome.incident = self._with_reproducer(step, incident, gradients)
         if rescue.bookmark is not None and found.repair:
             self._frozen.suspect(rescue.bookmark.gradients, incident.place)
         return True
@@ -224,11 +225,11 @@ class Guard:
             step.number, action, None, found.culprits, symptoms, found.reason, found.replays, found.rank, found.path
         )
 
-    def _judge_spike(self, step: Step, reason: str | None) -> None:
+    def _judge_spike(self, step: Step, outcome: Outcome, reason: str | None) -> None:
         if reason:
-            if self._outcome.incident is not None and self._outcome.incident.action == "repaired":
-                self.journal.record(self._outcome.incident)  # its swap stays
-            self._outcome.incident = self._incident(step, Diagnosis(reason=reason), (SPIKE,))
+            if outcome.incident is not None and outcome.incident.action == "repaired":
+                self.journal.record(outcome.incident)  # its swap stays
+            outcome.incident = self._incident(step, Diagnosis(reason=reason), (SPIKE,))
 
     def _with_reproducer(self, step: Step, incident: Incident, gradients: list[Tensor | None] | None) -> Incident:
         is_first = incident.culprits and not self.ledger.has_seen(incident.place)
@@ -241,26 +242,23 @@ class Guard:
 
     def finish(self) -> bool:
         """Count and report the step. Returns whether it was undone. May raise `TrainingHalted`."""
-        start, step, outcome, weights, undone = (
-            perf_counter(),
-            self._first,
-            self._outcome,
-            self._weights,
-            self._is_undone,
-        )
-        audit = self._saw_huge_values and not undone
+        step, outcome, weights, huge = self._first, self._outcome, self._weights, self._saw_huge_values
+        if step is not None and outcome is None:  # a routine step
+            self._first = self._weights = None
+            self._passes.count_step(False)
+            self._recovery.count_taken_step()
+            self.journal.enter_clean(step.number)
+            return False
+        start, undone = perf_counter(), self._is_undone
         self._forget_step()
-        if step is None:  # the optimizer never called the closure
+        if step is None or outcome is None:  # the optimizer never called the closure
             return False
         self._passes.count_step(bool(outcome.sites))
         if undone:
             _undo(step, weights)
-        damage = self._examiner.damage(step) if audit else ()
+        damage = self._examiner.damage(step) if huge and not undone else ()
         outcome.incident, sequel = self._recovery.settle(step.number, outcome.incident, damage)
-        tally, now = self.ledger.tally, perf_counter()
-        tally.guard_seconds += now - start
-        tally.total_seconds += now - self._clock
-        self._clock = now
+        self.ledger.tally.guard_seconds += perf_counter() - start
         self.journal.enter(step.number, outcome, "rolled_back" if sequel and sequel.action == "rolled_back" else None)
         last = self._follow_up(sequel) or outcome.incident
         if last and last.action == "halted":

@@ -50,27 +50,32 @@ class Journal:
         self._largest: dict[str, Share] = {}
         self._step, self._steps_seen, self._unreported = 0, 0, False
         self._report_at = perf_counter() + _SECONDS_BETWEEN_REPORTS
+        self.step_began, self.wants_sample = perf_counter(), True
 
-    @property
-    def wants_sample(self) -> bool:
-        return self._steps_seen < _DENSE_STEPS or self._steps_seen % _STRIDE == 0
+    def enter_clean(self, number: int) -> None:
+        self._ledger.tally.totals["clean"] += 1
+        if self._tick(number) > self._report_at:
+            self.flush()
 
     def enter(self, number: int, outcome: Outcome, counted_as: str | None = None) -> None:
-        incident, tally = outcome.incident, self._ledger.tally
-        self._step, self._steps_seen, self._unreported = number, self._steps_seen + 1, True
+        incident, now = outcome.incident, self._tick(number)
         action = counted_as or (incident.action if incident else "repaired" if outcome.sites else "clean")
-        if action == "clean":
-            tally.totals[action] += 1
-        else:
-            self._count(number, outcome, "skipped" if action == "halted" else action)
+        self._count(number, outcome, "skipped" if action == "halted" else action)
         if outcome.sample is not None:
             self._samples.append(outcome.sample)
             self._settle_shares()
         # The cause of an observed step is reported once; after that it is only counted.
         if incident and not (action == "observed" and self._ledger.seen[incident.place, action]):
             self.record(incident)
-        elif perf_counter() > self._report_at:
+        elif now > self._report_at:
             self.flush()
+
+    def _tick(self, number: int) -> float:
+        now = perf_counter()
+        self._ledger.tally.total_seconds += now - self.step_began
+        self._step, self._steps_seen, self._unreported, self.step_began = number, self._steps_seen + 1, True, now
+        self.wants_sample = self._steps_seen < _DENSE_STEPS or self._steps_seen % _STRIDE == 0
+        return now
 
     def _count(self, number: int, outcome: Outcome, action: str) -> None:
         ledger, incident, shares = self._ledger, outcome.incident, dict[str, float]()

@@ -75,6 +75,9 @@ class Recovery:
         effect = "" if WEIGHTS in damage else ", and the parameters that it belongs to stop learning"
         return Incident(number, action, symptoms=damage, reason=reason + effect)
 
+    def count_taken_step(self) -> None:
+        self._budget.spend(False)
+
     def settle(
         self, number: int, incident: Incident | None, damage: tuple[str, ...]
     ) -> tuple[Incident | None, Incident | None]:

@@ -6,8 +6,8 @@ closure returns, and a skip has to get out of `step`.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from gradguard.callbacks.arguments import Arguments, RecordedArguments
 from gradguard.callbacks.loop import LightningLoop, Wrapper
 from gradguard.guard import Guard, StepSkipped
+from gradguard.patching import patched
 from gradguard.report.reproducer import modules_of
 from gradguard.state.batches import named_tensors
 from gradguard.state.window import Rerun, Window
@@ -25,8 +26,8 @@ from gradguard.state.window import Rerun, Window
 class _Closure:
     """Stands in for Lightning's closure, and hands back the result of whichever pass counts."""
 
-    def __init__(self, run: Callable[[_Closure], Any], first: Any) -> None:
-        self._run = run
+    def __init__(self, run: Callable[[_Closure], Any], first: Any, optimizer: Optimizer) -> None:
+        self._run, self.optimizer = run, optimizer
         self.first = self.latest_replay = self.counted = first
         self.calls = 0
 
@@ -42,7 +43,12 @@ class AutomaticLoop(LightningLoop):
     def __init__(self, guard: Guard, trainer: Any) -> None:
         super().__init__(guard, trainer)
         self._loop = trainer.fit_loop.epoch_loop.automatic_optimization
-        self._first_settings = self._settings()
+        self._first_settings, self._held = self._settings(), ExitStack()
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with super().installed(), self._held:
+            yield
 
     def _settings(self) -> dict[tuple[str, str], Any]:
         return {
@@ -57,7 +63,6 @@ class AutomaticLoop(LightningLoop):
             *super()._wrappers(),
             (self._loop, "_make_closure", self._make_closure),
             (self._loop, "_optimizer_step", self._optimizer_step),
-            (self._trainer.fit_loop.epoch_loop, "update_lr_schedulers", self._update_schedulers),
         ]
 
     def recipe(self) -> dict[str, Any] | None:
@@ -82,13 +87,11 @@ class AutomaticLoop(LightningLoop):
         if self._window is None or index % self._trainer.accumulate_grad_batches == 0:
             self._open_window()
         arguments, make = self._record(kwargs), partial(plain, optimizer=optimizer, batch_idx=index)
-        return _Closure(partial(self._run, make, arguments, optimizer), make(arguments.kwargs))
+        return _Closure(partial(self._run, make, arguments), plain(arguments.kwargs, optimizer, index), optimizer)
 
-    def _run(
-        self, make: Callable[..., Any], arguments: RecordedArguments, optimizer: Optimizer, closure: _Closure
-    ) -> Any:
+    def _run(self, make: Callable[..., Any], arguments: RecordedArguments, closure: _Closure) -> Any:
         window = self._window if self._window and closure.calls == 1 else Window(self._state)
-        step = self._step(window, optimizer)
+        step = self._step(window, closure.optimizer)
         accumulating = self._trainer.accumulate_grad_batches > 1 and self._trainer.fit_loop._should_accumulate()
 
         def prepare(sync: bool) -> Rerun:
@@ -119,7 +122,7 @@ class AutomaticLoop(LightningLoop):
 
     def _optimizer_step(self, plain: Callable[..., None], index: int, closure: _Closure) -> None:
         window = self._window
-        self._guard.begin(self._trainer.optimizers[0])
+        self._guard.begin(closure.optimizer)
         try:
             plain(index, closure)
             names: set[str] = set()
@@ -132,9 +135,18 @@ class AutomaticLoop(LightningLoop):
         finally:
             self._close_window()
             if undone and window:
-                self._undone = window.start
+                self._after_batch(window.start)
+                self._hold_schedulers()
                 self._logged.withdraw(names, self._published)
 
-    def _update_schedulers(self, plain: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
-        if interval != "step" or not self._undone:
-            plain(interval, update_plateau_schedulers=update_plateau_schedulers)
+    def _hold_schedulers(self) -> None:
+        epoch_loop = self._trainer.fit_loop.epoch_loop
+        plain = epoch_loop.update_lr_schedulers
+
+        def update(interval: str, update_plateau_schedulers: bool) -> None:
+            if interval != "step":
+                plain(interval, update_plateau_schedulers=update_plateau_schedulers)
+            elif update_plateau_schedulers:  # the later of the two calls for this batch
+                self._held.close()
+
+        self._held.enter_context(patched(epoch_loop, "update_lr_schedulers", update))

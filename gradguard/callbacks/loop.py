@@ -36,18 +36,15 @@ class LightningLoop:
         self._window: Window | None = None
         self._arguments: list[RecordedArguments] = []
         self._published: list[dict[str, Any]] = []
-        self._undone: Snapshot | None = None
-        """The start of the window, if this batch's step was undone."""
         self._logs_before_hooks: list[Saved] = []
         self._hooks_log: bool | None = None
-        self._excuses, self._raised = ExitStack(), False
+        # Patches that healthy steps do without.
+        self._until_batch_end, self._while_hooks_log = ExitStack(), ExitStack()
         self._copies_batches: bool | None = None  # unknown until a step has shown whether it edits its batch
 
     def _wrappers(self) -> list[Wrapper]:
         protection = CheckpointProtection(self._guard, self._trainer, self._shielded)
         return [
-            (self._trainer._logger_connector, "on_batch_start", self._on_batch_start),
-            (self._trainer._logger_connector, "on_batch_end", self._on_batch_end),
             (self._trainer.fit_loop.epoch_loop.val_loop, "run", self._validate),
             (self._trainer, "save_checkpoint", protection.save),
             (self._trainer.strategy, "remove_checkpoint", protection.remove),
@@ -57,12 +54,11 @@ class LightningLoop:
     def installed(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(self._guard.preinstalled())
-            stack.enter_context(self._excuses)
-            for owner, name, wrapper in self._wrappers():
-                plain = getattr(owner, name)
-                replacement = partial(wrapper, plain)
-                vars(replacement).update(getattr(plain, "__dict__", {}))  # schedulers look for their mark on `step`
-                stack.enter_context(patched(owner, name, replacement))
+            stack.enter_context(self._until_batch_end)
+            stack.enter_context(self._while_hooks_log)
+            _wrap(self._while_hooks_log, self._trainer._logger_connector, "on_batch_start", self._on_batch_start)
+            for wrapper in self._wrappers():
+                _wrap(stack, *wrapper)
             yield
 
     def obstacle(self) -> str | None:
@@ -104,11 +100,12 @@ class LightningLoop:
         self._published = self._logged.published()
         if self._hooks_log is None:
             self._hooks_log = self._logged.has_values_from("on_train_batch_start")
-            self._logs_before_hooks = self._logs_before_hooks if self._hooks_log else []
+            if not self._hooks_log:
+                self._logs_before_hooks = []
+                self._while_hooks_log.close()
         return self._window
 
     def _record(self, kwargs: Arguments) -> RecordedArguments:
-        self._undone = None
         self._arguments.append(RecordedArguments(kwargs, copy=self._copies_batches is not False))
         return self._arguments[-1]
 
@@ -122,10 +119,16 @@ class LightningLoop:
         if not self._guard.absorbs(error, step):
             return False
         for owner in (self._trainer.lightning_module, *self._trainer.callbacks):
-            if callable(hook := owner.on_train_batch_end):
-                self._excuses.enter_context(patched(owner, "on_train_batch_end", partial(_excused, hook)))
-        self._raised = True
+            if callable(owner.on_train_batch_end):
+                _wrap(self._until_batch_end, owner, "on_train_batch_end", _excused)
+        self._after_batch(None)
         return True
+
+    def _after_batch(self, undone: Snapshot | None) -> None:
+        """Have the rest of this batch leave no trace. `undone` is the start of its window, once its step is undone."""
+        _wrap(
+            self._until_batch_end, self._trainer._logger_connector, "on_batch_end", partial(self._on_batch_end, undone)
+        )
 
     def _shielded(self) -> AbstractContextManager[None]:
         return self._window.shielded() if self._window else nullcontext()
@@ -145,18 +148,23 @@ class LightningLoop:
 
     def _on_batch_start(self, plain: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """What `on_train_batch_start` hooks log comes before the window opens."""
-        if self._hooks_log is not False and self._window is None and self._trainer.training:
+        if self._window is None and self._trainer.training:
             self._logs_before_hooks = self._logged.save()
         plain(*args, **kwargs)
 
-    def _on_batch_end(self, plain: Callable[[], None]) -> None:
+    def _on_batch_end(self, undone: Snapshot | None, plain: Callable[[], None]) -> None:
         """`on_train_batch_end` hooks have just seen the skipped batch, and may have logged or counted it."""
-        if self._raised:
-            self._raised = False
-            self._excuses.close()
-        if self._undone and self._trainer.training:
-            self._withdraw_logs(self._undone)
+        self._until_batch_end.close()
+        if undone is not None:
+            self._withdraw_logs(undone)
         plain()
+
+
+def _wrap(stack: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    plain = getattr(owner, name)
+    replacement = partial(wrapper, plain)
+    vars(replacement).update(getattr(plain, "__dict__", {}))  # schedulers look for their mark on an optimizer's `step`
+    stack.enter_context(patched(owner, name, replacement))
 
 
 def _excused(hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:

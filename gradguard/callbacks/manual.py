@@ -134,7 +134,7 @@ class ManualLoop(LightningLoop):
             self._most_steps = max(self._most_steps, len(taken))
             self._close_window()
         if any(each.was_undone for each in taken):
-            self._undone = window.start
+            self._after_batch(window.start)
             self._withdraw_logs(window.start)
 
     def _skips_for(self, error: Exception, window: Window) -> bool:

@@ -13,16 +13,19 @@ import numpy as np
 import torch
 
 _TWISTER_BYTES = 624 * 4 + 4  # its words and its position
+_WATCHED_BYTES = 64  # the position and the words next to it: a draw moves the one or rewrites all the others
 
 
 class _IdleStream:
     """Python and NumPy are slow to export their state, and few steps draw from them. Its raw bytes show if one did."""
 
-    def __init__(
-        self, owner: object, address: int, size: int, export: Callable[[], Any], has_spare: Callable[[Any], Any]
-    ) -> None:
+    def __init__(self, owner: object, address: int, export: Callable[[], Any], has_spare: Callable[[Any], Any]) -> None:
         self.owner = owner  # which keeps the memory alive
-        self._memory, self._export, self._has_spare = (ctypes.c_char * size).from_address(address), export, has_spare
+        self._memory, self._export, self._has_spare = (
+            (ctypes.c_char * _WATCHED_BYTES).from_address(address),
+            export,
+            has_spare,
+        )
         self._seen: bytes | None = None
         self._state: Any = None
 
@@ -36,15 +39,19 @@ class _IdleStream:
 
 def _python_stream() -> _IdleStream:
     generator, header = random.random.__self__, object.__basicsize__  # type: ignore[attr-defined]
-    size = random.Random.__mro__[1].__basicsize__ - header
-    return _IdleStream(generator, id(generator) + header, size, random.getstate, lambda state: state[-1] is not None)
+    return _IdleStream(generator, id(generator) + header, random.getstate, lambda state: state[-1] is not None)
 
 
 def _numpy_stream() -> _IdleStream | None:
     generator = _bit_generator()
     if type(generator) is not np.random.MT19937:
         return None
-    return _IdleStream(generator, generator.ctypes.state_address, _TWISTER_BYTES, _numpy_state, itemgetter("has_gauss"))
+    return _IdleStream(
+        generator,
+        generator.ctypes.state_address + _TWISTER_BYTES - _WATCHED_BYTES,
+        _numpy_state,
+        itemgetter("has_gauss"),
+    )
 
 
 _bit_generator = np.random.get_bit_generator  # type: ignore[attr-defined]
