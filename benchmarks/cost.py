@@ -17,7 +17,6 @@ import json
 import logging
 import os
 import random
-import resource
 import statistics
 import tempfile
 import warnings
@@ -124,10 +123,12 @@ def healthy(accelerator: str) -> None:
 
 
 def swaps(accelerator: str) -> None:
-    base, guarded = arms = [Arm(workloads.discarded), Arm(workloads.discarded, GradGuard(), lambda step: step == 1)]
-    take_turns("MLP", arms, WORKLOADS["MLP"].steps, accelerator)
-    assert guarded.guard and len(guarded.guard.swaps) == 1
-    row("healthy, MLP with a swap installed", guarded, base, 1.10)
+    # A swap that goes unused for 64 steps goes idle, so a fault on every 50th shows what an alert one costs.
+    for label, faulty in (("one fault", lambda step: step == 1), ("a fault in 50", lambda step: step % 50 == 1)):
+        base, guarded = arms = [Arm(workloads.discarded), Arm(workloads.discarded, GradGuard(), faulty)]
+        take_turns("MLP", arms, WORKLOADS["MLP"].steps, accelerator)
+        assert guarded.guard and len(guarded.guard.swaps) == 1
+        row(f"healthy, MLP with a swap, {label}", guarded, base, 1.10)
     for kind, limit in (("discarded", 1.25), ("immaterial", 2.5)):
         base = Arm(getattr(workloads, f"{kind}_by_hand"), None, lambda step: True)
         guarded = Arm(getattr(workloads, kind), GradGuard(), lambda step: True)
@@ -159,11 +160,11 @@ def peak_memory(name: str, kind: str, guarded: bool, accelerator: str) -> float:
         train(name, arm, 4, folder, accelerator)
     if accelerator == "cuda":
         return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+    return resident("VmHWM") - before  # `getrusage` would count the parent process's peak
 
 
-def resident() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+def resident(field: str = "VmRSS") -> int:
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
 
 
 def hopeless(errors: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

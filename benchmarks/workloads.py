@@ -59,7 +59,7 @@ class Task(L.LightningModule):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         logits = self.net(batch["x"])
         errors = F.cross_entropy(logits.flatten(0, -2), batch["labels"].flatten(), reduction="none")
-        loss = self.loss(errors.view(len(logits), -1).mean(1), batch["weight"])
+        loss = self.loss(errors.view(len(logits), -1).mean(1) + 1, batch["weight"])
         self.log("loss", loss, batch_size=len(logits))
         return loss
 

@@ -202,6 +202,24 @@ def test_no_activation_outlives_its_step(model):
         gc.enable()
 
 
+def test_no_gradient_or_operand_outlives_an_incident(model):
+    guarded, storages = Guarded(model), []
+
+    def loss():
+        gaps = (model.w - 1 + X).square()
+        storages.append(weakref.ref(gaps.untyped_storage()))
+        return gaps.sqrt().sum()
+
+    gc.disable()
+    try:
+        assert guarded.step(loss).incident.fidelity == "convention"
+        storages.append(weakref.ref(model.w.grad.untyped_storage()))
+        model.zero_grad()
+        assert [each() for each in storages] == [None] * 5
+    finally:
+        gc.enable()
+
+
 def test_torch_func_inside_the_step(model):
     def loss():
         slope = torch.func.vmap(torch.func.grad(torch.sin))(model.w)

@@ -75,6 +75,10 @@ class Trace:
     def buffers_that_were_finite(self, model: nn.Module) -> list[Tensor]:
         return [buffer for name, buffer in model.named_buffers() if name in self._finite_buffer_names]
 
+    def met_bad_values(self, call: Call) -> bool:
+        record = self.records[call]
+        return record.has_bad_input or record.evidence is not None or bool(record.fed_by)
+
     def provenance_of(self, tensor: Tensor | None) -> Provenance:
         if tensor is None or not is_dense_float(tensor) or all_finite(tensor):
             return Provenance()

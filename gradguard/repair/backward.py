@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from gradguard import torch_private
-from gradguard.diagnosis.graph import Graph, Tape, may_communicate
+from gradguard.diagnosis.graph import Graph, Tape, may_communicate, removed_afterwards
 from gradguard.diagnosis.interception import Interceptor
 from gradguard.diagnosis.survey import Gradients
 from gradguard.incident import Fidelity
@@ -23,6 +25,7 @@ from gradguard.repair.scene import Scene
 from gradguard.repair.swaps import Plan, Sites
 from gradguard.state.replaying import replaying
 from gradguard.state.snapshots import preserved
+from gradguard.tensors import is_dense
 from gradguard.torch_private import BackwardCall, Edge
 
 _PROBES = 2
@@ -40,15 +43,15 @@ class Mender:
     """Whether all ranks have agreed to run this pass, and so can run extra backward passes together."""
     _probes_run: int = 0
 
-    def is_needed(self, request: BackwardCall) -> bool:
+    def nodes_to_mend(self, request: BackwardCall) -> set[Node]:
         """A non-finite loss is never mended: `clamp` gives a NaN no gradient, and yet passes it on."""
-        roots = [root for root in request.roots if isinstance(root, Tensor)]
-        return any(map(self._may_be_singular, self._nodes_at(self.plan.mend))) and all_finite(roots)
+        nodes = set(filter(self._may_be_singular, self._nodes_at(self.plan.mend)))
+        return nodes if nodes and all_finite([root for root in request.roots if isinstance(root, Tensor)]) else set()
 
-    def prepare(self, request: BackwardCall, graph: Graph, explain: bool) -> MendingPass:
-        swapped, fill = self._nodes_at(self.plan.mend), None
+    def prepare(self, request: BackwardCall, graph: Graph, swapped: set[Node], explain: bool) -> MendingPass:
+        fill = None
         droppable = self._nodes_at(self.plan.dropped, "approximate")
-        if allowed := self._nodes_at(self.plan.immaterial, "convention") & graph.nodes.keys():
+        if allowed := self._nodes_at(self.plan.immaterial, "convention") & swapped & graph.nodes.keys():
             if self.scene.has_peers and not self.in_step and self._communicates(graph):
                 self.findings.needs_all_ranks, droppable = True, droppable - allowed
             else:
@@ -111,9 +114,15 @@ class Mender:
         if obstacle := self._why_no_probe(request):
             raise immaterial.NotImmaterial(obstacle)
 
+        gradients: Gradients = ()
+
         def probe(fill: Fill) -> Gradients:
+            nonlocal gradients
             mending = MendingPass(graph, self.tape, self.planted, swapped, fill)
-            with mending.hooked():
+            with mending.hooked(), removed_afterwards() as handles:
+                for target, earlier in zip(graph.targets, gradients, strict=False):
+                    if isinstance(target, Tensor) and is_dense(earlier):
+                        handles.append(target.register_hook(partial(_shared_if_equal, earlier)))
                 self._probes_run += 1
                 gradients = request.as_probe(graph.targets).run()
             if mending.error is not None:
@@ -125,3 +134,8 @@ class Mender:
         seeds = [float(seed.abs().max()) for seed in request.seeds if seed is not None and seed.numel()]
         with replaying(), preserved(self.scene.model):  # a checkpointed block runs forward again
             return immaterial.prove(probe, allowed, max(seeds, default=1.0), self._can_run)
+
+
+def _shared_if_equal(earlier: Any, gradient: Tensor | None) -> Tensor | None:
+    """The second probe nearly always repeats the first, and then needs no memory of its own."""
+    return earlier if gradient is not None and is_dense(gradient) and gradient.equal(earlier) else None

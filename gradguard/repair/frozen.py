@@ -6,10 +6,13 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from gradguard.incident import GuardWarning
-from gradguard.tensors import is_dense
+from gradguard.ops import all_finite
+from gradguard.state.gradients import is_compacted
+from gradguard.tensors import all_set, is_dense
 
 STEPS_TO_WARN = 5
 _STEPS_TO_WATCH = 200
@@ -36,7 +39,9 @@ class FrozenWatch:
         for parameter, spoiled in spoiled_gradients:
             if spoiled is None or parameter.grad is None or not is_dense(spoiled) or id(parameter) in self._reported:
                 continue
-            was_bad = ~spoiled.isfinite()
+            if all_set(parameter.grad) or (not is_compacted(spoiled) and all_finite(spoiled)):
+                continue
+            was_bad = torch.ones_like(spoiled, dtype=torch.bool) if is_compacted(spoiled) else ~spoiled.isfinite()
             zeroed = was_bad & (parameter.grad == 0)
             # NaN also covers weights that are idle for their own reasons, as behind a dead ReLU. Those are a few
             # among many that move, and do not sit at zero.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ from gradguard.tensors import Noise, in_double, mapped
 TOLERANCE = 1e-3
 """Of each parameter's own gradient norm."""
 _ROUNDING = 1e-6  # of the whole gradient's norm, for a parameter whose gradient is itself only rounding
+_SAFE_NORMS = (1e-12, 1e12)  # outside these the squares need double precision, and so a copy
 
 
 class NotImmaterial(Exception):
@@ -90,9 +92,14 @@ def _unchanged(before: Sequence[Tensor | None], after: Sequence[Tensor | None]) 
     pairs = [(old, new) for old, new in zip(before, after, strict=True) if old is not None and new is not None]
     norms = [_norm(old) for old, _ in pairs]
     floor = _ROUNDING * sum(norm**2 for norm in norms) ** 0.5
-    return all(_norm(new - old) <= TOLERANCE * norm + floor for (old, new), norm in zip(pairs, norms, strict=True))
+    return all(_distance(old, new) <= TOLERANCE * norm + floor for (old, new), norm in zip(pairs, norms, strict=True))
+
+
+def _distance(old: Tensor, new: Tensor) -> float:
+    return 0.0 if not old.is_sparse and not new.is_sparse and old.equal(new) else _norm(new - old)
 
 
 def _norm(gradient: Tensor) -> float:
     values = gradient.coalesce().values() if gradient.is_sparse else gradient
-    return float(torch.linalg.vector_norm(in_double(values)))
+    norm = float(torch.linalg.vector_norm(values)) if values.dtype.itemsize >= 4 else math.inf
+    return norm if _SAFE_NORMS[0] < norm < _SAFE_NORMS[1] else float(torch.linalg.vector_norm(in_double(values)))

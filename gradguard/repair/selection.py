@@ -33,6 +33,11 @@ _ORDER = """Max Min Amax Amin Aminmax Maximum Minimum Fmax Fmin Topk Sort Kthval
     MaxPool2D MaxPool2DWithIndices MaxPool3DWithIndices AdaptiveMaxPool2D AdaptiveMaxPool3D ScatterReduce IndexReduce"""
 _SATURATION = "Clamp ClampMin ClampMax Relu Threshold Hardtanh Hardsigmoid Hardshrink Softshrink"
 _CHOOSING = frozenset(" ".join([_BRANCHES, _INDEXING, _VIEWS, _PADDING, _ASSIGNMENT, _ORDER, _SATURATION]).split())
+_LINEAR = """Add Sub Rsub Mul Neg Addmm Mm Bmm Baddbmm Convolution Sum Mean Cat Stack View UnsafeView ReshapeAlias T
+    Transpose Permute Expand Clone ToCopy Squeeze Unsqueeze NativeDropout"""
+_LAYERS = """Gelu Silu Tanh Sigmoid Softmax SafeSoftmax LogSoftmax NativeLayerNorm NativeBatchNorm NativeGroupNorm
+    ScaledDotProductFlashAttentionForCpu"""
+_SMOOTH = _CHOOSING | frozenset(f"{_LINEAR} {_LAYERS}".split())
 
 
 def selection_of(node: Node) -> Selection:
@@ -44,6 +49,11 @@ def selection_of(node: Node) -> Selection:
     if kind in _CHOOSING and not torch_private.reduces_by_product(node):
         return Selection.CHOOSES
     return Selection.NONE
+
+
+def is_smooth(node: Node) -> bool:
+    """Whether finite values mean finite slopes. This only saves work: a node that makes a NaN is swapped anyway."""
+    return not torch_private.is_python_node(node) and _kind(node) in _SMOOTH
 
 
 def only_takes_a_view(node: Node) -> bool:

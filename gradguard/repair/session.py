@@ -28,6 +28,7 @@ from gradguard.repair.findings import Findings, explain
 from gradguard.repair.mending import MendingPass
 from gradguard.repair.planted import Planted, PlantedInfinities
 from gradguard.repair.scene import Scene
+from gradguard.repair.selection import is_smooth
 from gradguard.repair.stand_ins import StandIns
 from gradguard.repair.swaps import Plan
 from gradguard.state.window import Loss, Runner, as_loss
@@ -76,6 +77,8 @@ class Session:
             # The interceptor and this session refer to each other, which must not keep the graph alive.
             for holder in (self._tape.calls, self._tape.bad_outputs, self._planted.at, self._losses, self._route):
                 holder.clear()
+            if self._trace:
+                self._trace.outermost = None  # a frame keeps its callers' variables alive
             self._trace = self._refused = None
 
     def _stand_ins(self) -> AbstractContextManager[object]:
@@ -135,12 +138,12 @@ class Session:
         keeps_nodes = request.create_graph and not request.accumulate_grad and call.site in self._plan.sites
         graph = mending = survey = None
         with self._contained():
-            needs_mending = not self.findings.errors and self._mender.is_needed(request)
-            if needs_mending or keeps_nodes or self._trace:
+            to_mend = set() if self.findings.errors else self._mender.nodes_to_mend(request)
+            if to_mend or keeps_nodes or self._trace:
                 graph = Graph(request, self._scene.parameters)
                 survey = Survey(graph, preinstall.raises_alarm) if self._trace else None
-                if needs_mending:
-                    mending = self._mender.prepare(request, graph, explain=survey is not None)
+                if to_mend:
+                    mending = self._mender.prepare(request, graph, to_mend, explain=survey is not None)
         with self._contained():
             self._mender.keep_step(request)
         with mending.hooked() if mending else nullcontext(), survey.watching() if survey else nullcontext():
@@ -174,7 +177,12 @@ class Session:
     ) -> None:
         carriers, births = survey.carriers(), survey.births()
         named = by_call(self._tape, births)
-        sites = frozenset(site for site in map(self._tape.site_of, carriers) if site)
+        calls = ((node, self._tape.calls[node]) for node in carriers if node in self._tape.calls)
+        sites = frozenset(
+            call.site
+            for node, call in calls
+            if node in survey.born or node in births or not is_smooth(node) or trace.met_bad_values(call)
+        )
         has_singular = mending is not None and not mending.singular.isdisjoint(births)
         singular = sites if has_singular else frozenset()
         self.findings.worth_trying |= Plan(sites, singular, dropped=singular)

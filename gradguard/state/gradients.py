@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 
 import torch
 from torch import Tensor
 
 from gradguard.ops import all_finite
-from gradguard.tensors import is_dense
+from gradguard.tensors import all_set, is_dense
 from gradguard.torch_private import local_part
 
 _TOLERANCE = 1e-3  # of a parameter's gradient norm
+_CHUNK = 2**20
 _ROUNDING = 1e-5  # of the whole gradient's, for a parameter whose gradient is itself only rounding
 
 
@@ -40,17 +42,44 @@ class StartingGradients:
                 parameter.grad = torch.full_like(parameter, torch.nan) if saved is None else saved.clone()
 
 
+def compacted(gradient: Tensor | None) -> Tensor | None:
+    """One NaN soon reaches every element of most gradients, and then they need no memory."""
+    if gradient is None or not is_dense(gradient) or gradient.numel() < 2 or gradient.is_complex():
+        return gradient
+    is_all_nan = gradient[(0,) * gradient.dim()].isnan() and all_set(gradient.isnan())
+    return gradient.new_full((), torch.nan).expand_as(gradient) if is_all_nan else gradient
+
+
+def is_compacted(gradient: Tensor) -> bool:
+    return is_dense(gradient) and gradient.numel() > 1 and not any(gradient.stride())
+
+
+def expanded(gradient: Tensor | None, parameter: Tensor) -> Tensor | None:
+    if gradient is None or not is_compacted(gradient):
+        return gradient
+    return torch.empty_like(parameter, dtype=gradient.dtype).copy_(gradient)
+
+
 def finite_elements_agree(earlier: list[Tensor | None], later: list[Tensor | None]) -> bool:
     """Leaves out zeros too, which is what clipping by an infinite norm makes of finite elements."""
-    differences, whole = [], 0.0
+    excesses, whole = [], 0.0
     for old, new in zip(map(local_part, earlier), map(local_part, later), strict=True):
         if (old is None) != (new is None):
             return False
         if is_dense(old) and all_finite(new):
             size = float(new.norm())
             whole += size * size
-            if not old.flatten()[:1].isnan().any() or not old.isnan().all():  # most are NaN throughout, or nowhere
-                old = old.to(new.device)
-                difference = torch.where(old.isfinite() & (old != 0), new - old, 0)
-                differences.append(float(difference.norm()) - max(_TOLERANCE, 4 * torch.finfo(old.dtype).eps) * size)
-    return all(each <= _ROUNDING * whole**0.5 for each in differences)
+            if not is_compacted(old):
+                tolerance = max(_TOLERANCE, 4 * torch.finfo(old.dtype).eps)
+                excesses.append(math.hypot(*map(_distance, _chunks(old), _chunks(new))) - tolerance * size)
+    return all(each <= _ROUNDING * whole**0.5 for each in excesses)
+
+
+def _chunks(gradient: Tensor) -> tuple[Tensor, ...]:
+    """So that temporaries stay small beside a large embedding."""
+    return gradient.chunk(math.ceil(gradient.numel() / _CHUNK)) if gradient.numel() > _CHUNK else (gradient,)
+
+
+def _distance(old: Tensor, new: Tensor) -> float:
+    old = old.to(new.device)
+    return float((new - old).nan_to_num_(0, 0, 0).mul_(old != 0).norm())

@@ -14,6 +14,7 @@ from torch.amp import GradScaler
 from gradguard import torch_private
 from gradguard.ops import all_finite
 from gradguard.state.edited_weights import Checksums, SavedWeight
+from gradguard.state.gradients import compacted, expanded
 from gradguard.state.random_streams import RandomStreams
 from gradguard.state.snapshots import ModuleTree, Saved, Setting, Snapshot
 
@@ -151,10 +152,12 @@ class Bookmark:
     def __init__(self, state: ModelState, parameters: list[Tensor], scaler: GradScaler | None) -> None:
         self._state, self._snapshot, self._streams = state, state.snapshot(), state.streams()
         self._restore_scaler = scaler and torch_private.saved_unscale_records(scaler)
-        self.gradients = [(parameter, parameter.grad) for parameter in parameters]
-        for parameter, gradient in self.gradients:
+        self.gradients: list[tuple[Tensor, Tensor | None]] = []
+        for parameter in parameters:
+            self.gradients.append((parameter, compacted(parameter.grad)))
             # A replay that does not clear the gradients as the first pass did must fail, not add to them.
-            parameter.grad = None if gradient is None else gradient.detach() * torch.nan
+            if parameter.grad is not None and self.gradients[-1][1] is parameter.grad:
+                parameter.grad = parameter.grad.detach() * torch.nan
 
     def numbers_moved(self) -> bool:
         """Whether a counter among the modules' attributes has counted the replays."""
@@ -167,7 +170,7 @@ class Bookmark:
         if self._restore_scaler:
             self._restore_scaler()
         for parameter, gradient in self.gradients:
-            parameter.grad = gradient
+            parameter.grad = expanded(gradient, parameter)
 
 
 def as_loss(result: Any) -> Loss:
