@@ -31,7 +31,7 @@ class Detector:
 
     def is_clean(self, step: Step, losses: list[Loss]) -> bool:
         """One scan of the losses, the gradients and the buffers that were finite."""
-        tensors = losses + step.gradients()
+        tensors = [*losses, *step.gradients()]
         for buffer in step.start.buffers:
             if not (self._exempt and self._is_exempt(buffer)):
                 tensors.append(buffer.current)

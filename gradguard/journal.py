@@ -15,7 +15,8 @@ from gradguard.progress import OUTCOMES, Progress, Sample, Share
 from gradguard.step import Step
 
 _SECONDS_BETWEEN_REPORTS = 5.0
-_DENSE_STEPS, _STRIDE = 32, 20  # a gradient norm costs as much as the scan, so most steps go without
+# A gradient norm costs more than the scan, so most steps go without.
+_EARLY_STEPS, _STRIDE = frozenset([*range(4), *range(5, 100, 5)]), 20
 
 
 class Reporter(Protocol):
@@ -74,7 +75,7 @@ class Journal:
         now = perf_counter()
         self._ledger.tally.total_seconds += now - self.step_began
         self._step, self._steps_seen, self._unreported, self.step_began = number, self._steps_seen + 1, True, now
-        self.wants_sample = self._steps_seen < _DENSE_STEPS or self._steps_seen % _STRIDE == 0
+        self.wants_sample = self._steps_seen in _EARLY_STEPS or self._steps_seen % _STRIDE == 0
         return now
 
     def _count(self, number: int, outcome: Outcome, action: str) -> None:

@@ -62,13 +62,16 @@ def unit_cotangents(node: Node) -> list[Tensor]:
 
 def version(tensor: Tensor) -> int:
     """Counts in-place edits."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # an inference tensor has none
+        return 0
 
 
 def versions(tensors: list[Tensor]) -> list[int]:
     try:
         return list(map(_VERSION, tensors))
-    except RuntimeError:  # an inference tensor has none
+    except RuntimeError:
         return list(map(version, tensors))
 
 

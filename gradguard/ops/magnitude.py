@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
@@ -18,6 +16,6 @@ _HUGE = {
 _TOOLS = finite.tools_for(_HUGE)
 
 
-def all_modest(tensors: Iterable[Tensor | None]) -> bool:
+def all_modest(tensors: list[Tensor | None]) -> bool:
     """Like `all_finite`, but the native scan also refuses a finite value whose square is not."""
-    return finite.scan(list(tensors), _TOOLS)
+    return finite.scan(tensors, _TOOLS)

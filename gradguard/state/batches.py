@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from gradguard import torch_private
 
 _OPAQUE = (str, bytes, int, float, type(None), type, types.ModuleType, types.FunctionType, nn.Module, Iterator)
+_TENSORS = frozenset({Tensor})
 _MAX_DEPTH = 8  # also ends reference cycles
 
 
@@ -51,7 +52,15 @@ class RecordedBatch:
     def __init__(self, batch: Any, clone: bool) -> None:
         self._tensors: list[Tensor] = []
         self._is_clone = clone
-        self.batch = _rebuilt(batch, self._noted)
+        kind = type(batch)
+        if (
+            not clone
+            and kind in (dict, list, tuple)
+            and _TENSORS.issuperset(map(type, items := batch.values() if kind is dict else batch))
+        ):
+            self.batch, self._tensors = kind(batch), list(items)  # the usual batch, on every step
+        else:
+            self.batch = _rebuilt(batch, self._noted)
         self._versions = torch_private.versions(self._tensors)
 
     def _noted(self, leaf: Tensor | np.ndarray) -> Tensor | np.ndarray:
@@ -85,7 +94,7 @@ def _attributes(value: Any) -> dict[str, Any]:
 def _rebuilt(batch: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
     """New containers of the same types, with `change` applied to each tensor and array."""
     kind = type(batch)
-    if kind is dict and depth < _MAX_DEPTH:  # the usual containers first: this runs on every step
+    if kind is dict and depth < _MAX_DEPTH:
         return {key: _rebuilt(item, change, depth + 1) for key, item in batch.items()}
     if (kind is list or kind is tuple) and depth < _MAX_DEPTH:
         return kind([_rebuilt(item, change, depth + 1) for item in batch])

@@ -33,21 +33,30 @@ class Saved(Protocol):
 
 
 class SavedBuffer:
-    def __init__(self, module: nn.Module, name: str, tensor: Tensor | None) -> None:
-        self._module, self._name, self._tensor = module, name, tensor
+    __slots__ = ("_module", "_name", "_table", "_tensor", "_version", "value")
+
+    def __init__(self, module: nn.Module, table: dict[str, Tensor | None], name: str, tensor: Tensor | None) -> None:
+        self._module, self._table, self._name, self._tensor = module, table, name, tensor
         self.value = None if tensor is None else (tensor.detach() if tensor.requires_grad else tensor).clone()
-        self.key = (id(module), name)
-        self.stamp = None if tensor is None else (id(tensor), torch_private.version(tensor))
+        self._version = None if tensor is None else torch_private.version(tensor)
+
+    @property
+    def key(self) -> tuple[int, str]:
+        return id(self._module), self._name
+
+    @property
+    def stamp(self) -> Hashable:
+        return id(self._tensor), self._version
 
     @property
     def current(self) -> Tensor | None:
-        return torch_private.own_buffers(self._module).get(self._name)
+        return self._table.get(self._name)
 
     def tensors(self) -> dict[str, Any]:
         return {self._name: self.value}
 
     def again(self) -> SavedBuffer:
-        return SavedBuffer(self._module, self._name, self.current)
+        return SavedBuffer(self._module, self._table, self._name, self.current)
 
     def on_host(self) -> SavedBuffer:
         moved = copy.copy(self)
@@ -59,7 +68,7 @@ class SavedBuffer:
         return f"{path}.{self._name}".lstrip(".")
 
     def restore(self) -> None:
-        torch_private.own_buffers(self._module)[self._name] = self._tensor
+        self._table[self._name] = self._tensor
         if self._tensor is None or self.value is None or self._tensor.is_inference():
             return
         # Through `.data`, so that a graph that saved this buffer stays valid.
@@ -157,8 +166,14 @@ class Snapshot:
 class _ModelSnapshot(Snapshot):
     """Most are never restored, so the modules' attributes are copied in bulk and wrapped only on demand."""
 
-    def __init__(self, pieces: Iterable[Saved], modules: list[nn.Module], attributes: list[dict[str, Any]]) -> None:
-        super().__init__(pieces)
+    def __init__(
+        self,
+        pieces: list[Saved],
+        buffers: list[SavedBuffer],
+        modules: list[nn.Module],
+        attributes: list[dict[str, Any]],
+    ) -> None:
+        self._pieces, self.buffers = pieces + buffers, buffers
         self._modules, self._attributes = modules, attributes
 
     @cached_property
@@ -178,10 +193,11 @@ class ModuleTree:
         self._walk()
 
     def _walk(self) -> None:
-        modules = self._modules = list(self._model.modules())
+        modules = list(self._model.modules())
         self._metrics = [each for each in modules if isinstance(each, Metric)]
         self._others = [each for each in modules if not isinstance(each, Metric)]
         self._tables = [torch_private.own_buffers(each) for each in modules]
+        self._buffered = list(zip(modules, self._tables, strict=True))
         self._families = [torch_private.own_children(each).values() for each in modules]
         self._children = list(chain.from_iterable(self._families))
 
@@ -189,12 +205,14 @@ class ModuleTree:
         if list(chain.from_iterable(self._families)) != self._children:
             self._walk()
         pieces: list[Saved] = [*map(SavedMetric, self._metrics), *extra]
-        if any(self._tables):
-            for module, table in compress(zip(self._modules, self._tables, strict=True), self._tables):
-                for name, tensor in table.items():
-                    is_lazy = type(tensor) is nn.UninitializedBuffer
-                    pieces.append(_SavedLazyStatistics(module) if is_lazy else SavedBuffer(module, name, tensor))
-        return _ModelSnapshot(pieces, self._others, list(map(dict.copy, map(vars, self._others))))
+        buffers = []
+        for module, table in compress(self._buffered, self._tables):
+            for name, tensor in table.items():
+                if type(tensor) is nn.UninitializedBuffer:
+                    pieces.append(_SavedLazyStatistics(module))
+                else:
+                    buffers.append(SavedBuffer(module, table, name, tensor))
+        return _ModelSnapshot(pieces, buffers, self._others, list(map(dict.copy, map(vars, self._others))))
 
 
 def save_buffers(model: nn.Module) -> Snapshot:
