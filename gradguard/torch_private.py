@@ -14,7 +14,7 @@ import torch
 import torch.utils.checkpoint
 from torch import Tensor
 from torch.amp import GradScaler
-from torch.autograd.function import BackwardCFunction, _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction, Function, _SingleLevelFunction
 from torch.autograd.graph import Node, _engine_run_backward, get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _python_dispatch
@@ -28,6 +28,9 @@ without_dispatch_modes = _python_dispatch._disable_current_modes
 inside_func_transform = torch._C._are_functorch_transforms_active
 next_node_number = torch._C._autograd._get_sequence_nr
 _VERSION = attrgetter("_version")
+_NATIVE_APPLY = vars(torch._C._FunctionBase)["apply"]
+# Up to torch 2.13, `Function.apply` is Python that passes the call up to its base class.
+_CALLS_NATIVE_APPLY = Function if vars(Function)["apply"] is _NATIVE_APPLY else _SingleLevelFunction
 
 Edge = tuple[Node, int]
 """Where a tensor's cotangent goes: its node, and which of that node's outputs it is."""
@@ -224,7 +227,7 @@ def rerouted(
         return backward(BackwardCall(tuple(roots), tuple(seeds), *args, **kwargs))
 
     def run_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return apply(cls, super(_SingleLevelFunction, cls).apply, args, kwargs)
+        return apply(cls, _NATIVE_APPLY.__get__(None, cls), args, kwargs)
 
     selective = False
 
@@ -238,7 +241,7 @@ def rerouted(
 
     with ExitStack() as stack:
         stack.enter_context(patched(torch.autograd, "_engine_run_backward", run_backward))
-        stack.enter_context(patched(_SingleLevelFunction, "apply", classmethod(run_apply)))
+        stack.enter_context(patched(_CALLS_NATIVE_APPLY, "apply", classmethod(run_apply)))
         stack.enter_context(patched(module, "_checkpoint_without_reentrant_generator", run_checkpoint))
         stack.enter_context(patched(module, "_CheckpointFrame", make_frame))
         yield

@@ -133,7 +133,7 @@ def test_the_grid_sample_patch_breaks_neither_compile_nor_vmap_nor_script():
             assert not inspect.isbuiltin(torch.grid_sampler)
             results.append(torch.compile(sample, backend="aot_eager", fullgraph=True)(image, grid))
             results.append(torch.vmap(sample)(image[None], grid[None])[0])
-            with pytest.warns(DeprecationWarning, match="torch.jit"):
+            with pytest.warns((DeprecationWarning, FutureWarning), match="torch.jit"):
                 results.append(torch.jit.script(sample)(image, grid))
 
     fit(Samples(), same_size("."), GradGuard())
