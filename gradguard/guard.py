@@ -261,13 +261,14 @@ class Guard:
         self.ledger.tally.guard_seconds += perf_counter() - start
         self.journal.enter(step.number, outcome, "rolled_back" if sequel and sequel.action == "rolled_back" else None)
         last = self._follow_up(sequel) or outcome.incident
-        if last and last.action == "halted":
-            raise TrainingHalted(self._reporter.halt_message(last), last)
+        self._stop_if_halted(last)
         return undone or (last is not None and last.action == "rolled_back")
 
     def audit(self, step: Step) -> None:
         """Look for damage that the last steps left, when no step will follow to reveal it."""
-        incident = self._follow_up(self._recovery.settle_damage(step.number, self._examiner.damage(step)))
+        self._stop_if_halted(self._follow_up(self._recovery.settle_damage(step.number, self._examiner.damage(step))))
+
+    def _stop_if_halted(self, incident: Incident | None) -> None:
         if incident and incident.action == "halted":
             raise TrainingHalted(self._reporter.halt_message(incident), incident)
 

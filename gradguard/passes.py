@@ -16,7 +16,7 @@ from gradguard.repair.scene import Scene
 from gradguard.repair.session import Session
 from gradguard.repair.swaps import NOTHING
 from gradguard.state.window import Runner
-from gradguard.torch_private import local_part
+from gradguard.torch_private import any_sharded
 
 PATIENCE = 64
 """After this many steps that needed no swap, the swaps go idle."""
@@ -27,7 +27,7 @@ class FirstPasses:
     def __init__(self, policy: Policy, ledger: Ledger, model: nn.Module, has_peers: bool) -> None:
         self._ledger, self._model, self._has_peers = ledger, model, has_peers
         self.permissions, self.registry = Permissions(policy, model), Registry(policy, model)
-        self.is_sharded = any(local_part(parameter) is not parameter for parameter in model.parameters())
+        self.is_sharded = any_sharded(model.parameters())
         self._quiet_steps, self._patience = 0, PATIENCE
         self._at_hand = NOTHING
         self._running: Session | None = None

@@ -50,7 +50,7 @@ class Rescue:
         self._found = Diagnosis()
         self._expected = step.window.losses
         self._checksums: Checksums | None = None
-        self._lacked_a_loss, self._is_compiled = False, scene.is_compiled
+        self._lacked_a_loss = False
         self._replaced: list[Culprit] = []
         self.bookmark: Bookmark | None = None
         self.wants_gradients = False
@@ -208,7 +208,9 @@ class Rescue:
     def _adopt(self, replay: Replay) -> None:
         found = self._found
         # What was finite must stay as it was, unless the forward pass is another one now, or was compiled.
-        is_comparable = not (self._lacked_a_loss or self._is_compiled or found.is_compiled or replay.used.registered)
+        is_comparable = not (
+            self._lacked_a_loss or self._scene.is_compiled or found.is_compiled or replay.used.registered
+        )
         if is_comparable and not self._gradients_repeat(self._first_gradients()):
             found.reason = reasons.OTHER_GRADIENT
             return

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -118,6 +118,10 @@ def has_compiled_parts(model: torch.nn.Module) -> bool:
 def local_part(tensor: Any) -> Any:
     """This rank's shard of a DTensor; anything else as it is."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def any_sharded(tensors: Iterable[Tensor]) -> bool:
+    return any(local_part(each) is not each for each in tensors)
 
 
 def script_as(function: Callable[..., Any], aten_name: str) -> None:

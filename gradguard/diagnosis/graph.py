@@ -84,7 +84,7 @@ class Graph:
 
     def _leaves_among(self, parameters: list[Tensor]) -> tuple[Tensor, ...]:
         present = {id(leaf): leaf for node in self.nodes if (leaf := leaf_of(node)) is not None}
-        if any(torch_private.local_part(parameter) is not parameter for parameter in parameters):
+        if torch_private.any_sharded(parameters):
             # FSDP computes with gathered copies, which the optimizer never sees.
             return tuple(leaf for leaf in present.values() if isinstance(leaf, nn.Parameter))
         return tuple(parameter for parameter in parameters if id(parameter) in present)

@@ -74,7 +74,7 @@ class Session:
                     self._conclude(self._trace, [*self._losses, as_loss(result)])
             return result
         finally:
-            # The interceptor and this session refer to each other, which must not keep the graph alive.
+            # This object and its interceptor refer to each other, which must not keep the graph alive.
             for holder in (self._tape.calls, self._tape.bad_outputs, self._planted.at, self._losses, self._route):
                 holder.clear()
             if self._trace:
