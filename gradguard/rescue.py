@@ -107,7 +107,7 @@ class Rescue:
         self._checksums, self._lacked_a_loss = Checksums(step.model), LOSS in symptoms
         if accept and swaps_were_idle and LOSS not in symptoms:
             replay = self._replayer.run(self._installed, self._expected, traced=False)
-            if replay.is_faithful and replay.used and not replay.symptoms:
+            if replay.is_faithful and replay.used and not replay.symptoms and not self.bookmark.numbers_moved():
                 return self._adopt(replay)
         with step.unscaled():
             replay = self._traced(self._installed)

@@ -11,6 +11,7 @@ from torch import nn
 
 import gradguard
 from gradguard import GradGuard, GuardedOptimizer, GuardWarning
+from gradguard.passes import PATIENCE
 
 
 def reversed_by(factor, x):
@@ -42,6 +43,20 @@ def test_a_factor_that_counts_the_passes_is_never_called_repaired(spoiled):
 
     incident = Guarded(model).step(loss).incident
     assert (incident.action, "another gradient" in incident.reason) == ("skipped", True)
+
+
+def test_an_idle_swap_checks_for_a_counter_too():
+    model, x = Weights([1.0, 1.0]), torch.tensor([0.0, 4.0])
+    model.passes, guarded = 0, Guarded(model)
+
+    def loss(x, counts):
+        model.passes += counts
+        return (x * reversed_by(1 + model.passes, model.w).sum()).sqrt()[1]
+
+    assert guarded.step(lambda: loss(x, False)).incident.action == "repaired"
+    for _ in range(PATIENCE):
+        guarded.step(lambda: loss(x + 1, False))
+    assert guarded.step(lambda: loss(x, True)).gradient is None
 
 
 def test_a_counter_that_nothing_reads_does_not_prevent_a_repair():
