@@ -21,8 +21,6 @@ FIDELITIES: tuple[Fidelity, ...] = ("exact", "convention", "partial", "approxima
 
 LOSS, GRADIENTS, WEIGHTS, OPTIMIZER_STATE = "loss", "gradients", "weights", "optimizer state"
 EXCEPTION, SPIKE = "exception", "spike"
-INPUTS = "inputs"
-"""Found before the forward pass, which then ran without the bad samples."""
 DAMAGE = (WEIGHTS, OPTIMIZER_STATE)
 """The symptoms that a skip cannot undo."""
 

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import dataclass
+from unittest.mock import Mock
 
 import lightning as L
 import stand_in
@@ -65,11 +66,11 @@ class Guarded:
         self.optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), lr=0.0), model, policy)
 
     def step(self, loss):
-        forwards, known = 0, len(self.optimizer.incidents)
+        known = len(self.optimizer.incidents)
+        forwards = Mock()  # a plain counter would be rewound for each replay
 
         def closure():
-            nonlocal forwards
-            forwards += 1
+            forwards()
             self.optimizer.zero_grad()
             value = loss()
             value.backward()
@@ -77,7 +78,9 @@ class Guarded:
 
         value = self.optimizer.step(closure)
         gradient = None if self.optimizer.skipped else flat_gradient(self.model)
-        return Outcome(gradient, value.detach(), next(iter(self.optimizer.incidents[known:]), None), forwards)
+        return Outcome(
+            gradient, value.detach(), next(iter(self.optimizer.incidents[known:]), None), forwards.call_count
+        )
 
 
 def assert_repairs(model, loss, by_hand, fidelity="exact"):

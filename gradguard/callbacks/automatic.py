@@ -20,7 +20,7 @@ from gradguard.callbacks.loop import LightningLoop, Wrapper
 from gradguard.engine.guard import Guard
 from gradguard.engine.step import GuardedStep
 from gradguard.patching import wrapped
-from gradguard.state.window import Rerun, Runner
+from gradguard.state.window import Rerun
 from gradguard.storage.reproducer import modules_of
 
 
@@ -104,10 +104,6 @@ class AutomaticLoop(LightningLoop):
                 return closure()
 
         return Rerun(run, batch, partial(on_batch, run, kwargs, self._logged.weigh_by))
-
-    def first_run(self, runner: Runner, record: _Closure) -> Rerun:
-        kwargs = record.arguments.kwargs
-        return Rerun(runner, kwargs.get("batch"), partial(on_batch, runner, kwargs, self._logged.weigh_by))
 
     def withhold(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
         super().withhold(optimizer, parameters)

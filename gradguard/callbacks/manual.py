@@ -30,7 +30,7 @@ from gradguard.state.gradients import StartingGradients
 from gradguard.state.replaying import is_replaying
 from gradguard.state.snapshots import Snapshot
 from gradguard.state.weights import parameters_of
-from gradguard.state.window import Rerun, Runner
+from gradguard.state.window import Rerun
 
 OWN_SCALER = "it cannot replay a GradScaler of your own; use `precision='16-mixed'` instead"
 
@@ -287,10 +287,6 @@ class ManualLoop(LightningLoop):
         kwargs, batch = self._copy_of(arguments)
         run = partial(self._rerun, kwargs, sync)
         return Rerun(run, batch, partial(on_batch, run, kwargs, self._logged.weigh_by))
-
-    def first_run(self, runner: Runner, record: tuple[RecordedArguments, Callable[[], None]]) -> Rerun:
-        kwargs = record[0].kwargs
-        return Rerun(runner, kwargs.get("batch"), partial(on_batch, runner, kwargs, self._logged.weigh_by))
 
     def _rerun(self, kwargs: Arguments, sync: bool) -> Tensor | None:
         self._pass = current = _Pass()

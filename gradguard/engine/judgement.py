@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from gradguard.engine.feed import Outcome
 from gradguard.engine.look import Look
-from gradguard.engine.lost_samples import foreseen
 from gradguard.engine.rescue import Result
 from gradguard.engine.treatment import Treatment
 from gradguard.incident import DAMAGE, EXCEPTION, GRADIENTS, SPIKE, warn_of
@@ -39,15 +38,8 @@ class Judgement:
         replayed = bool(symptoms) and self._treatment.treat(replace(look, symptoms=symptoms), outcome)
         if look.lacks_a_gradient and not symptoms:
             outcome.incident = self._treatment.why_no_gradient()
-        lost_samples = look.lost_samples and not replayed
-        is_unbounded = look.changed_the_loss and not symptoms
-        if (is_first and replayed) or (not measured and (is_unbounded or (is_first and outcome.incident))):
+        if is_first and (replayed or (outcome.incident and not measured)):
             look, measured = self._step.measured_again(), True
-        if is_unbounded and (refusal := guard.bound_for(self._loop, self._step.optimizer).refusal(look.gradient_norm)):
-            outcome.incident = self._treatment.unrepaired(Result(refusal), (GRADIENTS,))
-        if lost_samples and not outcome.is_withheld:
-            self._step.counted = [each for edits in guard.ranks.gather(self._step.edits) for each in edits]
-            outcome.incident = foreseen(self._step.number, self._step.counted, outcome.incident)
         if is_first and outcome.incident and outcome.incident.dropped_samples and not outcome.is_withheld:
             size = (
                 max(each.batch_size for each in self._step.counted)

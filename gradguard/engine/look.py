@@ -14,18 +14,9 @@ from gradguard.engine.ranks import Ranks, pooled
 from gradguard.incident import FIDELITIES, Fidelity, Site, warn_of, worst_of
 from gradguard.repair.findings import Findings
 from gradguard.repair.plan import Plan
-from gradguard.repair.rules import rules_in
 from gradguard.state.window import Loss
 
-_FLAGS = (
-    "saw_huge_values",
-    "is_unproven",
-    "needs_all_ranks",
-    "is_scaled",
-    "is_unchecked",
-    "changed_the_loss",
-    "lost_samples",
-)
+_FLAGS = ("saw_huge_values", "is_unproven", "needs_all_ranks", "is_scaled", "is_unchecked")
 
 
 @dataclass
@@ -44,8 +35,6 @@ class Look:
     is_unproven: bool = False
     """A swap changed something, and then its proof failed with an error."""
     needs_all_ranks: bool = False
-    changed_the_loss: bool = False
-    lost_samples: bool = False
     loss: float = math.nan
     gradient_norm: float = math.nan
     lacks_a_gradient: bool = False
@@ -55,8 +44,6 @@ class Look:
         self.sites = tuple(dict.fromkeys((*self.sites, *findings.used.swapped)))
         self.fidelity, self.shares = worst_of([self.fidelity, findings.fidelity]), self.shares | findings.shares
         self.needs_all_ranks |= findings.needs_all_ranks
-        self.changed_the_loss |= not all(rule.keeps_loss for rule in rules_in(findings.used))
-        self.lost_samples |= bool(findings.left_out)
         if findings.errors:
             warn_of(findings.errors[0])
             self.is_unproven |= bool(findings.entries)

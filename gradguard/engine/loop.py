@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from gradguard.state.window import ModelState, Rerun, Runner
+from gradguard.state.window import ModelState, Rerun
 
 
 class Loop(ABC):
@@ -60,19 +60,11 @@ class Loop(ABC):
         """The step's batches, as they arrived."""
         return []
 
-    def first_run(self, runner: Runner, record: Any) -> Rerun | None:
-        """A first pass that is about to run, with its batch and `on`, so that a rule can change the batch.
-
-        Asked only once a rule has changed a batch in a replay. With None, each such step takes replays.
-        """
-        return None
-
     def recount(self, batches: list[Any]) -> None:
         """The window's passes are about to run on these, which a rule may have changed.
 
         Here a loop renews what it derives from all of them, such as the count that its losses are divided by. Called
-        on all ranks, so it may be a collective: before each replay, and from `GuardedStep.expect`. What it renews must
-        not outlast the step.
+        on all ranks, before each replay, so it may be a collective. What it renews must not outlast the step.
         """
         return
 

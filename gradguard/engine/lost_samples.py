@@ -6,27 +6,14 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gradguard.diagnosis.culprits import merged
-from gradguard.incident import INPUTS, Incident, worst_of
+from gradguard.incident import Incident
 from gradguard.policy import SamplesPolicy
 from gradguard.repair.findings import Findings
-from gradguard.repair.rules import advice_after, why_it_is_right
 
 
 def dropped_in(findings: Sequence[Findings]) -> tuple[tuple[int, int], ...]:
     """Rank by rank. Several replays of one pass count once."""
     return tuple((batch, row) for _, batch, row in sorted({each for one in findings for each in one.left_out}))
-
-
-def foreseen(number: int, findings: Sequence[Findings], other: Incident | None) -> Incident:
-    """Of a step whose first passes ran without some samples. `other` is what else was decided about it."""
-    culprits = merged(each.mended for each in findings)
-    rank = min(rank for each in findings for rank, _, _ in each.left_out)
-    if other is not None and other.action not in ("repaired", "observed"):
-        return replace(other, culprits=other.culprits or culprits, rank=other.rank if other.culprits else rank)
-    fidelity, reason = worst_of(each.fidelity for each in findings), why_it_is_right(culprits)
-    own = Incident(number, "repaired", fidelity, culprits, (INPUTS,), reason, rank=rank, advice=advice_after(culprits))
-    return replace(other or replace(own, cause="input"), step=number, dropped_samples=dropped_in(findings))
 
 
 class SampleBudget:

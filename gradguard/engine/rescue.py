@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections import deque
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import or_
@@ -16,7 +17,7 @@ from gradguard.engine.look import Look
 from gradguard.engine.loop import Loop
 from gradguard.engine.ranks import pooled
 from gradguard.incident import GRADIENTS, LOSS, Culprit, Hop, TrainingHalted, warn_of
-from gradguard.repair.editing import refusal_after
+from gradguard.ops import all_finite
 from gradguard.repair.findings import Findings
 from gradguard.repair.plan import NOTHING, Plan
 from gradguard.repair.rule import Inquiry, Rule, Trial
@@ -24,7 +25,7 @@ from gradguard.repair.rules import RULES, rules_in, why_it_is_right
 from gradguard.replays.comparison import sketch_of
 from gradguard.replays.reasons import Reason
 from gradguard.replays.replayer import Replay, Replayer
-from gradguard.replays.verify import FirstPass, Repeat, may_count, trials_match, verify
+from gradguard.replays.verify import Bound, FirstPass, Repeat, may_count, trials_match, verify
 from gradguard.state.snapshots import Snapshot
 from gradguard.state.window import Bookmark, Window
 
@@ -61,10 +62,16 @@ class Rescue:
         self, guard: Guard, loop: Loop, window: Window, optimizer: Optimizer, parameters: list[Tensor], start: Snapshot
     ) -> None:
         self._guard, self._loop, self._optimizer, self._start = guard, loop, optimizer, start
-        self._ranks, self._installed = guard.ranks, guard.history.plan
+        self._ranks = guard.ranks
+        self._installed = guard.history.plan.within_passes
+        self._remembered = guard.history.plan - self._installed
+        self._latest = deque[Replay](maxlen=2)
+        self._as_written: Replay | None = None
+        """The latest replay that had the first pass's values."""
         self._replayer = replayer = Replayer(window, loop, guard.scene, parameters, loop.scaler)
         self._window, self._scene, self._parameters = replayer.window, replayer.scene, replayer.parameters
         self._result, self._cured, self._refusals = Result(), list[Culprit](), list[str]()
+        self._was_traced = False
         self._tried = set[Hashable]()
         self._remarks: list[str] = []
         self.bookmark: Bookmark | None = None
@@ -113,19 +120,13 @@ class Rescue:
         finally:
             self._go_back()
 
-    def blame_edits(self, error: Exception, edits: Sequence[Findings]) -> Result | None:
-        """On a single rank. None unless the pass raises again on its changed batch, and not on the one that arrived."""
-        if not self._raises_only_beyond(self._installed.within_passes, error):
-            return None
-        return Result(refusal_after(error), merged(each.mended for each in edits), replays=2, is_lost=True)
-
     def blame_swaps(self, error: Exception) -> Result | None:
-        """The same for swaps that change values: code that the guard cannot see into may refuse a wide one."""
-        changing = Plan(frozenset(entry for entry in self._installed.within_passes.entries if entry[0].changes_values))
+        """On a single rank. None unless the pass raises again with the swaps that change values, and not without."""
+        changing = Plan(frozenset(entry for entry in self._installed.entries if entry[0].changes_values))
         is_about_values = isinstance(error, RuntimeError | TypeError | ValueError | ArithmeticError)
         if not (changing and is_about_values and self._raises_only_beyond(self._installed - changing, error)):
             return None
-        reason = f"the step raises only with the guard's swaps, which change its values or types: {_headline(error)}"
+        reason = f"the step raises only with the guard's swaps, which change its values: {_headline(error)}"
         return Result(reason, replays=2, is_lost=True)
 
     def _raises_only_beyond(self, plan: Plan, error: Exception) -> bool:
@@ -160,12 +161,14 @@ class Rescue:
         # With finite gradients and buffers the run must stay bit-identical, so there is nothing to repair.
         self._accepted = self._scene.permissions.anywhere if look.symptoms != (LOSS,) else frozenset()
         if result.overflows or (self._accepted and lacked_swaps and LOSS not in look.symptoms):
-            replay = self._replay(self._installed, traced=False, real=not look.is_scaled)
+            replay = self._replay(self._installed, real=not look.is_scaled)
             if not replay.symptoms and replay.used and lacked_swaps:
                 return self._confirm(replay)
             if not replay.symptoms and result.overflows:
                 return
         result.overflows = False
+        if self._accepted and self._remembered and self._recall(look.symptoms):
+            return
         replay = self._search()
         if not all(self._ranks.gather(may_count(self._first, replay))):
             result.reason = Reason.EDITS_WEIGHTS if self._ranks.first(bookmark.finds_edits()) else Reason.OTHER_LOSS
@@ -178,6 +181,29 @@ class Rescue:
         if not (replay.symptoms or replay.used):
             sequel = ", so that replay's gradient is used" if result.repair is not None else f", but {result.reason}"
             result.reason, result.is_transient = Reason.NO_RETURN + (sequel if self._accepted else ""), True
+
+    def _recall(self, symptoms: tuple[str, ...]) -> bool:
+        """Try what earlier steps needed, with the same proof but no trace. Returns whether that repaired the step."""
+        # Its own refusals, since the search that follows a failure knows more.
+        inquiry = replace(self._inquiry(self._installed, Replay([], [], symptoms, False)), refusals=[])
+        for rule in (each for each in rules_in(self._remembered) if each.fidelity in self._accepted):
+            if not (new := reduce(or_, self._ranks.gather(rule.recall(inquiry, self._remembered)))):
+                continue
+            plan, is_vouched_for = self._installed | new, self._first_pass_returns()
+            found = self._latest[-1] if self._latest and self._latest[-1].plan == plan else self._replay(plan)
+            if is_vouched_for and not found.symptoms and rule in rules_in(found.used):
+                self._confirm(found)
+            if self._result.repair is not None:
+                return True
+        self._tried.clear()
+        return False
+
+    def _first_pass_returns(self) -> bool:
+        """Whether the step as written gives its finite losses again. A repair that changes them cannot show that."""
+        if not any(self._ranks.gather(any(each is not None and all_finite(each) for each in self._first.losses))):
+            return True
+        replay = self._as_written or self._replay(self._installed)
+        return bool(replay.symptoms) and all(self._ranks.gather(may_count(self._first, replay)))
 
     def _search(self) -> Replay:
         """Add to the plan until the step is finite, or no rule has more to propose."""
@@ -224,8 +250,8 @@ class Rescue:
 
     def _inquiry(self, plan: Plan, replay: Replay) -> Inquiry:
         def try_out(more: Plan) -> Trial:
-            trial = self._replay(plan | more, traced=False, real=False)
-            return Trial(trial.symptoms, trial.findings, trial.losses, [*map(sketch_of, self._gradients())])
+            trial = self._replay(plan | more)
+            return Trial(trial.symptoms, trial.findings, trial.losses, trial.sketches)
 
         def match(first: Trial, second: Trial, share: float) -> bool:
             return all(self._ranks.gather(trials_match(first, second, share)))
@@ -238,21 +264,20 @@ class Rescue:
         return Inquiry(self._scene, plan, replay.symptoms, replay.findings, try_out, match, *state)
 
     def _confirm(self, found: Replay) -> None:
-        assert self.bookmark is not None
-        result, plan, earlier = self._result, self._installed | found.used, found
+        """Take the repair that the latest replay has found, if a second replay agrees with it."""
+        result, plan = self._result, self._installed | found.used
         result.overflows = False
-        if not found.is_real:
-            if self.wants_gradients:
-                self.own_gradients = [g if g is None else g.to("cpu", copy=True) for g in self._gradients()]
-            earlier = self._replay(plan, traced=False, real=True)
-        sketches = [*map(sketch_of, self._gradients())]
-        later = self._replay(plan, traced=False, real=True)
-        norm = self._guard.norm_of(self._gradients()) / (self._loop.scaler.get_scale() if self._loop.scaler else 1)
-        repeat = Repeat(earlier, sketches, later, self._gradients(), self.bookmark.finds_edits(), norm)
         bound = self._guard.bound_for(self._loop, self._optimizer)
-        if refusal := self._ranks.first(verify(self._first, repeat, self._accepted, bound)):
-            result.reason = refusal.format(fidelity=later.fidelity)
-            return
+        if not (self._ends_with_a_pair() and self._refusal_of_latest(bound) is None):
+            if not found.is_real:
+                if self.wants_gradients:
+                    self.own_gradients = [g if g is None else g.to("cpu", copy=True) for g in self._gradients()]
+                self._replay(plan, real=True)
+            self._replay(plan, real=True)
+            if refusal := self._refusal_of_latest(bound):
+                result.reason = refusal.format(fidelity=self._latest[-1].fidelity)
+                return
+        later = self._latest[-1]
         self._window.losses, result.overflows = later.losses, bool(later.symptoms)
         result.culprits = merged([self._cured, *(each.mended for each in found.findings)])
         result.reason, result.repair = why_it_is_right(result.culprits), found.used | later.used
@@ -260,24 +285,43 @@ class Rescue:
             result.reason += "; with no earlier step to compare with, its size was checked against the weights' only"
         result.findings = [*found.findings, *later.findings]
 
+    def _ends_with_a_pair(self) -> bool:
+        """Whether a rule's last two trials can serve as the two replays. If they agree, so would two that are alike."""
+        are_finite = len(self._latest) == 2 and all(each.is_real and not each.symptoms for each in self._latest)
+        return are_finite and not self._was_traced and all(each.used - self._installed for each in self._latest)
+
+    def _refusal_of_latest(self, bound: Bound) -> str | None:
+        assert self.bookmark is not None
+        scale = self._loop.scaler.get_scale() if self._loop.scaler else 1
+        norm = self._guard.norm_of(self._gradients()) / scale
+        earlier, later = self._latest
+        repeat = Repeat(earlier, later, self._gradients(), self.bookmark.finds_edits(), norm)
+        return self._ranks.first(verify(self._first, repeat, self._accepted, bound))
+
     def _gradients(self) -> list[Tensor | None]:
         return [parameter.grad for parameter in self._parameters]
 
     def _traced(self, plan: Plan) -> Replay:
-        replay, result = self._replay(plan, traced=True, real=False), self._result
+        replay, result = self._replay(plan, traced=True), self._result
+        self._was_traced = True
         self._refusals += [refusal for each in replay.findings for refusal in each.refusals]
         result.path = result.path or next((each.path for each in replay.findings if each.path), ())
         result.is_compiled |= any(each.is_compiled for each in replay.findings)
         self._first = replace(self._first, is_compiled=result.is_compiled)
         return replay
 
-    def _replay(self, plan: Plan, traced: bool, real: bool) -> Replay:
+    def _replay(self, plan: Plan, traced: bool = False, real: bool = False) -> Replay:
         real = real or not (self._scene.has_peers or self._first.is_scaled)
         self._ranks.gather(None)  # a rank that has failed says so here, before any collective of the model's
         losses, findings = self._replayer.run(plan, traced, real)
         own = self._guard.scanner.symptoms(losses, self._parameters, self._start)
         by_rank, symptoms = zip(*self._ranks.gather((findings, own)), strict=True)
-        return Replay(losses, list(by_rank), pooled(symptoms), real)
+        sketches = [*map(sketch_of, self._gradients())]
+        replay = Replay(losses, list(by_rank), pooled(symptoms), real, plan, sketches)
+        self._latest.append(replay)
+        if not any(use.changes_values for use in (plan - self._installed).uses):
+            self._as_written = replay
+        return replay
 
     def _why_no_rule_applies(self, replay: Replay) -> str:
         permissions, inquiry = self._scene.permissions, self._unchanged

@@ -22,7 +22,6 @@ from gradguard.engine.passes import MendedPasses
 from gradguard.engine.rescue import Result
 from gradguard.engine.treatment import Treatment
 from gradguard.incident import GRADIENTS, warn_of
-from gradguard.repair.editing import EditedPass, as_they_will_run
 from gradguard.repair.findings import Findings
 from gradguard.repair.plan import NOTHING
 from gradguard.state.rates import LR_FACTOR, LoweredRates
@@ -40,7 +39,7 @@ class GuardedStep:
 
     __slots__ = (
         *("guard", "loop", "optimizer", "number", "parameters", "window", "start", "checks", "was_undone"),
-        *("passes", "outcome", "raised", "edits", "counted", "_weights", "_lowered", "_stamps"),
+        *("passes", "outcome", "raised", "counted", "_weights", "_lowered", "_stamps"),
     )
 
     def __init__(self, guard: Guard, loop: Loop, optimizer: Optimizer, start: Snapshot | None = None) -> None:
@@ -54,7 +53,6 @@ class GuardedStep:
         self.passes: MendedPasses | None = None
         self.outcome: Outcome | None = None  # a routine step has none
         self.raised: Result | None = None
-        self.edits: tuple[Findings, ...] = ()  # of first passes on a changed batch
         self.counted: Sequence[Findings] = ()  # of the passes that count, on all ranks, if they lost samples
         self._weights: SavedWeights | None = None
         self._lowered: LoweredRates | None = None
@@ -68,11 +66,6 @@ class GuardedStep:
         step.optimizer, step.parameters, step.number = optimizer, parameters_of(optimizer), self.loop.number
         step.start = start or self.start
         return step
-
-    def expect(self, batches: list[Any]) -> None:
-        """For a loop with a `recount` and a `first_run`: call on all ranks with the window, before its first pass."""
-        if (plan := self.guard.history.plan).changes_batches:
-            self.loop.recount(as_they_will_run(batches, plan, self.guard.scene, is_replay=False))
 
     def run(self, runner: Runner, record: Any, more_follow: bool = False) -> Any:
         """One batch's forward and backward pass. If a NaN makes it raise, it gives a NaN loss."""
@@ -90,27 +83,16 @@ class GuardedStep:
 
     def first_pass(self, runner: Runner, record: Any) -> Any:
         """The caller closes the batch in the window."""
-        began, guard, plan = perf_counter(), self.guard, self.guard.history.plan
+        began, guard, plan = perf_counter(), self.guard, self.guard.history.plan.within_passes
         if self.checks:  # the optimizer is calling its closure again
-            self.window, self.passes, self.edits = Window(self.loop.state), None, ()
+            self.window, self.passes = Window(self.loop.state), None
         self.window.open(record)
-        if plan.entries and plan.changes_batches:
-            runner, plan = self._edited(runner, record), plan.within_passes
         guard.history.counts.guard_seconds += perf_counter() - began
         # A function mode would recompile compiled code, so there swaps mend in replays.
         if not plan.entries or guard.alertness.is_idle or guard.history.is_compiled:
             return runner()
         self.passes = self.passes or MendedPasses(plan, guard.scene, guard.alertness)
         return self.passes.run(runner, self.parameters, self.loop.bystanders(record))
-
-    def _edited(self, runner: Runner, record: Any) -> Runner:
-        if (ready := self.loop.first_run(runner, record)) is None:
-            return runner
-        guard, microbatch = self.guard, len(self.window.microbatches) - 1
-        edited = EditedPass(ready, guard.history.plan, guard.scene, microbatch, is_replay=False)
-        if (findings := edited.noted_in(Findings())).matter:
-            self.edits += (findings,)
-        return edited.ready.run
 
     def absorbs(self, error: Exception) -> bool:
         """Whether a pass that raised did so because of a NaN, and its step will be skipped. If not, raise it on."""
@@ -150,7 +132,7 @@ class GuardedStep:
         try:
             measure = is_first and (guard.spikes is not None or guard.feed.wants_sample)
             audit = is_first and self.number >= guard.decider.next_look and guard.decider.wants_audit(self.number)
-            findings = (*self.edits, *self.passes.take_findings()) if self.passes else self.edits
+            findings = self.passes.take_findings() if self.passes else ()
             if self.window.checksums is not None:
                 self.window.end_passes()
             look = self._scan(measure, audit, factor)
@@ -221,15 +203,15 @@ class GuardedStep:
         except Exception as error:
             warn_of(repr(error))
             look.symptoms, look.is_unchecked = look.symptoms or (GRADIENTS,), True
-        look.vote(guard.ranks, guard.history.plan, guard.scene.is_sharded)
+        look.vote(guard.ranks, guard.history.plan.within_passes, guard.scene.is_sharded)
 
     def end(self) -> None:
         """Undo the step if it was not taken, and count and report it. May raise `TrainingHalted`."""
         guard, outcome = self.guard, self.outcome
         if not self.checks:  # the optimizer never called the closure
             return
-        if guard.history.plan.entries:
-            guard.alertness.count(outcome is not None and bool(outcome.sites))
+        if (swaps := guard.history.plan.within_passes).entries:
+            guard.alertness.count(outcome is not None and not swaps.sites.isdisjoint(outcome.sites))
         if outcome is None:
             guard.decider.budget.count(False)
             guard.feed.enter_clean(self.number)

@@ -40,8 +40,6 @@ class Treatment:
                 found = guard.suspicion.ask(
                     kind_of(error), self._loop, self._step.window, lambda: self._rescue().explain_exception(error)
                 )
-            if found is None and self._step.edits and guard.ranks.size == 1 and not self._obstacle():
-                found = self._rescue().blame_edits(error, self._step.edits)
             if found is None and self._step.passes and guard.ranks.size == 1 and not self._obstacle():
                 found = self._rescue().blame_swaps(error)
         except Exception as failure:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import inspect
 from collections.abc import Callable, Mapping
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -52,7 +52,7 @@ class ClosureLoop(Loop):
         self._adds_to_earlier = False
         self._copies_earlier: bool | None = None  # unknown until a closure has met gradients, or cleared them
 
-    @functools.cached_property
+    @cached_property
     def state(self) -> ModelState:  # type: ignore[override]
         return ModelState(self._model)  # not before the first step: Fabric moves the model in `setup`
 
@@ -62,12 +62,9 @@ class ClosureLoop(Loop):
             self._bystanders = _Bystanders(weights, self._parameters)
         self._bystanders.before_a_replay()
         self._earlier.restore()
-        return self.first_run(self._call, record)
-
-    def first_run(self, runner: Runner, record: Any) -> Rerun:
         closure, variables = self._closure, _captured(self._closure)
         assert closure is not None
-        return Rerun(runner, variables, lambda batch: functools.partial(self._call, rebound(closure, variables, batch)))
+        return Rerun(self._call, variables, lambda batch: partial(self._call, rebound(closure, variables, batch)))
 
     def optimizers(self) -> list[Optimizer]:
         return self._optimizers()
@@ -151,7 +148,7 @@ def _captured(closure: Any) -> Variables:
     """A closure has no batch argument, so its inputs are named after the variables that it reads."""
     variables: dict[str, Any] = {}
     arguments, keywords = (), {}
-    if isinstance(closure, functools.partial):
+    if isinstance(closure, partial):
         closure, arguments, keywords = closure.func, closure.args, closure.keywords
     try:
         bound = inspect.signature(closure).bind_partial(*arguments, **keywords)

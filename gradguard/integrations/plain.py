@@ -84,9 +84,9 @@ class PlainLoop(Loop):
 
     def wants(self) -> tuple[Plan, Scene, bool] | None:
         guard, wait = self._guard, self.wait
-        if guard is None or not (wait.is_on or wait.candidates.entries or guard.history.plan.entries):
+        if guard is None or not (wait.is_on or wait.candidates.entries or guard.history.plan.within_passes.entries):
             return None
-        return guard.history.plan | wait.candidates, guard.scene, wait.is_on
+        return guard.history.plan.within_passes | wait.candidates, guard.scene, wait.is_on
 
     def heard(self, roots: tuple[Tensor, ...]) -> None:
         self._heard += 1

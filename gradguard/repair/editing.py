@@ -18,10 +18,10 @@ _FIXED = "this loop cannot run its step on a changed batch"
 class EditedPass:
     """`ready` is the pass to run: the one given, unless a rule wants another batch and the loop can run it."""
 
-    def __init__(self, ready: Rerun, plan: Plan, scene: Scene, microbatch: int, is_replay: bool) -> None:
+    def __init__(self, ready: Rerun, plan: Plan, scene: Scene, microbatch: int) -> None:
         self.ready, self._edit, self._trouble = ready, None, Findings()
         try:
-            if edit := _edit_of(ready.batch, plan, scene, microbatch, is_replay):
+            if edit := _edit_of(ready.batch, plan, scene, microbatch):
                 if ready.on is None:
                     raise BatchIsFixed(_FIXED)
                 self.ready, self._edit = Rerun(ready.on(edit.batch), edit.batch), edit
@@ -42,9 +42,9 @@ class EditedPass:
         return findings
 
 
-def as_they_will_run(batches: Sequence[Any], plan: Plan, scene: Scene, is_replay: bool) -> list[Any]:
+def as_they_will_run(batches: Sequence[Any], plan: Plan, scene: Scene) -> list[Any]:
     offers = (Rerun(tuple, batch, lambda _: tuple) for batch in batches)
-    return [EditedPass(each, plan, scene, index, is_replay).ready.batch for index, each in enumerate(offers)]
+    return [EditedPass(each, plan, scene, index).ready.batch for index, each in enumerate(offers)]
 
 
 def refusal_after(error: Exception) -> str:
@@ -55,6 +55,6 @@ def refusal_after(error: Exception) -> str:
     return f"the step raised on the changed batch: {type(error).__name__}: {message}"
 
 
-def _edit_of(batch: Any, plan: Plan, scene: Scene, microbatch: int, is_replay: bool) -> Edit | None:
-    edits = (rule.edit(batch, plan, scene, microbatch, is_replay) for rule in RULES if plan.changes_batches)
+def _edit_of(batch: Any, plan: Plan, scene: Scene, microbatch: int) -> Edit | None:
+    edits = (rule.edit(batch, plan, scene, microbatch) for rule in RULES if plan.changes_batches)
     return next(filter(None, edits), None)

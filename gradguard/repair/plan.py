@@ -24,6 +24,8 @@ class Use(NamedTuple):
     """Whether the forward pass can give other values, so that a non-finite loss may be cured."""
     changes_batch: bool = False
     """Whether it is for `Rule.edit`, and so needs nothing while the pass runs."""
+    needs_replay: bool = False
+    """Whether its proof takes replays. Then no first pass has it, and it only tells `Rule.recall` what to try."""
     lasts: bool = True
     """False if it holds for one step's replays only, and is never installed."""
     looks_back: bool = True
@@ -79,7 +81,8 @@ class Plan:
 
     @cached_property
     def within_passes(self) -> Plan:
-        return Plan(frozenset(entry for entry in self.entries if not entry[0].changes_batch))
+        """What a first pass may do, since that pass can prove it."""
+        return Plan(frozenset(entry for entry in self.entries if not entry[0].needs_replay))
 
     @cached_property
     def lasting(self) -> Plan:

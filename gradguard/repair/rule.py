@@ -119,8 +119,16 @@ class Rule(ABC):
         """What the next replay should try. It proves nothing."""
         return NOTHING
 
-    def edit(self, batch: Any, plan: Plan, scene: Scene, microbatch: int, is_replay: bool) -> Edit | None:
-        """Asked before each pass, if some use in the plan `changes_batch`. It must leave `batch` as it is."""
+    def recall(self, inquiry: Inquiry, remembered: Plan) -> Plan:
+        """Spare a later bad step the traced replay, by trying what an earlier one needed.
+
+        `remembered` holds the installed uses that `needs_replay`, and `inquiry` has no findings. Its trials must make
+        the whole proof that `propose` would. With `NOTHING`, the step is traced and searched as a first one is.
+        """
+        return NOTHING
+
+    def edit(self, batch: Any, plan: Plan, scene: Scene, microbatch: int) -> Edit | None:
+        """Asked before each replay, if some use in the plan `changes_batch`. It must leave `batch` as it is."""
         return None
 
     @abstractmethod

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -18,7 +18,7 @@ from gradguard.diagnosis.trace import Trace
 from gradguard.incident import Fidelity, warn_of, worst_of
 from gradguard.repair.editing import EditedPass, as_they_will_run, refusal_after
 from gradguard.repair.findings import Findings
-from gradguard.repair.plan import Plan
+from gradguard.repair.plan import NOTHING, Plan
 from gradguard.repair.scene import Scene
 from gradguard.repair.session import Session
 from gradguard.state.batches import named_tensors
@@ -28,13 +28,16 @@ from gradguard.state.window import Loss, Rerun, Window, as_loss
 
 @dataclass
 class Replay:
-    """All but `losses` is pooled, and so the same on every rank."""
+    """All but `losses` and `sketches` is pooled, and so the same on every rank."""
 
     losses: list[Loss]
     by_rank: list[list[Findings]]
     symptoms: tuple[str, ...]
     is_real: bool
     """Whether it ran at the real loss scale and with the ranks' average, so that its gradient could be taken."""
+    plan: Plan = NOTHING
+    sketches: list[Tensor | None] = field(default_factory=list)
+    """Of this rank's gradients."""
 
     @cached_property
     def findings(self) -> list[Findings]:
@@ -78,7 +81,7 @@ class Replayer:
     def run(self, plan: Plan, traced: bool, real: bool) -> tuple[list[Loss], list[Findings]]:
         """Call on all ranks. Unless `real`, the gradients stay local, so that one rank's exception strands no other."""
         findings: list[Findings] = []
-        self.loop.recount(as_they_will_run(self.batches, plan, self.scene, is_replay=True))
+        self.loop.recount(as_they_will_run(self.batches, plan, self.scene))
         with _torch.ddp_kept_local(together=True) if self.scene.has_peers and not real else ExitStack():
             losses = self._passes(plan, traced, real, True, findings)
         if errors := [error for each in findings for error in each.errors]:
@@ -103,7 +106,7 @@ class Replayer:
         self.count += 1
         with self._scaled(real), replaying(), torch.compiler.set_stance("force_eager"):
             for index, rerun in enumerate(self.window.reruns(self.loop.rerun, sync=real)):
-                edited, trace, errors = EditedPass(rerun, plan, self.scene, index, is_replay=True), None, []
+                edited, trace, errors = EditedPass(rerun, plan, self.scene, index), None, []
                 try:
                     trace = Trace(self.scene.model, list(named_tensors(edited.ready.batch)), index) if traced else None
                 except Exception as error:  # the pass must still run, since other ranks count on its collectives

@@ -19,7 +19,7 @@ from gradguard.incident import GRADIENTS, Fidelity
 from gradguard.ops import all_finite
 from gradguard.repair.rule import Trial
 from gradguard.repair.rules import rules_in
-from gradguard.replays.comparison import Difference, difference, difference_where_known, size_of, sketch_of
+from gradguard.replays.comparison import Difference, difference, difference_where_known, size_of
 from gradguard.replays.reasons import Reason
 from gradguard.replays.replayer import Replay
 from gradguard.state.gradients import is_compacted
@@ -44,8 +44,6 @@ class Repeat:
     """Two replays under the repair, at the real loss scale and with the ranks' average."""
 
     earlier: Replay
-    sketches: list[Tensor | None]
-    """Of the earlier one's gradients."""
     later: Replay
     gradients: list[Tensor | None]
     edited_weights: bool
@@ -96,7 +94,7 @@ def verify(first: FirstPass, repeat: Repeat, accepted: Collection[Fidelity], bou
         return None
     if not all(rule.keeps_loss for rule in rules) and (refusal := bound.refusal(repeat.gradient_norm)):
         return refusal
-    spreads = [difference(old, sketch_of(new)) for old, new in zip(repeat.sketches, repeat.gradients, strict=True)]
+    spreads = [difference(*pair) for pair in zip(earlier.sketches, later.sketches, strict=True)]
     if not _is_rounding(spreads, [0.0] * len(spreads), max((each.size for each in spreads), default=0), epsilon):
         return Reason.OTHER_GRADIENT
     vouches = vouches and all(rule.keeps_gradient for rule in rules) and all_finite(first.losses)

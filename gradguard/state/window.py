@@ -168,10 +168,12 @@ class Bookmark:
         self._state, self._snapshot, self._streams = state, state.snapshot(reviews_shelf=True), state.streams()
         self._restore_scaler = scaler and _torch.saved_unscale_records(scaler)
         self._checksums, self.gradients = Checksums(state.model.parameters()), SavedGradients(parameters)
+        self._found_edits = False
 
     def finds_edits(self) -> bool:
         """Whether the replays have changed a weight or a large buffer that they could not put back."""
-        return self._state.learn_edits(self._checksums) or any(each.is_lost for each in self._start.buffers)
+        self._found_edits |= self._state.learn_edits(self._checksums)
+        return self._found_edits or any(each.is_lost for each in self._start.buffers)
 
     def restore(self) -> None:
         self._snapshot.restore()

@@ -102,23 +102,17 @@ class TrainerLoop(Loop):
         if record is self._microbatches[0]:
             self._earlier.restore()
         batch = record.recorded.fresh_copy()
-        return self._ready(partial(record.run_again, items=self._items.of(record)), batch)
+        run = partial(record.run_again, items=self._items.of(record))
 
-    def first_run(self, runner: Runner, record: Microbatch) -> Rerun | None:
-        if self._items.refusal(self._microbatches):
-            return None
-        return self._ready(partial(record.run, items=self._items.of(record)), record.inputs)
-
-    def recount(self, batches: list[Any]) -> None:
-        self._items.renew(batches, self._microbatches)
-
-    def _ready(self, run: Callable[[Any], Tensor], batch: Any) -> Rerun:
         def on(changed: Any) -> Runner:
             if refusal := self._items.refusal(self._microbatches):
                 raise BatchIsFixed(refusal)
             return partial(run, changed)
 
         return Rerun(partial(run, batch), batch, on)
+
+    def recount(self, batches: list[Any]) -> None:
+        self._items.renew(batches, self._microbatches)
 
     def shielded(self) -> AbstractContextManager[None]:
         return self._step.window.shielded() if self._step else nullcontext()
@@ -151,7 +145,6 @@ class TrainerLoop(Loop):
         self._totals, self._microbatches = RunningTotals(self._trainer), []
         self._obstacle: str | None = None
         self._is_checked = self._is_refused = False
-        step.expect(self._items.fetched)
         return step
 
     def _training_step(self, plain: TrainingStep, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Any:
@@ -164,7 +157,7 @@ class TrainerLoop(Loop):
         self._microbatches.append(record)
         self._is_running, logs = True, len(self._trainer.state.log_history)
         try:
-            run = partial(record.run, inputs, self._items.of(record))
+            run = partial(record.run, inputs, record.items)
             loss = step.run(run, record, not record.is_last).to(self._trainer.args.device)
             self._totals.logs += self._trainer.state.log_history[logs:]
             if record.is_last:

@@ -32,10 +32,10 @@ from gradguard.repair.scene import Pass, Scene
 from gradguard.repair.selection import kind_of
 from gradguard.tensors import is_dense_float
 
-_PROVE = Use("empty", changes_values=True)
-_ASSUME = Use("empty_anyway", changes_values=True)
+_PROVE = Use("empty", changes_values=True, needs_replay=True)
+_ASSUME = Use("empty_anyway", changes_values=True, needs_replay=True)
 """Zero at once, although the value matters."""
-_TRY = Use("empty_on_trial", is_swap=False, changes_values=True, lasts=False)
+_TRY = Use("empty_on_trial", is_swap=False, changes_values=True, needs_replay=True, lasts=False)
 """Zero at once, to see whether the step then takes another course."""
 _FIDELITIES: dict[Use, Fidelity] = {_PROVE: "convention", _ASSUME: "approximate", _TRY: "convention"}
 _READ = "it is read as a Python number, which may have come back"

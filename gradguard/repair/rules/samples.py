@@ -47,10 +47,10 @@ class Samples(Rule):
             return NOTHING
         return lineup.plan_for(suspects)
 
-    def edit(self, batch: Any, plan: Plan, scene: Scene, microbatch: int, is_replay: bool) -> Edit | None:
+    def edit(self, batch: Any, plan: Plan, scene: Scene, microbatch: int) -> Edit | None:
         # A checkpoint may bring checks from a run whose policy accepted them.
         may_edit = plan[marks.ROWS] and (plan[marks.FILL] or self.fidelity in scene.permissions.anywhere)
-        return edit_for(batch, plan, scene, microbatch, is_replay) if may_edit else None
+        return edit_for(batch, plan, scene, microbatch) if may_edit else None
 
     def apply(self, run: Pass) -> Hooks | None:
         if run.plan[marks.STILL]:

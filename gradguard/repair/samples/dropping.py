@@ -24,10 +24,9 @@ from gradguard.state.batches import Variables, named_tensors
 from gradguard.state.rows import Rows, length_of
 
 CHECKS = {marks.NAN_ROWS: Tensor.isnan, marks.INFINITE_ROWS: Tensor.isinf}
-_FEWEST_UNTRIED = 2  # a batch norm raises on one row, and a first pass on several ranks must not raise
 
 
-def edit_for(batch: Any, plan: Plan, scene: Scene, microbatch: int, is_replay: bool) -> Edit | None:
+def edit_for(batch: Any, plan: Plan, scene: Scene, microbatch: int) -> Edit | None:
     """A batch that needs none costs one scan of the inputs that have been blamed."""
     tensors = dict(named_tensors(batch))
     checks = [(use, site) for use in CHECKS for site in plan[use] if site.op in tensors]
@@ -42,7 +41,7 @@ def edit_for(batch: Any, plan: Plan, scene: Scene, microbatch: int, is_replay: b
     found = {key: (mask, bad) for key, mask in masks.items() if len(mask) == rows.count and (bad := rows_of(mask))}
     dropped = {row for _, _, row in named}.union(*(bad for _, bad in found.values()))
     kept = [row for row in range(rows.count) if row not in dropped]
-    if len(kept) < (1 if is_replay else _FEWEST_UNTRIED) or not (dropped or is_stirred):
+    if not kept or not (dropped or is_stirred):
         return None
     if marks.of_rank(scene.rank) in plan[marks.FILL]:
         order = [kept[row % len(kept)] if row in dropped else row for row in range(rows.count)]

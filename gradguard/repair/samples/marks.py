@@ -14,7 +14,9 @@ Row = tuple[int, int, int]
 
 
 def _use(name: str, lasts: bool = False) -> Use:
-    return Use(name, intercepts=False, is_swap=False, changes_values=True, changes_batch=True, lasts=lasts)
+    return Use(
+        name, intercepts=False, is_swap=False, changes_values=True, changes_batch=True, needs_replay=True, lasts=lasts
+    )
 
 
 ROWS = _use("rows are samples", lasts=True)

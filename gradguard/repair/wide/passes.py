@@ -31,13 +31,13 @@ from gradguard.repair.wide.widening import Args, Function, Kwargs, Widening
 from gradguard.tensors import floats_in, is_dense_float, mapped
 
 RUN_IN = {
-    torch.float32: Use("in_float32", intercepts=False, changes_values=True),
-    torch.float64: Use("in_float64", intercepts=False, changes_values=True),
+    torch.float32: Use("in_float32", intercepts=False, changes_values=True, needs_replay=True),
+    torch.float64: Use("in_float64", intercepts=False, changes_values=True, needs_replay=True),
 }
 """The site is a function, or the whole step."""
-WATCH = Use("was_too_narrow", intercepts=False, is_swap=False)
+WATCH = Use("was_too_narrow", intercepts=False, is_swap=False, needs_replay=True)
 """The site is a culprit. It shows whether a later step still needs the wider type."""
-SHAKE = Use("shake", intercepts=False, is_swap=False)
+SHAKE = Use("shake", intercepts=False, is_swap=False, needs_replay=True)
 """For trials only."""
 
 
