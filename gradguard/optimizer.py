@@ -128,7 +128,7 @@ class GuardedOptimizer(Optimizer, Results):
                     if self._scaler is not None:
                         step.take(partial(self._check_then_step, step))
                     else:
-                        step.take(partial(self._inner.step, partial(loop.checked, step)))
+                        step.take(partial(self._inner.step, partial(loop.checked, step, self._plain.restore_weights)))
                 return loop.result
             finally:
                 self.skipped, self._steps = step.was_undone, self._steps + 1
@@ -142,7 +142,7 @@ class GuardedOptimizer(Optimizer, Results):
             self.skipped, self._steps = self._plain.skipped, self._steps + 1
 
     def _check_then_step(self, step: GuardedStep) -> None:
-        self._loop.checked(step)
+        self._loop.checked(step, self._plain.restore_weights)
         self._update()
 
     def _update(self) -> None:

@@ -121,13 +121,13 @@ def _load_model(model: nn.Module, saved: dict[str, Any], recipe: dict[str, Any])
     for name, value in saved["weights"].items():
         weight = weights[name]
         weight.data, weight.grad, weight.requires_grad = value, None, id(weight) in trained
+    for path, name, value in recipe.get("settings", ()):  # first, since these are from after the step
+        if path in modules:
+            setattr(modules[path], name, value)
     for path, each in modules.items():
         each.training = path not in saved["in_eval_mode"]
         for name, value in saved["state"].get(path, {}).items():
             setattr(each, name, plain_data.decode(value))
-    for path, name, value in recipe.get("settings", ()):
-        if path in modules:
-            setattr(modules[path], name, value)
     return weights
 
 

@@ -29,7 +29,7 @@ def reversed_by(factor, x):
 class ShuffledSums(torch.autograd.Function):
     """The identity. Its backward adds the same terms in another order each time, as atomic adds do."""
 
-    order = random.Random(0)
+    shuffled = Mock(side_effect=random.Random(0).sample)  # or the guard would rewind it
 
     @staticmethod
     def forward(ctx, x):
@@ -37,7 +37,18 @@ class ShuffledSums(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, gradient):
-        return sum(gradient * share for share in ShuffledSums.order.sample([0.05, 0.1, 0.15, 0.3, 0.4], 5))
+        return sum(gradient * share for share in ShuffledSums.shuffled([0.05, 0.1, 0.15, 0.3, 0.4], 5))
+
+
+def unseen(function):
+    """The same function, but the guard can neither see nor rewind its state, as with a C extension's."""
+    return Mock(side_effect=function)
+
+
+def recorder():
+    """A list, and a function that adds to it. Hand a step only the function, and the list hears every replay."""
+    heard = []
+    return heard, unseen(heard.append)
 
 
 def flat_gradient(model):

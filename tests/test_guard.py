@@ -2,13 +2,14 @@
 
 import gc
 import random
+import re
 import weakref
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
-from harness import INF, NAN, Guarded, Weights, assert_skips
+from harness import INF, NAN, Guarded, Weights, assert_skips, recorder, unseen
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
@@ -112,8 +113,8 @@ def test_strict_halts_at_once(model, kind):
     ids=["faithful", "another loss", "the same loss but another gradient"],
 )
 def test_a_fault_that_does_not_come_back(model, later, gradient):
-    first, guarded = iter([True]), Guarded(model)
-    outcome = guarded.step(lambda: (X * model.w).sqrt()[1] if next(first, False) else later(model.w))
+    is_first, guarded = unseen(partial(next, iter([True]), False)), Guarded(model)
+    outcome = guarded.step(lambda: (X * model.w).sqrt()[1] if is_first() else later(model.w))
     assert "did not come back" in outcome.incident.reason
     assert outcome.incident.action == ("repaired" if gradient else "skipped")
     assert (outcome.gradient.tolist() if gradient else outcome.gradient, guarded.optimizer.swaps) == (gradient, ())
@@ -127,12 +128,20 @@ def test_a_closure_that_reads_a_new_batch_is_never_called_repaired(model, loss_i
         x = next(batches) * model.w
         return (x.log() * (X > 0)).sum() if loss_is_nan else x.sqrt()[1]
 
-    assert "cannot rewind" in assert_skips(model, loss).reason
+    assert "writes to `batches`" in assert_skips(model, loss).reason
+
+
+def test_frequent_replays_are_told_once_with_their_cost_and_their_cure(model, capsys):
+    guarded = Guarded(model)
+    for count in torch.tensor([[0.0, 0], [1, 1]] * 25):
+        guarded.step(lambda count=count: (model.w * count).sum() / count.sum() + model.w.sum())
+    _, notice = capsys.readouterr().err.split("GradGuard repaired 10 of the last 19 steps by replay, for div at")
+    assert re.search(r"cost  each such step runs \d more times.*\n  fix   sum the terms", notice)
 
 
 def test_is_replaying(model):
-    seen = []
-    Guarded(model).step(lambda: seen.append(gradguard.is_replaying()) or (X * model.w).sqrt()[1])
+    seen, see = recorder()
+    Guarded(model).step(lambda: see(gradguard.is_replaying()) or (X * model.w).sqrt()[1])
     assert seen == [False, True, True, True]
     assert not gradguard.is_replaying()
 
@@ -186,11 +195,11 @@ def test_an_error_inside_the_guard_costs_a_warning_and_the_step(model, monkeypat
 
 
 def test_no_activation_outlives_its_step(model):
-    guarded, activations = Guarded(model), []
+    guarded, (activations, note) = Guarded(model), recorder()
 
     def loss():
         root = (X * model.w).sqrt()
-        activations.append(weakref.ref(root.untyped_storage()))
+        note(weakref.ref(root.untyped_storage()))
         return root[1] * 2
 
     gc.disable()
@@ -204,17 +213,17 @@ def test_no_activation_outlives_its_step(model):
 
 def test_no_gradient_or_operand_outlives_an_incident(model):
     # In older releases `torch.save` itself leaves what it has written in a reference cycle.
-    guarded, storages = Guarded(model, {"reproducers": torch.__version__ >= "2.11"}), []
+    guarded, (storages, note) = Guarded(model, {"reproducers": torch.__version__ >= "2.11"}), recorder()
 
     def loss():
         gaps = (model.w - 1 + X).square()
-        storages.append(weakref.ref(gaps.untyped_storage()))
+        note(weakref.ref(gaps.untyped_storage()))
         return gaps.sqrt().sum()
 
     gc.disable()
     try:
         assert guarded.step(loss).incident.fidelity == "convention"
-        storages.append(weakref.ref(model.w.grad.untyped_storage()))
+        note(weakref.ref(model.w.grad.untyped_storage()))
         model.zero_grad()
         assert [each() for each in storages] == [None] * 6
     finally:
@@ -255,21 +264,24 @@ def test_an_unused_swap_goes_idle_and_still_mends(model, masks):
 
 def test_random_streams_are_rewound_however_little_the_step_drew(model):
     """NumPy's and Python's are exported only when their bytes change, which using up a spare normal does not do."""
-    drawn, guarded = [], Guarded(model, {"actions": ["skip"], "skip": {"max_consecutive": 99, "max_share": 1}})
+    (drawn, note), guarded = (
+        recorder(),
+        Guarded(model, {"actions": ["skip"], "skip": {"max_consecutive": 99, "max_share": 1}}),
+    )
     draws = [np.random.randn, partial(random.gauss, 0, 1), np.random.rand, random.random, float]
     for draw in random.Random(0).choices(draws, k=60):
-        guarded.step(lambda draw=draw: drawn.append(draw()) or (model.w * NAN).sum())
+        guarded.step(lambda draw=draw: note(draw()) or (model.w * NAN).sum())
     assert drawn[::2] == drawn[1::2]
     assert len(set(drawn)) == 1 + sum(each != 0 for each in drawn[::2])
 
 
 def test_a_bit_generator_that_is_set_in_the_middle_of_a_run_is_rewound(model):
-    guarded, drawn, first = Guarded(model, {"actions": ["skip"]}), [], np.random.get_bit_generator()
+    guarded, (drawn, note), first = Guarded(model, {"actions": ["skip"]}), recorder(), np.random.get_bit_generator()
     try:
         for generator in (np.random.MT19937(1), np.random.PCG64(2), np.random.MT19937(3)):
             guarded.step(model.w.sum)
             np.random.set_bit_generator(generator)
-            guarded.step(lambda: drawn.append(np.random.rand()) or (model.w * NAN).sum())
+            guarded.step(lambda: note(np.random.rand()) or (model.w * NAN).sum())
     finally:
         np.random.set_bit_generator(first)
     assert drawn[::2] == drawn[1::2]

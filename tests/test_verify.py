@@ -1,10 +1,11 @@
-"""What the verifier must tell from rounding. The state in question is outside the model, where no snapshot looks."""
+"""What the verifier must tell from rounding. The state in question is where no snapshot looks."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
-from harness import Guarded, ShuffledSums, Weights, reversed_by
+from harness import Guarded, ShuffledSums, Weights, reversed_by, unseen
 from torch import nn
 
 X = torch.tensor([0.0, 4.0])
@@ -17,10 +18,10 @@ def spoils_everything(w):
 @pytest.mark.parametrize("size", [1, 3, 5000, 300_000])
 @pytest.mark.parametrize("neighbour", [0, 1e6])
 def test_a_schedule_that_reaches_one_element(size, neighbour):
-    model, passes = Weights(torch.ones(size + 1)), itertools.count(1)
+    model, passes = Weights(torch.ones(size + 1)), unseen(itertools.count(1).__next__)
 
     def loss():
-        w = torch.cat([reversed_by(next(passes), model.w[:1]), model.w[1:]])
+        w = torch.cat([reversed_by(passes(), model.w[:1]), model.w[1:]])
         return spoils_everything(w) + neighbour * w[-1]
 
     incident = Guarded(model).step(loss).incident
@@ -28,14 +29,14 @@ def test_a_schedule_that_reaches_one_element(size, neighbour):
 
 
 def test_a_switch_that_only_the_first_pass_saw_is_caught_by_its_finite_elements():
-    model, first = Weights([1.0, 1.0]), iter([2.0])
-    incident = Guarded(model).step(lambda: (X * reversed_by(next(first, 1.0), model.w)).sqrt()[1]).incident
+    model, first = Weights([1.0, 1.0]), unseen(partial(next, iter([2.0]), 1.0))
+    incident = Guarded(model).step(lambda: (X * reversed_by(first(), model.w)).sqrt()[1]).incident
     assert (incident.action, "another gradient" in incident.reason) == ("skipped", True)
 
 
 def test_two_nan_losses_are_no_evidence_that_a_fault_has_vanished():
-    model, first = Weights([1.0]), iter([torch.nan])
-    incident = Guarded(model).step(lambda: model.w.sum() * next(first, 1.0)).incident
+    model, first = Weights([1.0]), unseen(partial(next, iter([torch.nan]), 1.0))
+    incident = Guarded(model).step(lambda: model.w.sum() * first()).incident
     assert (incident.action, "no finite loss to compare" in incident.reason) == ("skipped", True)
 
 
@@ -52,6 +53,6 @@ def test_the_tolerance_is_that_of_the_narrowest_type(dtype):
 
         return Guarded(model).step(loss).incident
 
-    passes, drift = itertools.count(), 40 * torch.finfo(dtype).eps
+    passes, drift = unseen(itertools.count().__next__), 40 * torch.finfo(dtype).eps
     assert step(ShuffledSums.apply).action == "repaired"
-    assert step(lambda y: reversed_by(1 + drift * next(passes), y)).action == "skipped"
+    assert step(lambda y: reversed_by(1 + drift * passes(), y)).action == "skipped"

@@ -40,6 +40,7 @@ from gradguard._torch.lockstep import Lockstep, OutOfStep
 from gradguard._torch.objects import (
     base_of,
     clones_of,
+    hook_tables,
     norms_of,
     own_buffers,
     own_children,
@@ -81,6 +82,7 @@ __all__ = [
     "function_mode_underneath",
     "has_compiled_parts",
     "has_unscaled",
+    "hook_tables",
     "inside_backward",
     "inside_func_transform",
     "is_python_node",

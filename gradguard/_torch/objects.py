@@ -42,6 +42,15 @@ def own_children(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
+    """The live tables of the hooks that a pass runs, on the module and on its own weights."""
+    tables: list[Any] = [module._forward_pre_hooks, module._forward_hooks]
+    tables += module._backward_pre_hooks, module._backward_hooks
+    for weight in module.parameters(recurse=False):
+        tables += weight._backward_hooks, weight._post_accumulate_grad_hooks
+    return [each for each in tables if isinstance(each, dict)]
+
+
 def norms_of(tensors: list[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
     return torch._foreach_norm(tensors, order, dtype=dtype)
 

@@ -46,6 +46,7 @@ class _Closure:
 
 
 class AutomaticLoop(LightningLoop):
+    hands_over_closure = True
     # `trainer.global_step`, less eight calls.
     number = property(attrgetter("_loop.optim_progress.optimizer.step.total.completed"))
 
@@ -136,6 +137,8 @@ class AutomaticLoop(LightningLoop):
             self._forget_step()
             step.window.microbatches.clear()  # they and the closures refer to each other, and hold the batches
             if step.was_undone:
+                if step.withdrew_state:
+                    self._excuse_users_hooks()
                 self._after_batch(step.start)
                 self._held.enter_context(wrapped(self._trainer.fit_loop.epoch_loop, "update_lr_schedulers", self._hold))
                 self._logged.withdraw(self._withdrawn, self._published)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import cached_property, partial
@@ -16,9 +17,10 @@ from gradguard.callbacks.logged_values import LoggedValues
 from gradguard.engine.guard import Guard
 from gradguard.engine.loop import Loop
 from gradguard.engine.step import GuardedStep
+from gradguard.incident import GuardWarning
 from gradguard.patching import wrapped
 from gradguard.state.edited_weights import SavedWeight
-from gradguard.state.snapshots import Saved, SavedAttributes, SavedBuffer, Snapshot
+from gradguard.state.snapshots import Saved, SavedBuffer, Snapshot
 from gradguard.state.window import ModelState
 
 Wrapper = tuple[object, str, Callable[..., Any]]
@@ -102,7 +104,13 @@ class LightningLoop(Loop):
 
     @cached_property
     def state(self) -> ModelState:  # type: ignore[override]
-        return ModelState(self._trainer.lightning_module, self._logged.save)
+        trainer = self._trainer
+        state = ModelState(trainer.lightning_module, self._logged.save)
+        state.finder.code.adopt(trainer.lightning_module)
+        self.roots = [
+            each for each in (*trainer.callbacks, trainer.datamodule) if state.finder.code.defines(type(each))
+        ]
+        return state
 
     @property
     def number(self) -> int:  # type: ignore[override]
@@ -145,6 +153,12 @@ class LightningLoop(Loop):
                 _wrap(self._until_batch_end, owner, "on_train_batch_end", _excused)
         self._after_batch(None)
 
+    def _excuse_users_hooks(self) -> None:
+        """A skip has taken back what `training_step` left on the module, which a hook may count on finding."""
+        for owner in (self._trainer.lightning_module, *self.roots):
+            if callable(getattr(owner, "on_train_batch_end", None)):
+                _wrap(self._until_batch_end, owner, "on_train_batch_end", _excused_with_a_warning)
+
     def _after_batch(self, undone: Snapshot | None, weights_moved: bool = False) -> None:
         """Have the rest of this batch leave no trace. `undone` is the start of its window, once its step is undone."""
         if undone is not None and not weights_moved:
@@ -164,7 +178,7 @@ class LightningLoop(Loop):
     def _withdraw_logs(self, start: Snapshot) -> None:
         names = self._logged.names()
         for piece in start.pieces:
-            if not isinstance(piece, SavedBuffer | SavedAttributes | SavedWeight):
+            if not isinstance(piece, SavedBuffer | SavedWeight):
                 piece.restore()
         for piece in self._logs_before_hooks:
             piece.restore()
@@ -191,6 +205,14 @@ def callbacks_of_kind(trainer: Any, name: str) -> list[Any]:
 
 def _wrap(stack: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     stack.enter_context(wrapped(owner, name, wrapper))
+
+
+def _excused_with_a_warning(hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    try:
+        hook(*args, **kwargs)
+    except (LookupError, AttributeError, TypeError, ValueError, ArithmeticError, RuntimeError) as error:
+        message = f"GradGuard took back what a skipped batch wrote, and `on_train_batch_end` then raised {error!r}."
+        warnings.warn(message, GuardWarning, stacklevel=1)
 
 
 def _excused(hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -7,7 +7,7 @@ earlier optimizers' steps played back from copies. Then the first pass goes on, 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -21,15 +21,17 @@ from torch.optim import Optimizer
 from gradguard._torch import local_part
 from gradguard.callbacks.arguments import Arguments, RecordedArguments, on_batch
 from gradguard.callbacks.loop import LightningLoop, Wrapper
+from gradguard.engine.giving_up import stamp_of
 from gradguard.engine.guard import Guard
 from gradguard.engine.step import GuardedStep
 from gradguard.incident import GuardWarning
 from gradguard.ops import all_finite
 from gradguard.patching import patched
+from gradguard.state.edited_weights import Checksums
 from gradguard.state.gradients import StartingGradients
-from gradguard.state.replaying import is_replaying
+from gradguard.state.replaying import in_a_replay
 from gradguard.state.snapshots import Snapshot
-from gradguard.state.weights import parameters_of
+from gradguard.state.weights import may_act_around_its_closure, parameters_of
 from gradguard.state.window import Rerun
 
 OWN_SCALER = "it cannot replay a GradScaler of your own; use `precision='16-mixed'` instead"
@@ -37,7 +39,7 @@ OWN_SCALER = "it cannot replay a GradScaler of your own; use `precision='16-mixe
 _MAX_WINDOW = 256  # batches, for a loop that never steps
 _NO_COPY = "an earlier optimizer had stepped in this batch, and no copy of its weights was kept; from now on one is"
 _LEFT = "`training_step` had raised, so it could not go on to step its optimizer"
-_MOVED = "the optimizer had already moved the weights when it called the closure again"
+_MOVED = "an optimizer changed the weights or the gradients before it called its closure, which a replay would not do"
 
 
 class _Arrived(BaseException):
@@ -62,6 +64,8 @@ class _Taken:
     state_after: Snapshot
     was_undone: bool
     optimizer: Optimizer
+    acted_around_closure: Callable[[], bool] = bool
+    """Whether the optimizer called its closure again, or changed something for it. Then it cannot be played back."""
 
 
 @dataclass
@@ -78,7 +82,23 @@ class _Pass:
         return torch.stack([each.float().mean() for each in self.losses]) if self.losses else None
 
 
+class _Arrival:
+    """The weights and gradients with which an optimizer's step was entered."""
+
+    def __init__(self, parameters: list[Tensor], edited: Container[Tensor]) -> None:
+        self._parameters, self._stamp = parameters, stamp_of(parameters)
+        self._checksums = Checksums(each for each in parameters if each in edited)
+
+    def changes_so_far(self) -> Callable[[], bool]:
+        """A function that says whether any has changed by now. Only calling it waits for the device."""
+        gradients_changed = stamp_of(self._parameters) != self._stamp
+        self._checksums.take_again()
+        return lambda: gradients_changed or bool(self._checksums.changed())
+
+
 class ManualLoop(LightningLoop):
+    goes_on_after_a_skip = True
+
     def __init__(self, guard: Guard, trainer: Any) -> None:
         super().__init__(guard, trainer)
         self._module = trainer.lightning_module
@@ -90,6 +110,9 @@ class ManualLoop(LightningLoop):
         self._most_steps = 0
         self._obstacle: str | None = None
         self._stepping, self._kept = False, _Kept.NONE
+        self._closure_is_due = True
+        """False while the passes before an optimizer's step are checked, without its closure."""
+        self._acted_first: Callable[[], bool] = bool
         self._present: dict[int, Tensor] = {}
         self._resume: Callable[[list[Tensor]], None] | None = None
         self._scheduled: set[int] = set()
@@ -118,6 +141,8 @@ class ManualLoop(LightningLoop):
     def obstacle(self) -> str | None:
         if any(each.weights_before is None for each in self._taken):
             return _NO_COPY
+        if any(each.acted_around_closure() for each in self._taken) or self._acted_first():
+            return _MOVED
         return self._obstacle or super().obstacle()
 
     def _advance(self, plain: Callable[[Arguments], None], kwargs: Arguments) -> None:
@@ -145,6 +170,9 @@ class ManualLoop(LightningLoop):
             self._most_steps = max(self._most_steps, len(taken))
             self._forget_step()
         if any(each.was_undone for each in taken):
+            whole.withdraw_state()
+            if whole.withdrew_state:
+                self._excuse_users_hooks()
             self._after_batch(window.start, weights_moved=not all(each.was_undone for each in taken))
             self._withdraw_logs(window.start)
 
@@ -205,7 +233,7 @@ class ManualLoop(LightningLoop):
 
     def _step_of(self, optimizer: Optimizer, closure: Any, take: Callable[[Any], Any]) -> Any:
         current, whole = self._pass, self._step
-        if is_replaying() and current is not None:
+        if in_a_replay() and current is not None:
             return self._play_back(current, closure)
         if current is None or whole is None or self._stepping:
             return take(closure)
@@ -213,24 +241,37 @@ class ManualLoop(LightningLoop):
             warnings.warn(f"GradGuard is NOT protecting this run: {OWN_SCALER}.", GuardWarning, stacklevel=1)
             self._forget_step()
             return take(closure)
-        step, calls = self._branch(whole, optimizer), 0
+        step = self._branch(whole, optimizer)
+        self.hands_over_closure = closure is not None
+        is_own = self.hands_over_closure and may_act_around_its_closure(optimizer)
+        # SAM is given the gradient of one pass, and moves the weights by it for another.
+        self._closure_is_due = not (is_own and current.losses and not current.losses_are_used)
+        self._guard.closures_repeat |= not self._closure_is_due
 
         def checked() -> Any:
-            nonlocal calls
+            if is_own and not step.checks:
+                self._acted_first = arrival.changes_so_far()
             result = closure() if closure else None
-            calls += 1
-            self._obstacle = _MOVED if calls > 1 else None
+            self._obstacle = _MOVED if step.checks else None
             self._check(step, current)
             return result
 
+        def update() -> Any:
+            if not self._closure_is_due:
+                self._obstacle = None
+                self._check(step, current)
+            return take(checked) if closure else take(checked())
+
+        arrival = _Arrival(step.parameters if is_own else [], self.state.edited_weights)
         is_last = self._most_steps and len(self._taken) + 1 >= max(self._most_steps, len(self._trainer.optimizers))
         before = None if is_last else [(each, local_part(each.detach()).clone()) for each in step.parameters]
         self._stepping = True
         try:
-            result = step.take(lambda: take(checked) if closure else take(checked()))
+            result = step.take(update)
         finally:
-            self._stepping = False
-        self._taken.append(_Taken(before, step.window.snapshot(), step.was_undone, optimizer))
+            acted = self._acted_first if step.checks <= 1 else lambda: True
+            self._stepping, self._closure_is_due, self._acted_first = False, True, bool
+        self._taken.append(_Taken(before, step.window.snapshot(), step.was_undone, optimizer, acted))
         return result
 
     def _check(self, step: GuardedStep, current: _Pass) -> None:
@@ -302,8 +343,9 @@ class ManualLoop(LightningLoop):
         return current.loss
 
     def _play_back(self, current: _Pass, closure: Any) -> Any:
-        result = closure() if closure else None
-        if current.steps == len(self._taken):
+        has_arrived = current.steps == len(self._taken)
+        result = closure() if closure and (self._closure_is_due or not has_arrived) else None
+        if has_arrived:
             raise _Arrived
         taken, current.steps, current.losses_are_used = self._taken[current.steps], current.steps + 1, True
         later = next((each for each in self._taken[current.steps :] if each.optimizer is taken.optimizer), None)
@@ -317,7 +359,7 @@ class ManualLoop(LightningLoop):
     def _schedule(self, plain: Callable[..., Any], scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         """Holds a per-step scheduler back after a skip. One that steps on the last batch only is per epoch."""
         if self._pass is not None and any(each is scheduler for each in self.schedulers()):
-            if is_replaying():
+            if in_a_replay():
                 return None
             self._scheduled.add(id(scheduler))
             is_per_step = id(scheduler) in self._scheduled_before or not self._trainer.is_last_batch

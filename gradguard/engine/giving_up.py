@@ -22,8 +22,9 @@ Stamp = list[int]
 
 
 def stamp_of(parameters: list[Tensor]) -> Stamp:
-    """Changes with each backward pass that reaches one of them. It does not wait for the device."""
-    return _torch.versions(gradients_of(parameters))
+    """Changes when a gradient is replaced or edited, as by a backward pass. It does not wait for the device."""
+    gradients = gradients_of(parameters)
+    return [*map(id, gradients), *_torch.versions(gradients)]
 
 
 def lacks_a_gradient(losses: list[Loss], parameters: list[Tensor], norms: list[float], stamps: Sequence[Stamp]) -> bool:

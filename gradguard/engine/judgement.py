@@ -80,7 +80,8 @@ class Judgement:
         rollback.make_room(self._step.number)
         if error := guard.ranks.attempt(
             lambda: rollback.add(
-                self._step.number, HostCopy(guard.scene.model, self._step.start, loop.optimizers(), others)
+                self._step.number,
+                HostCopy(guard.scene.model, self._step.start, self._step.attributes, loop.optimizers(), others),
             )
         ):
             rollback.discard(self._step.number)  # all ranks must have the same ones

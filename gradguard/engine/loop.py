@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -23,6 +24,12 @@ class Loop(ABC):
     number: int
     """Of the step that is about to be taken."""
     scaler: GradScaler | None = None
+    roots: Iterable[Any] = ()
+    """What a pass runs besides the model, such as a closure or callbacks. The state that they reach is rewound too."""
+    hands_over_closure = False
+    """Whether the optimizer is given a closure, and so can do things around it."""
+    goes_on_after_a_skip = False
+    """Whether a pass outlasts its step, and still needs its attributes. The loop then calls `withdraw_state` itself."""
     is_unscaled = False
     """Whether the scale has been taken out of the gradients before the step is checked."""
 

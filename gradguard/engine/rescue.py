@@ -26,8 +26,9 @@ from gradguard.replays.comparison import sketch_of
 from gradguard.replays.reasons import Reason
 from gradguard.replays.replayer import Replay, Replayer
 from gradguard.replays.verify import Bound, FirstPass, Repeat, may_count, trials_match, verify
+from gradguard.state.bookmark import Bookmark
 from gradguard.state.snapshots import Snapshot
-from gradguard.state.window import Bookmark, Window
+from gradguard.state.window import Window
 
 _ROUNDS = 5
 
@@ -149,6 +150,7 @@ class Rescue:
     def _set_bookmark(self) -> Bookmark:
         self.bookmark = Bookmark(self._window, self._parameters, self._replayer.scaler)
         self.bookmark.gradients.spoil()
+        self._replayer.stray_writes = self.bookmark.stray_writes
         return self.bookmark
 
     def _go_back(self) -> None:
@@ -170,7 +172,9 @@ class Rescue:
         if self._accepted and self._remembered and self._recall(look.symptoms):
             return
         replay = self._search()
-        if not all(self._ranks.gather(may_count(self._first, replay))):
+        if self._accepted and replay.symptoms != (LOSS,) and (lost := self._ranks.first(self._lost_state())):
+            result.reason = lost
+        elif not all(self._ranks.gather(may_count(self._first, replay))):
             result.reason = Reason.EDITS_WEIGHTS if self._ranks.first(bookmark.finds_edits()) else Reason.OTHER_LOSS
         elif replay.symptoms:
             result.reason = self._why_no_rule_applies(replay)
@@ -210,7 +214,7 @@ class Rescue:
         plan, tried = self._installed, set[Rule]()
         replay = unchanged = self._traced(plan)
         self._result.culprits = _culprits_of(replay) or self._result.culprits  # in case a later replay fails
-        for _ in range(_ROUNDS):
+        for _ in range(0 if self._ranks.first(self._lost_state()) else _ROUNDS):
             if not (self._accepted and replay.symptoms and all(self._ranks.gather(may_count(self._first, replay)))):
                 break
             if not (new := self._proposal(self._inquiry(plan, replay), tried)):
@@ -275,7 +279,7 @@ class Rescue:
                 self._replay(plan, real=True)
             self._replay(plan, real=True)
             if refusal := self._refusal_of_latest(bound):
-                result.reason = refusal.format(fidelity=self._latest[-1].fidelity)
+                result.reason = refusal
                 return
         later = self._latest[-1]
         self._window.losses, result.overflows = later.losses, bool(later.symptoms)
@@ -296,7 +300,13 @@ class Rescue:
         norm = self._guard.norm_of(self._gradients()) / scale
         earlier, later = self._latest
         repeat = Repeat(earlier, later, self._gradients(), self.bookmark.finds_edits(), norm)
-        return self._ranks.first(verify(self._first, repeat, self._accepted, bound))
+        refusal = self._lost_state() or verify(self._first, repeat, self._accepted, bound)
+        return self._ranks.first(refusal and refusal.replace("{fidelity}", later.fidelity))
+
+    def _lost_state(self) -> str | None:
+        assert self.bookmark is not None
+        state = self.bookmark.lost_state()
+        return state and Reason.LOST_STATE.format(state=state)
 
     def _gradients(self) -> list[Tensor | None]:
         return [parameter.grad for parameter in self._parameters]
@@ -315,7 +325,11 @@ class Rescue:
         self._ranks.gather(None)  # a rank that has failed says so here, before any collective of the model's
         losses, findings = self._replayer.run(plan, traced, real)
         own = self._guard.scanner.symptoms(losses, self._parameters, self._start)
-        by_rank, symptoms = zip(*self._ranks.gather((findings, own)), strict=True)
+        by_rank, symptoms, again = zip(
+            *self._ranks.gather((findings, own, self._window.python.must_run_again)), strict=True
+        )
+        if any(again):
+            return self._replay(plan, traced, real)
         sketches = [*map(sketch_of, self._gradients())]
         replay = Replay(losses, list(by_rank), pooled(symptoms), real, plan, sketches)
         self._latest.append(replay)

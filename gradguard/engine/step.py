@@ -24,9 +24,11 @@ from gradguard.engine.treatment import Treatment
 from gradguard.incident import GRADIENTS, warn_of
 from gradguard.repair.findings import Findings
 from gradguard.repair.plan import NOTHING
+from gradguard.replays.reasons import Reason
+from gradguard.state.python.snapshot import PythonState
 from gradguard.state.rates import LR_FACTOR, LoweredRates
 from gradguard.state.snapshots import Snapshot
-from gradguard.state.weights import SavedWeights, parameters_of
+from gradguard.state.weights import SavedWeights, may_act_around_its_closure, parameters_of
 from gradguard.state.window import Runner, Window
 
 
@@ -40,16 +42,22 @@ class GuardedStep:
     __slots__ = (
         *("guard", "loop", "optimizer", "number", "parameters", "window", "start", "checks", "was_undone"),
         *("passes", "outcome", "raised", "counted", "_weights", "_lowered", "_stamps"),
+        *("obstacle", "withdrew_state", "_first_window", "_is_in_an_own_optimizer"),
     )
 
     def __init__(self, guard: Guard, loop: Loop, optimizer: Optimizer, start: Snapshot | None = None) -> None:
         began = guard.feed.step_began = perf_counter()
         self.guard, self.loop, self.optimizer, self.number = guard, loop, optimizer, loop.number
         self.parameters = parameters_of(optimizer)
-        self.window = Window(loop.state, start, True)
+        self.window = self._first_window = Window(loop.state, start, True)
         self.start, self.checks = self.window.start, 0
         self.was_undone = False
         """Once it has ended: whether it was skipped, rolled back or halted."""
+        self.withdrew_state = False
+        """Whether undoing it has changed plain attributes or variables."""
+        self.obstacle: str | None = None
+        """Why it cannot be replayed, if its own course has shown that."""
+        self._is_in_an_own_optimizer = False
         self.passes: MendedPasses | None = None
         self.outcome: Outcome | None = None  # a routine step has none
         self.raised: Result | None = None
@@ -59,6 +67,11 @@ class GuardedStep:
         self._stamps: tuple[Stamp, ...] = ()
         guard.scene.grids.alarm = False
         guard.history.counts.guard_seconds += perf_counter() - began
+
+    @property
+    def attributes(self) -> PythonState:
+        """Modules' plain attributes, as the step found them."""
+        return self.start.attributes or self._first_window.python.start
 
     def branch(self, optimizer: Optimizer, start: Snapshot | None = None) -> GuardedStep:
         """For a loop whose batches hold several steps: one of them. It shares the window and the running pass."""
@@ -86,7 +99,9 @@ class GuardedStep:
         began, guard, plan = perf_counter(), self.guard, self.guard.history.plan.within_passes
         if self.checks:  # the optimizer is calling its closure again
             self.window, self.passes = Window(self.loop.state), None
-        self.window.open(record)
+        elif self._stamps and self._stamps[-1] != stamp_of(self.parameters):
+            self.obstacle = Reason.EDITS_GRADIENTS
+        self.window.open(record, self.loop.roots, self._is_in_an_own_optimizer)
         guard.history.counts.guard_seconds += perf_counter() - began
         # A function mode would recompile compiled code, so there swaps mend in replays.
         if not plan.entries or guard.alertness.is_idle or guard.history.is_compiled:
@@ -103,8 +118,11 @@ class GuardedStep:
 
     def take(self, update: Callable[..., Any], *args: Any) -> Any:
         """Run the optimizer's step, which must `check` before it uses the gradients, and `end`. Returns its result."""
-        # LBFGS has moved the weights by its second closure call, so only a copy can undo its step.
-        if self.guard.closures_repeat or isinstance(self.optimizer, LBFGS):
+        state = self.loop.state
+        self._is_in_an_own_optimizer = self.loop.hands_over_closure and may_act_around_its_closure(self.optimizer)
+        # LBFGS has moved the weights by its second closure call, so only a copy can undo its step. So may any other.
+        is_untried, state.is_new = self._is_in_an_own_optimizer and state.is_new, False
+        if self.guard.closures_repeat or is_untried or isinstance(self.optimizer, LBFGS):
             self._weights = SavedWeights(self.optimizer)
             self._lower_rates()  # it reads them before it calls the closure
         try:
@@ -133,8 +151,7 @@ class GuardedStep:
             measure = is_first and (guard.spikes is not None or guard.feed.wants_sample)
             audit = is_first and self.number >= guard.decider.next_look and guard.decider.wants_audit(self.number)
             findings = self.passes.take_findings() if self.passes else ()
-            if self.window.checksums is not None:
-                self.window.end_passes()
+            self.window.end_passes()
             look = self._scan(measure, audit, factor)
             if not guard.times_the_scan:
                 began = perf_counter()
@@ -222,9 +239,18 @@ class GuardedStep:
         guard.history.counts.guard_seconds += perf_counter() - began
         Judgement(self, self._treatment()).settle(outcome)
 
+    def withdraw_state(self) -> None:
+        """Take back what the passes wrote to plain attributes and variables."""
+        for window in dict.fromkeys([self.window, self._first_window]):
+            window.python.close()
+            self.withdrew_state |= window.python.withdraw()
+
     def _undo(self) -> None:
         parts: list[Callable[[], None]] = [partial(self.loop.withhold, self.optimizer, self.parameters)]
-        for part in (*parts, *(saved.restore for saved in (self.start, self._weights) if saved)):
+        parts += [saved.restore for saved in (self.start, self._weights) if saved]
+        if not self.loop.goes_on_after_a_skip:
+            parts.append(self.withdraw_state)
+        for part in parts:
             try:
                 part()
             except Exception as error:

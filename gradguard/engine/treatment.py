@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -72,6 +73,7 @@ class Treatment:
         rescue.wants_gradients = self._saves_reproducers()
         obstacle = Reason.UNCHECKED if look.is_unchecked else self._obstacle()
         lacked_swaps = look.needs_all_ranks or at_hand != history.plan.within_passes
+        began = perf_counter()
         if self._step.raised:
             found = rescue.after_exception(self._step.raised, look, obstacle)
         else:
@@ -81,10 +83,13 @@ class Treatment:
         if outcome.is_withheld:
             guard.overflowing.add(self._step.optimizer)
         if found.repair is not None:
+            outcome.replays, outcome.replay_seconds = found.replays, perf_counter() - began
             self._install(found, rescue, look.symptoms, outcome)
         elif not outcome.is_withheld:
             damage = guard.damage(self._loop.optimizers())
             found = replace(found, reason=Reason.EARLIER_WEIGHTS) if WEIGHTS in damage else found
+            if outcome.incident and not found.culprits:  # an earlier call of the closure has named them
+                found = replace(found, culprits=outcome.incident.culprits)
             incident = self.unrepaired(found, damage + look.symptoms)
             outcome.incident = self._with_reproducer(incident, None)
             if signature and incident.action == "observed":
@@ -119,7 +124,9 @@ class Treatment:
     def _obstacle(self) -> str | None:
         if self._step.window.error:
             return f"the step could not be recorded: {self._step.window.error}"
-        return Reason.EDITS_WEIGHTS if self._step.window.edited_weights else self._loop.obstacle()
+        if self._step.window.edited_weights:
+            return Reason.EDITS_WEIGHTS
+        return self._step.obstacle or self._loop.obstacle()
 
     def _rescue(self) -> Rescue:
         return Rescue(

@@ -33,6 +33,8 @@ _NO_GRADIENTS = StartingGradients([], copy=False)
 class ClosureLoop(Loop):
     """`wrapper` is the optimizer that the scaler knows."""
 
+    hands_over_closure = True
+
     def __init__(
         self,
         model: nn.Module,
@@ -84,14 +86,20 @@ class ClosureLoop(Loop):
         return None if self._adds_to_earlier else {"loop": "closure"}
 
     def begin(self, guard: Guard, optimizer: Optimizer, closure: Callable[[], Any]) -> GuardedStep:
-        self._closure, self.result = closure, None
+        self._closure, self.result, self.roots = closure, None, (closure,)
+        self.state.finder.code.adopt(closure)
         return GuardedStep(guard, self, optimizer)
 
-    def checked(self, step: GuardedStep) -> Any:
-        """Call the closure, and have the guard check it."""
+    def checked(self, step: GuardedStep, restore_weights: Callable[[], bool]) -> Any:
+        """Call the closure, and have the guard check it.
+
+        `restore_weights` puts back those that SAM has moved by the bad gradient of an earlier pass, if there are any.
+        """
         self._parameters, is_repaired = step.parameters, False
         try:
             self._run(step)
+            if restore_weights():
+                step.obstacle = _EARLIER_FAULT
             if is_repaired := step.check():
                 self.result = self._latest
             return self.result
@@ -117,7 +125,7 @@ class ClosureLoop(Loop):
 
     def end(self) -> None:
         self._closure = self._latest = self.result = None
-        self._earlier = _NO_GRADIENTS
+        self._earlier, self.roots = _NO_GRADIENTS, ()
 
 
 class _Bystanders:

@@ -31,7 +31,7 @@ from gradguard.integrations.request import claimed
 from gradguard.repair.open_session import OpenFindings, OpenSession
 from gradguard.repair.plan import Plan
 from gradguard.repair.scene import Scene
-from gradguard.state.replaying import is_replaying
+from gradguard.state.replaying import in_a_replay
 
 _MOST_CALLS, _MOST_PASSES = 50_000, 4096  # a loop may compute for ever and never step
 _TURNS = 24
@@ -208,7 +208,7 @@ class Listener:
         return result
 
     def _after_backward(self, roots: tuple[Any, ...], accumulates: bool) -> None:
-        if self.is_stepping or is_replaying() or _torch.inside_backward():
+        if self.is_stepping or in_a_replay() or _torch.inside_backward():
             return
         self.passes += 1
         if accumulates:

@@ -25,6 +25,7 @@ from gradguard.repair.scene import Scene
 from gradguard.state.between_steps import EarlierBuffers, SpareWeights, zero_gradients
 from gradguard.state.gradients import gradients_of
 from gradguard.state.module_tree import ModuleTree
+from gradguard.state.python.snapshot import NO_STATE
 from gradguard.state.rates import LoweredRates
 from gradguard.state.weights import parameters_of
 from gradguard.state.window import ModelState, Rerun, as_loss
@@ -114,7 +115,7 @@ class PlainLoop(Loop):
         self.scaler, self._known_to_scaler, self.skipped = scaler, known_to_scaler, False
         with listener.stepping(self):
             passes, self.passes = self.passes, HeardPasses()
-            if self._restore_weights():
+            if self.restore_weights():
                 passes.forget_echoes()
             self._note_scale(passes, known_to_scaler or optimizers[0])
             step = OpenStep(guard, self, optimizers[0], self.buffers, self.wait, passes)
@@ -136,7 +137,7 @@ class PlainLoop(Loop):
                 yield
         finally:
             self.passes = HeardPasses()
-            self._restore_weights()
+            self.restore_weights()
             self._heard += bool(self._heard)
             self._count_step()
 
@@ -144,7 +145,8 @@ class PlainLoop(Loop):
         self._most_passes = max(self._most_passes, self._heard) if self._steps else self._heard
         self._heard, self._steps = 0, self._steps + 1
 
-    def _restore_weights(self) -> bool:
+    def restore_weights(self) -> bool:
+        """Put back those that a bad gradient has spoiled before the step. Returns whether there were any."""
         spare, self._spare = self._spare, None
         return spare is not None and spare.restore_spoiled()
 
@@ -157,8 +159,9 @@ class PlainLoop(Loop):
 
     def _save_buffers(self, parameters: list[Tensor]) -> None:
         try:
-            buffers = self._tree.snapshot(reviews_shelf=self._steps <= _STEPS_TO_REVIEW, with_settings=False).buffers
+            buffers = self._tree.snapshot(reviews_shelf=self._steps <= _STEPS_TO_REVIEW).buffers
+            attributes = self._tree.finder.attributes()
         except Exception as error:
             warn_of(repr(error))
-            buffers = []
-        self.buffers = EarlierBuffers(buffers, parameters)
+            buffers, attributes = [], NO_STATE
+        self.buffers = EarlierBuffers(buffers, attributes, parameters)

@@ -61,7 +61,7 @@ class Training:
         with self.loop.stepping_by_closure():
             step = loop.begin(guard, optimizer, closure)
             try:
-                result = step.take(partial(update, partial(loop.checked, step)))
+                result = step.take(partial(update, partial(loop.checked, step, self.loop.restore_weights)))
                 return loop.result if step.was_undone else result
             finally:
                 loop.end()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
 import torch
@@ -22,6 +22,7 @@ from gradguard.repair.plan import NOTHING, Plan
 from gradguard.repair.scene import Scene
 from gradguard.repair.session import Session
 from gradguard.state.batches import named_tensors
+from gradguard.state.python.stray_writes import StrayWrites
 from gradguard.state.replaying import replaying
 from gradguard.state.window import Loss, Rerun, Window, as_loss
 
@@ -70,6 +71,7 @@ class Replayer:
     parameters: list[Tensor]
     scaler: GradScaler | None
     count: int = 0
+    stray_writes: StrayWrites = field(default_factory=lambda: StrayWrites(tuple))
 
     @cached_property
     def batches(self) -> list[Any]:
@@ -104,6 +106,7 @@ class Replayer:
     def _passes(self, plan: Plan, traced: bool, real: bool, together: bool, findings: list[Findings]) -> list[Loss]:
         losses, self.scene.grids.alarm = [], False
         self.count += 1
+        self.stray_writes.begin_replay()
         with self._scaled(real), replaying(), torch.compiler.set_stance("force_eager"):
             for index, rerun in enumerate(self.window.reruns(self.loop.rerun, sync=real)):
                 edited, trace, errors = EditedPass(rerun, plan, self.scene, index), None, []
@@ -115,7 +118,8 @@ class Replayer:
                 session.findings.errors += errors
                 findings.append(session.findings)
                 try:
-                    losses.append(as_loss(session.run(edited.ready.run)))
+                    with self.window.python.replaying(index):
+                        losses.append(as_loss(session.run(partial(self.stray_writes.run, edited.ready.run))))
                 except Exception as error:
                     # Other ranks may be waiting in a collective, which only a changed batch has been tried for.
                     is_explained = session.findings.raised_for_a_nan and not self.scene.has_peers

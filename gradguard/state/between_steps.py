@@ -7,14 +7,16 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard.ops import all_finite
+from gradguard.state.python.snapshot import PythonState, undo, would_poison
 from gradguard.state.snapshots import SavedBuffer, Snapshot
 
 
 class EarlierBuffers(Snapshot):
     """As the step before left them. A checkpoint may have been loaded since, which a skip must not undo."""
 
-    def __init__(self, buffers: list[SavedBuffer], parameters: list[Tensor]) -> None:
+    def __init__(self, buffers: list[SavedBuffer], attributes: PythonState, parameters: list[Tensor]) -> None:
         self._pieces, self.buffers = [*buffers], buffers
+        self.attributes: PythonState = attributes
         self._witness = parameters[:1]
         self._version = _torch.versions(self._witness)
         self._weights_were_written = False
@@ -25,6 +27,8 @@ class EarlierBuffers(Snapshot):
         self._weights_were_written = _torch.versions(self._witness) != self._version
 
     def restore(self) -> None:
+        # The loop's own lines write attributes too, and those writes must stay.
+        undo(each for each in self.attributes.changes() if would_poison(each))
         is_stale = self.is_stale or (self._weights_were_written and any(map(_was_written, self.buffers)))
         for saved in self.buffers:
             now = saved.current

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from gradguard._torch import local_part
+from gradguard.state.python.pieces import Place
 from gradguard.tensors import is_dense, kept
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -30,6 +31,13 @@ class Checksums:
         self._tensors = [each for each in tensors if not nn.parameter.is_lazy(each)]
         self._sums = _sums_of(self._tensors)
         self._later: list[Tensor | None] | None = None
+        self.places: dict[Tensor, Place] = {}
+        """Of the tensors that are no weights of the model."""
+
+    def add(self, places: dict[Tensor, Place]) -> None:
+        self._sums += _sums_of([*places])
+        self._tensors += places
+        self.places |= places
 
     def take_again(self) -> None:
         """For `changed` to compare with, however much later that is asked."""

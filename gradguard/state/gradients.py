@@ -56,14 +56,14 @@ class SavedGradients:
     """On the host, so that a replay needs no more of the device's memory than the first pass did."""
 
     def __init__(self, parameters: list[Tensor]) -> None:
-        self._parameters = parameters
+        self.parameters = parameters
         gradients: list[Any] = [parameter.grad for parameter in parameters]
         self.values = [_on_host(each) if is_dense(each) else each for each in gradients]
         self._originals = [weakref.ref(each) if is_dense(each) else None for each in gradients]
 
     def spoil(self) -> None:
         """A replay that does not clear the gradients as the first pass did must fail, not add to them."""
-        for parameter, original in zip(self._parameters, self._originals, strict=True):
+        for parameter, original in zip(self.parameters, self._originals, strict=True):
             if (gradient := parameter.grad) is None:
                 continue
             if original is None:
@@ -72,9 +72,9 @@ class SavedGradients:
                 gradient.data.fill_(torch.nan)
 
     def restore(self) -> None:
-        for parameter in self._parameters:  # first, to make room
+        for parameter in self.parameters:  # first, to make room
             parameter.grad = None
-        for parameter, value, original in zip(self._parameters, self.values, self._originals, strict=True):
+        for parameter, value, original in zip(self.parameters, self.values, self._originals, strict=True):
             if original is not None and value is not None:
                 # The same tensor where it lives on, as one of DDP's bucket views does.
                 target = torch.empty_like(parameter, dtype=value.dtype) if original() is None else original()

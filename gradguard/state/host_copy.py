@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradguard._torch import local_part
-from gradguard.state.snapshots import SavedAttributes, Snapshot
+from gradguard.state.python.snapshot import PythonState, is_learnt, undo
+from gradguard.state.snapshots import Snapshot
 from gradguard.state.weights import parameters_of
 from gradguard.tensors import mapped
 
@@ -45,13 +46,20 @@ class _HostOptimizer:
 
 
 class HostCopy:
-    """`start` has the buffers from before the forward pass. `others`, such as schedulers, have a `state_dict`."""
+    """`start` and `attributes` are from before the forward pass. `others`, such as schedulers, have a `state_dict`."""
 
-    def __init__(self, model: nn.Module, start: Snapshot, optimizers: list[Optimizer], others: Iterable[Any]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        start: Snapshot,
+        attributes: PythonState,
+        optimizers: list[Optimizer],
+        others: Iterable[Any],
+    ) -> None:
         parameters = dict.fromkeys([*model.parameters(), *(p for each in optimizers for p in parameters_of(each))])
         self._weights = [_HostTensor(each) for each in parameters if not nn.parameter.is_lazy(each)]
-        carried = [each for each in start.pieces if isinstance(each, SavedAttributes)]
-        self._buffers = Snapshot([*(each.on_host() for each in start.buffers), *carried])
+        self._buffers = Snapshot(each.on_host() for each in start.buffers)
+        self._attributes = attributes.on_modules()
         self._optimizers = [_HostOptimizer(each) for each in optimizers]
         self._others = [(each, _state_of(each)) for each in others]
 
@@ -59,6 +67,7 @@ class HostCopy:
         for weight in self._weights:
             weight.restored()
         self._buffers.restore()
+        undo(filter(is_learnt, self._attributes.changes()))
         for optimizer in self._optimizers:
             optimizer.restore()
         for owner, state in self._others:

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import chain, filterfalse
-from typing import Any
+from itertools import chain
 
 import torch
 from torch import Tensor, nn
@@ -14,8 +13,9 @@ from torch import Tensor, nn
 from gradguard import _torch
 from gradguard.state.edited_weights import SavedWeight
 from gradguard.state.metrics import SavedMetric, is_metric
+from gradguard.state.python.finder import Finder
 from gradguard.state.shelf import Shelf
-from gradguard.state.snapshots import Saved, SavedAttributes, SavedBuffer, ShelvedBuffer, Slot, Snapshot, holds_tensors
+from gradguard.state.snapshots import Saved, SavedBuffer, ShelvedBuffer, Slot, Snapshot
 from gradguard.tensors import all_kept
 
 
@@ -36,26 +36,12 @@ class _SavedLazyStatistics:
 class _ModelSnapshot(Snapshot):
     """Most are never read, so they hold bare copies, and make pieces of them on demand."""
 
-    def __init__(
-        self,
-        parts: list[Iterable[Saved]],
-        buffers: list[SavedBuffer],
-        modules: list[nn.Module],
-        attributes: list[dict[str, Any]],
-    ) -> None:
-        self._parts, self.buffers, self._modules, self._attributes = parts, buffers, modules, attributes
+    def __init__(self, parts: list[Iterable[Saved]], buffers: list[SavedBuffer]) -> None:
+        self._parts, self.buffers = parts, buffers
 
     @cached_property
     def _pieces(self) -> list[Saved]:  # type: ignore[override]
         return [*chain.from_iterable(self._parts), *self.buffers]
-
-    @cached_property
-    def attributes(self) -> dict[nn.Module, dict[str, Any]]:
-        return dict(zip(self._modules, self._attributes, strict=True))
-
-    @cached_property
-    def pieces(self) -> list[Saved]:
-        return [*map(SavedAttributes, self._modules, self._attributes), *self._pieces]
 
 
 class ModuleTree:
@@ -67,32 +53,29 @@ class ModuleTree:
     def __init__(self, model: nn.Module, extra: Callable[[], Iterable[Saved]] = tuple) -> None:
         self.model, self.shelf, self._extra = model, Shelf(), extra
         self.edited_weights: dict[Tensor, None] = {}
+        self.finder = Finder(model)
         self._walk()
 
     def _walk(self) -> None:
         modules = list(self.model.modules())
         self._metrics = [each for each in modules if is_metric(each)]
-        others = [each for each in modules if not is_metric(each)]
-        stock, own = [*filter(_is_stock, others)], [*filterfalse(_is_stock, others)]
-        self._others, self._own, self._stock = own + stock, [*map(vars, own)], [*map(vars, stock)]
-        self._stock_copies = [*map(dict.copy, self._stock)]
         tables, families = [*map(_torch.own_buffers, modules)], [*map(_torch.own_children, modules)]
         self._buffered = [(module, table) for module, table in zip(modules, tables, strict=True) if table]
         self._families = [each.values() for each in families if each]
         self._children = list(chain.from_iterable(self._families))
-        self._sized = [*self._stock, *tables, *families]
+        self._sized = [*tables, *families]
         self._sizes = [*map(len, self._sized)]
 
-    def snapshot(self, reviews_shelf: bool = False, with_settings: bool = True) -> Snapshot:
-        """Only `settings_since` needs `with_settings`: a stock layer's attributes hold no tensor to restore."""
+    def snapshot(self, reviews_shelf: bool = False) -> Snapshot:
+        """All but plain attributes, which are `finder`'s."""
         if [*map(len, self._sized)] != self._sizes or [*chain(*self._families)] != self._children:
             self._walk()
+            self.finder.survey_model()
         parts = [self._extra()]
         if self._metrics or self.edited_weights:
             parts += [*map(SavedMetric, self._metrics)], [*map(SavedWeight, self.edited_weights)]
         buffers = self._save_buffers(parts, reviews_shelf) if self._buffered else []
-        stock = map(dict.copy, self._stock) if with_settings else self._stock_copies
-        return _ModelSnapshot(parts, buffers, self._others, [*map(dict.copy, self._own), *stock])
+        return _ModelSnapshot(parts, buffers)
 
     def _save_buffers(self, parts: list[Iterable[Saved]], reviews_shelf: bool) -> list[SavedBuffer]:
         buffers, shelved = list[SavedBuffer](), self.shelf.entries
@@ -117,21 +100,13 @@ class ModuleTree:
         return buffers
 
 
-def _is_stock(module: nn.Module) -> bool:
-    """One of torch's own layers, with only the settings that its class declares."""
-    kinds = type(module).__mro__
-    declared = {
-        name for kind in kinds for key in ("__constants__", "__annotations__") for name in vars(kind).get(key, ())
-    }
-    return kinds[0].__module__.startswith("torch.nn.modules.") and all(
-        (name[0] == "_" or name in declared) and not holds_tensors(value) for name, value in vars(module).items()
-    )
-
-
 @contextmanager
 def preserved(model: nn.Module) -> Iterator[None]:
-    snapshot = ModuleTree(model).snapshot()
+    """For code that the guard runs an extra time within a pass."""
+    tree = ModuleTree(model)
+    saved = tree.snapshot(), tree.finder.snapshot(())
     try:
         yield
     finally:
-        snapshot.restore()
+        for each in saved:
+            each.restore()

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 # Not thread-local: backward hooks run on the autograd engine's threads.
 _depth = 0
+_listeners: list[Callable[[], None]] = []
 
 
 def is_replaying() -> bool:
     """True while the guard repeats a forward or backward pass. Use it to keep a side effect from repeating."""
+    if _listeners and _depth == 1:  # any deeper, it is a probe within the replay that asks
+        _listeners[-1]()
+    return _depth > 0
+
+
+def in_a_replay() -> bool:
+    """The same for the guard's own code, whose asking says nothing about the user's."""
     return _depth > 0
 
 
@@ -22,3 +30,13 @@ def replaying() -> Iterator[None]:
         yield
     finally:
         _depth -= 1
+
+
+@contextmanager
+def questions_told_to(listener: Callable[[], None]) -> Iterator[None]:
+    """Call this whenever the user's code asks `is_replaying`."""
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.pop()

@@ -1,17 +1,17 @@
-"""Pieces of state that a forward pass changes, such as buffers and tensor attributes, and snapshots of them."""
+"""Pieces of state that a forward pass changes, such as buffers, and snapshots of them."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
 from copy import copy as shallow_copy
-from operator import is_not
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from gradguard import _torch
 from gradguard.ops import all_finite
+from gradguard.state.python.snapshot import PythonState
 from gradguard.state.shelf import Shelved
 from gradguard.tensors import kept
 
@@ -71,9 +71,6 @@ class SavedBuffer:
     @property
     def was_finite(self) -> bool:
         return all_finite([self.value])
-
-    def tensors(self) -> dict[str, Any]:
-        return {self._name: self.value}
 
     def again(self) -> SavedBuffer:
         return SavedBuffer.of((self._module, self._table, self._name), self.current)
@@ -138,40 +135,11 @@ class ShelvedBuffer(SavedBuffer):
         return self._is_checked or is_spoiled or not self._shelved.holds(self._tensor)
 
 
-class SavedAttributes:
-    """Which tensors a module's plain attributes refer to, such as a hidden state carried between steps.
-
-    Other attributes, a counter say, are the user's side effects and are left alone.
-    """
-
-    def __init__(self, module: nn.Module, attributes: dict[str, Any]) -> None:
-        self._module, self._attributes = module, attributes
-        self.key, self.stamp = (id(module), "attributes"), None
-
-    def tensors(self) -> dict[str, Any]:
-        return {name: value for name, value in self._attributes.items() if holds_tensors(value) and name[0] != "_"}
-
-    def restore(self) -> None:
-        attributes = vars(self._module)
-        for name, now in list(attributes.items()):
-            if name not in self._attributes:
-                if holds_tensors(now):
-                    del attributes[name]
-            elif holds_tensors(now) or holds_tensors(self._attributes[name]):
-                attributes[name] = self._attributes[name]
-
-
-def holds_tensors(value: Any) -> bool:
-    first = value[0] if isinstance(value, tuple | list) and value else value
-    return isinstance(first, Tensor)
-
-
-Setting = tuple[dict[str, Any], str, Any, Any]
-"""A module's attributes, a name, and its value before and after."""
-
-
 class Snapshot:
     """Pieces of state that are restored together."""
+
+    attributes: PythonState | None = None
+    """Modules' plain attributes at the same moment, in a loop whose window cannot record them."""
 
     def __init__(self, pieces: Iterable[Saved]) -> None:
         self._pieces = list(pieces)
@@ -181,27 +149,9 @@ class Snapshot:
     def pieces(self) -> list[Saved]:
         return self._pieces
 
-    @property
-    def attributes(self) -> dict[nn.Module, dict[str, Any]]:
-        return {}
-
     def changes_since(self, earlier: Snapshot) -> Snapshot:
-        """All but plain attributes."""
         stamps = {piece.key: piece.stamp for piece in earlier._pieces}
         return Snapshot(each for each in self._pieces if each.key not in stamps or stamps[each.key] != each.stamp)
-
-    def settings_since(self, earlier: Snapshot) -> list[Setting]:
-        """The plain attributes that now refer to another object."""
-        found = []
-        for module, now in self.attributes.items():
-            before = earlier.attributes.get(module, now)
-            if len(before) != len(now) or any(map(is_not, before.values(), now.values())):
-                found += [
-                    (vars(module), name, before.get(name, new), new)
-                    for name, new in now.items()
-                    if before.get(name) is not new
-                ]
-        return found
 
     def restore(self) -> None:
         for piece in self.pieces:

@@ -18,6 +18,11 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return parameters
 
 
+def may_act_around_its_closure(optimizer: Optimizer) -> bool:
+    """Torch's own optimizers call their closure before they touch a weight or a gradient. SAM does not."""
+    return not type(optimizer).step.__module__.startswith("torch.optim.")
+
+
 class SavedWeights:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer

@@ -10,15 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.amp import GradScaler
 
 from gradguard import _torch
 from gradguard.ops import all_finite
-from gradguard.state.edited_weights import Checksums
-from gradguard.state.gradients import SavedGradients
+from gradguard.state.edited_weights import Checksums, SavedWeight
 from gradguard.state.module_tree import ModuleTree
+from gradguard.state.python.record import PythonRecord
 from gradguard.state.random_streams import RandomStreams
-from gradguard.state.snapshots import Saved, Setting, Snapshot
+from gradguard.state.snapshots import Saved, Snapshot
 
 _WINDOWS_TO_WATCH = 3  # a momentum encoder starts as a copy, so its first update changes nothing
 
@@ -48,7 +47,6 @@ class Microbatch:
     """What its loop needs to run it again."""
     streams: RandomStreams
     outside_changes: Snapshot | None
-    outside_settings: list[Setting]
     """What hooks or validation changed since the batch before. A replay does not rerun those."""
 
 
@@ -61,14 +59,24 @@ class ModelState(ModuleTree):
         values = (value for module in model.modules() for value in vars(module).values())
         self.streams = partial(RandomStreams, devices, [each for each in values if isinstance(each, torch.Generator)])
         self.unread_checksums: Checksums | None = None
-        self.is_learning, self._windows = True, 0
+        self.windows_to_watch = _WINDOWS_TO_WATCH
+        """The first few show what steps edit: weights, large buffers and Python state."""
+        self.is_new = True
+        """Until an optimizer has been seen to leave the weights alone before it calls its closure."""
+        weights: list[Tensor] = [*model.parameters()]
+        self.witnesses = weights[:1] + weights[-1:]
+        """A change in their versions shows that steps have begun to edit weights later in the run."""
 
     def begin_window(self) -> bool:
-        """Whether it is one of the first few, which show whether steps edit weights and large buffers."""
+        """Returns whether it is to be watched."""
         self.read_checksums()
-        self._windows += 1
-        self.is_learning = self._windows <= _WINDOWS_TO_WATCH
-        return self.is_learning
+        is_watched = self.windows_to_watch > 0
+        self.windows_to_watch -= 1
+        return is_watched
+
+    def watch_again(self) -> None:
+        """Only once: a step that undoes its edit exactly shows nothing new the next time either."""
+        self.windows_to_watch, self.witnesses = _WINDOWS_TO_WATCH, []
 
     def read_checksums(self) -> bool:
         checksums, self.unread_checksums = self.unread_checksums, None
@@ -79,7 +87,11 @@ class ModelState(ModuleTree):
     def learn_edits(self, checksums: Checksums) -> bool:
         """Returns whether a weight has changed that snapshots did not hold until now."""
         known = len(self.edited_weights)
-        self.edited_weights |= dict.fromkeys(checksums.changed())
+        for tensor in checksums.changed():
+            if tensor in checksums.places:
+                self.finder.learn(checksums.places[tensor])
+            else:
+                self.edited_weights[tensor] = None
         return len(self.edited_weights) > known
 
 
@@ -90,43 +102,69 @@ class Window:
         self.state = state
         self.error: str | None = None
         """What kept the record from being complete."""
-        is_watched = watches_weights and state.is_learning and state.begin_window()
-        self.start = start or self.snapshot(is_watched, False)
+        is_watched = watches_weights and state.windows_to_watch >= 0 and state.begin_window()
+        self.start = start or self.snapshot(is_watched)
+        self.python = PythonRecord(state.finder, is_thorough=is_watched)
+        self.roots: Iterable[Any] = ()
+        """What the passes run besides the model."""
         self.losses: list[Loss] = []
         self.microbatches: list[Microbatch] = []
         self._after_last: Snapshot | None = None
-        self.checksums: Checksums | None = None
+        self._versions: list[int] | None = _torch.versions(state.witnesses)
+        self._checksums: Checksums | None = None
         if is_watched:
             with suppress(torch.OutOfMemoryError):  # a replay would still notice an edit
-                self.checksums = Checksums(state.model.parameters())
+                self._checksums = Checksums(state.model.parameters())
 
-    def snapshot(self, reviews_shelf: bool = False, with_settings: bool = True) -> Snapshot:
+    def snapshot(self, reviews_shelf: bool = False) -> Snapshot:
         try:
-            return self.state.snapshot(reviews_shelf, with_settings)
+            return self.state.snapshot(reviews_shelf)
         except Exception as error:
             self.error = repr(error)
             return Snapshot(())
 
-    def open(self, record: Any) -> None:
-        """Call just before a batch first runs."""
-        changes, settings = None, []
-        if (earlier := self._after_last) is not None:
-            now = self.snapshot()
-            changes, settings = now.changes_since(earlier), now.settings_since(earlier)
-        self.microbatches.append(Microbatch(record, self.state.streams(), changes, settings))
+    def open(self, record: Any, roots: Iterable[Any], optimizer_came_first: bool) -> None:
+        """Call just before a batch first runs. An optimizer that came first may have moved the weights for it."""
+        changes = None
+        if self._after_last is not None:
+            changes = self.snapshot().changes_since(self._after_last)
+        elif optimizer_came_first and self.state.edited_weights:
+            changes = Snapshot(map(SavedWeight, self.state.edited_weights))
+        self.roots = roots
+        try:
+            self.python.open(roots)
+            if self._checksums is not None and not self.microbatches:
+                self._checksums.add(self.python.start.tensors_to_check())
+        except Exception as error:
+            self.error = repr(error)
+        self.microbatches.append(Microbatch(record, self.state.streams(), changes))
         self.losses.append(None)
 
     def close(self, result: Any, more_follow: bool) -> None:
         self.losses[-1] = as_loss(result)
         self._after_last = self.snapshot() if more_follow else None
+        if more_follow:
+            self._noting_errors(partial(self.python.close, may_wait=False))
 
     def end_passes(self) -> None:
         """Call before an optimizer steps. A healthy step need not wait for the answer: the next window reads it."""
-        if self.checksums is not None:
-            checksums, self.checksums = self.checksums, None
+        versions, self._versions = self._versions, None
+        if versions is None:  # another optimizer has stepped since
+            return
+        self._noting_errors(self.python.learn)
+        if (checksums := self._checksums) is not None:
+            self._checksums = None
             with suppress(torch.OutOfMemoryError):
                 checksums.take_again()
                 self.state.unread_checksums = checksums
+        elif versions != _torch.versions(self.state.witnesses) and not self.state.edited_weights:
+            self.state.watch_again()
+
+    def _noting_errors(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:
+            self.error = repr(error)
 
     @cached_property
     def edited_weights(self) -> bool:
@@ -135,13 +173,10 @@ class Window:
 
     def reruns(self, ready: Callable[[Any, bool], Rerun], sync: bool) -> Iterator[Rerun]:
         """Each batch again, with the state and the random streams set as it first found them."""
-        for microbatch in reversed(self.microbatches):
-            for attributes, name, before, _ in microbatch.outside_settings:
-                attributes[name] = before
         self.start.restore()
-        for microbatch in self.microbatches:
-            for attributes, name, _, after in microbatch.outside_settings:
-                attributes[name] = after
+        self.python.rewind()
+        for index, microbatch in enumerate(self.microbatches):
+            self.python.catch_up(index)
             if microbatch.outside_changes:
                 microbatch.outside_changes.restore()
             rerun = ready(microbatch.record, sync and microbatch is self.microbatches[-1])
@@ -158,29 +193,6 @@ class Window:
             yield
         finally:
             present.restore()
-
-
-class Bookmark:
-    """The end of a step's first pass, to return to when no replay is kept."""
-
-    def __init__(self, window: Window, parameters: list[Tensor], scaler: GradScaler | None) -> None:
-        state, self._start = window.state, window.start
-        self._state, self._snapshot, self._streams = state, state.snapshot(reviews_shelf=True), state.streams()
-        self._restore_scaler = scaler and _torch.saved_unscale_records(scaler)
-        self._checksums, self.gradients = Checksums(state.model.parameters()), SavedGradients(parameters)
-        self._found_edits = False
-
-    def finds_edits(self) -> bool:
-        """Whether the replays have changed a weight or a large buffer that they could not put back."""
-        self._found_edits |= self._state.learn_edits(self._checksums)
-        return self._found_edits or any(each.is_lost for each in self._start.buffers)
-
-    def restore(self) -> None:
-        self._snapshot.restore()
-        self._streams.restore()
-        if self._restore_scaler:
-            self._restore_scaler()
-        self.gradients.restore()
 
 
 def as_loss(result: Any) -> Loss:

@@ -18,7 +18,7 @@ from gradguard.engine.loop import Loop
 from gradguard.incident import Incident
 from gradguard.state.batches import named_tensors
 from gradguard.state.edited_weights import SavedWeight
-from gradguard.state.snapshots import SavedAttributes, SavedBuffer
+from gradguard.state.python.snapshot import holds_tensors
 from gradguard.state.window import Window
 from gradguard.storage import blueprint, incident_log, plain_data, replay_needs
 from gradguard.storage.replay_needs import ReplayNeeds
@@ -154,10 +154,15 @@ def weights_of(modules: dict[str, nn.Module]) -> Iterator[tuple[str, Tensor]]:
 
 
 def _state_of(window: Window, modules: dict[str, nn.Module]) -> dict[str, dict[str, Any]]:
-    """By module: its buffers and tensor attributes, as they were before the step."""
+    """By module: its buffers, its tensor attributes and the numbers that the step changes, as they were before it."""
     paths, state = {id(module): path for path, module in modules.items()}, dict[str, dict[str, Any]]()
-    for piece in window.start.pieces:
-        if isinstance(piece, SavedBuffer | SavedAttributes) and piece.key[0] in paths:
-            for name, value in piece.tensors().items():
-                state.setdefault(paths[piece.key[0]], {})[name] = plain_data.encode(value)
+    for path, module in modules.items():
+        for name, value in window.python.start.attributes_of(module).items():
+            is_a_counter = type(value) in (bool, int, float) and vars(module).get(name) != value
+            if is_a_counter or (holds_tensors(value) and name[0] != "_"):
+                state.setdefault(path, {})[name] = plain_data.encode(value)
+    for buffer in window.start.buffers:
+        owner, name = buffer.key
+        if owner in paths:
+            state.setdefault(paths[owner], {})[name] = plain_data.encode(buffer.value)
     return state

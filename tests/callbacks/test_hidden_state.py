@@ -1,11 +1,12 @@
 """State that a gradient depends on and the loss does not show, and state that lives outside buffers."""
 
 import copy
+import itertools
 
 import lightning as L
 import pytest
 import torch
-from harness import NAN, Guarded, Weights, fit, reversed_by
+from harness import NAN, Guarded, Weights, fit, reversed_by, unseen
 from tasks import Task, actions, assert_like_the_run_by_hand, batches, everything
 from torch import nn
 
@@ -26,43 +27,17 @@ def test_a_factor_that_a_hook_sets_for_each_microbatch():
     assert_like_the_run_by_hand(Scheduled, "..r.x..r", accumulate_grad_batches=2)
 
 
-@pytest.mark.parametrize("spoiled", [slice(0, 1), slice(0, 2)], ids=["some elements", "all elements"])
-def test_a_factor_that_counts_the_passes_is_never_called_repaired(spoiled):
-    model, x = Weights([1.0, 1.0]), torch.tensor([0.0, 4.0])
-    model.passes = 0
-
-    def loss():
-        model.passes += 1
-        w = reversed_by(model.passes, model.w)
-        return (x * w[spoiled].sum()).sqrt()[1] + w[1]
-
-    incident = Guarded(model).step(loss).incident
-    assert (incident.action, "another gradient" in incident.reason) == ("skipped", True)
-
-
 def test_an_idle_swap_checks_for_a_counter_too():
     model, x = Weights([1.0, 1.0]), torch.tensor([0.0, 4.0])
-    model.passes, guarded = 0, Guarded(model)
+    passes, guarded = unseen(itertools.count().__next__), Guarded(model)
 
     def loss(x, counts):
-        model.passes += counts
-        return (x * reversed_by(1 + model.passes, model.w).sum()).sqrt()[1]
+        return (x * reversed_by(1 + counts * passes(), model.w).sum()).sqrt()[1]
 
     assert guarded.step(lambda: loss(x, False)).incident.action == "repaired"
     for _ in range(PATIENCE):
         guarded.step(lambda: loss(x + 1, False))
     assert guarded.step(lambda: loss(x, True)).gradient is None
-
-
-def test_a_counter_that_nothing_reads_does_not_prevent_a_repair():
-    model, x = Weights([1.0, 1.0]), torch.tensor([0.0, 4.0])
-    model.passes = 0
-
-    def loss():
-        model.passes += 1
-        return (x * model.w).sqrt()[1]
-
-    assert Guarded(model).step(loss).gradient.tolist() == [0, 1]
 
 
 def test_a_tensor_that_is_carried_on_one_of_torchs_own_layers():
@@ -73,6 +48,73 @@ def test_a_tensor_that_is_carried_on_one_of_torchs_own_layers():
             return super().loss(x + layer.memory, gain)
 
     assert_like_the_run_by_hand(Carries, "x.r.xr")
+
+
+class KeepsOutputs(Task):
+    """Lightning's own recipe for an epoch's mean, and a queue that the loss reads."""
+
+    def __init__(self, by_hand):
+        super().__init__(by_hand)
+        self.outputs, self.queue, self.count, self.ends = [], torch.zeros(2, 3), 0, []
+
+    def loss(self, x, gain):
+        loss = super().loss(x + self.queue.mean(0), gain)
+        self.queue[self.count % 2] = x.mean(0)
+        self.count += 1
+        self.outputs.append(loss.detach())
+        return loss
+
+    def on_train_batch_start(self, batch, batch_idx):
+        self.ends.append(batch["name"])
+
+    def on_train_epoch_end(self):
+        self.log_dict({"mean": torch.stack(self.outputs).mean(), "count": float(self.count)})
+
+
+class KeepsOutputsManually(KeepsOutputs):
+    def __init__(self, by_hand):
+        super().__init__(by_hand)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.loss(batch["x"], batch["gain"]))
+        self.optimizers().step()
+        self.outputs.append(2 * self.outputs[-1])
+        return {"size": 1}
+
+
+@pytest.mark.parametrize(("make", "size"), [(KeepsOutputs, 1), (KeepsOutputs, 2), (KeepsOutputsManually, 1)])
+def test_lists_counters_and_queues_on_the_module_see_each_good_batch_once(make, size):
+    made = []
+    assert_like_the_run_by_hand(
+        lambda by_hand: made.append(make(by_hand)) or made[-1], "x...r..x.r", accumulate_grad_batches=size
+    )
+    assert len(made[0].ends) == 10, "what a hook writes is no part of the step"
+
+
+def test_a_hook_that_misses_what_a_skip_took_back_does_not_end_the_run():
+    class ReadsTheLast(KeepsOutputs):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.last = self.outputs[-1]
+
+    with pytest.warns(GuardWarning, match="took back what a skipped batch wrote.*IndexError"):
+        assert fit(ReadsTheLast(False), batches("x."), GradGuard()).lightning_module.count == 1
+
+
+def test_gradients_that_a_hook_edits_between_a_steps_batches():
+    class Halves(Task):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            for weight in self.parameters():
+                weight.grad = weight.grad if weight.grad is None else weight.grad / 2
+
+    fit(Halves(), batches("r."), guard := GradGuard(), accumulate_grad_batches=2)
+    assert (actions(guard), "changed the gradients" in guard.incidents[0].reason) == ([(0, "skipped")], True)
+
+
+def test_a_reproducer_holds_the_queue_and_the_counter_from_before_the_step():
+    fit(KeepsOutputs(False), batches("....r"), guard := GradGuard())
+    assert gradguard.replay(guard.incidents[0].reproducer, KeepsOutputs(by_hand=True)).gradient_matches
 
 
 def test_a_momentum_encoder_that_the_step_updates():

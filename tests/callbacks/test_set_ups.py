@@ -4,7 +4,7 @@ import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import fit, loader
+from harness import fit, loader, recorder
 from tasks import Task, actions, assert_like_the_run_by_hand, batches, everything
 from torch import nn
 
@@ -24,18 +24,18 @@ def scaled_run(task, kinds, *callbacks, scale):
 
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
 def test_overflows_belong_to_the_scaler_and_cost_one_replay():
-    class Counts(Task):
-        replays = 0
+    passes, note = recorder()
 
+    class Counts(Task):
         def loss(self, x, gain):
-            self.replays += is_replaying()
+            note(is_replaying())
             return super().loss(x, gain)
 
     guard, task, made = GradGuard(), Counts(), batches("." * 20)
     guarded = scaled_run(task, made, guard, scale=2.0**28)
     torch.testing.assert_close(guarded, scaled_run(Task(), made, scale=2.0**28), rtol=0, atol=0)
     assert guarded[1] <= 2.0**16, "more overflows in a row than the skip budget allows"
-    assert (task.replays, guard.incidents, guard.swaps) == (1, (), ())
+    assert (sum(passes), guard.incidents, guard.swaps) == (1, (), ())
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
@@ -53,18 +53,18 @@ def test_a_skip_under_a_scaler_halves_the_scale_and_nothing_else():
 
 
 def test_an_observed_loss_is_recognised_anywhere_in_a_window():
-    replays = []
+    passes, note = recorder()
 
     class Offset(Task):
         def training_step(self, batch, batch_idx):
-            replays.extend([self.global_step] * is_replaying())
+            note((self.global_step, is_replaying()))
             output = super().training_step(batch, batch_idx)
             return {**output, "loss": output["loss"] + batch["offset"]}
 
     offsets = torch.tensor([torch.inf, 0, 0, torch.inf])
     made = [{**batch, "offset": offset} for batch, offset in zip(batches("...."), offsets, strict=True)]
     fit(Offset(), made, GradGuard(), accumulate_grad_batches=2)
-    assert set(replays) == {0}
+    assert {step for step, is_a_replay in passes if is_a_replay} == {0}
 
 
 def test_accumulation_with_a_short_last_window_and_clipping():

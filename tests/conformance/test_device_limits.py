@@ -7,7 +7,7 @@ import warnings
 import pytest
 import stand_in
 import torch
-from harness import Guarded, Weights
+from harness import Guarded, Weights, unseen
 from tasks import batches
 from torch import nn
 
@@ -30,11 +30,10 @@ class Failing(Net):
 
     def arm(self, counters, nth):
         self.first[0].weight.register_post_accumulate_grad_hook(lambda _: self._after_backward(counters, nth))
-        self.passes = 0
+        self.passes = unseen(itertools.count(1).__next__)
 
     def _after_backward(self, counters, nth):
-        self.passes += 1
-        if self.passes == 2:
+        if self.passes() == 2:
             counters.fail_at = counters.allocations + nth
 
 

@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 import torch
-from harness import ShuffledSums, reversed_by
+from harness import ShuffledSums, reversed_by, unseen
 from tasks import batches
 
 import gradguard
@@ -80,8 +80,8 @@ def test_sums_in_another_order_do_not_prevent_a_repair(train):
 def test_state_that_only_the_gradient_shows_is_never_called_repaired(train, start):
     if train.loses:
         pytest.skip("it takes no gradient from a replay")
-    passes = itertools.count(start)
-    job = train(".r.", between=lambda x: reversed_by(next(passes) / start, x))
+    passes = unseen(itertools.count(start).__next__)
+    job = train(".r.", between=lambda x: reversed_by(passes() / start, x))
     assert job.actions() == [(1, "skipped")]
     assert "another gradient" in job.guard.incidents[0].reason
 

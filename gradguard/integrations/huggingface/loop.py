@@ -15,7 +15,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradguard import _torch
 from gradguard.engine.guard import Guard
 from gradguard.engine.loop import Loop
 from gradguard.engine.step import GuardedStep, StepSkipped
@@ -36,7 +35,6 @@ from gradguard.state.weights import parameters_of
 from gradguard.state.window import BatchIsFixed, ModelState, Rerun, Runner
 
 _THREADS = "DataParallel runs the model in other threads, where no replay can follow it; launch with `torchrun`"
-_EDITED_GRADIENTS = "a callback changed the gradients between the step's batches, which a replay would not do"
 _OWN_LOOP = "the trainer took its steps without calling `training_step` and then `optimizer.step`"
 _STEPS_EARLY = "`training_step` steps the optimizer itself, before the gradients can be checked"
 
@@ -46,6 +44,7 @@ class TrainerLoop(Loop):
         self._guard, self._trainer = guard, trainer
         guard.feed.step = self._first_number = self.number
         self.state = ModelState(trainer.model, lambda: [SavedMetrics(trainer)])
+        self.roots = trainer, trainer.compute_loss_func
         scaler = trainer.accelerator.scaler
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._kind: Callable[..., Microbatch] = Microbatch
@@ -151,8 +150,6 @@ class TrainerLoop(Loop):
         if self._is_running:  # a subclass that calls it again for parts of its batch
             return plain(model, inputs, num_items_in_batch)
         step = self._begin() if self._step is None or self._is_checked else self._step
-        if self._microbatches and self._gradient_marks != _marks_of(step.parameters):
-            self._obstacle = _EDITED_GRADIENTS
         record = self._kind(self._trainer, plain, model, inputs, num_items_in_batch, self._copies_batches is not False)
         self._microbatches.append(record)
         self._is_running, logs = True, len(self._trainer.state.log_history)
@@ -164,7 +161,6 @@ class TrainerLoop(Loop):
                 return self._checked(step, loss)
         finally:
             self._is_running = False
-        self._gradient_marks: object = _marks_of(step.parameters)
         return loss
 
     def _checked(self, step: GuardedStep, loss: Tensor) -> Tensor | None:
@@ -212,9 +208,3 @@ class TrainerLoop(Loop):
             warnings.warn(f"GradGuard did NOT protect this run: {_OWN_LOOP}.", GuardWarning, stacklevel=1)
         self._guard.conclude(self.number, self.optimizers())
         return plain(*args, **kwargs)
-
-
-def _marks_of(parameters: list[Tensor]) -> object:
-    """Changes when a gradient is replaced, or edited in place."""
-    gradients = gradients_of(parameters)
-    return list(map(id, gradients)), _torch.versions(gradients)

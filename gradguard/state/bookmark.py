@@ -1,0 +1,68 @@
+"""The end of a step's first pass: what to return to when no replay is kept, and what replays must leave alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from torch import Tensor
+from torch.amp import GradScaler
+
+from gradguard import _torch
+from gradguard.state.edited_weights import Checksums
+from gradguard.state.gradients import SavedGradients
+from gradguard.state.python.finder import Depth
+from gradguard.state.python.stray_writes import StrayWrites
+from gradguard.state.window import Window
+
+
+class Bookmark:
+    def __init__(self, window: Window, parameters: list[Tensor], scaler: GradScaler | None) -> None:
+        state = self._state = window.state
+        self._window = window
+        window.python.close()
+        self._lost = [*window.python.lost_writes()]
+        for place in self._lost:
+            state.finder.learn(place)
+        self._snapshot = state.snapshot(reviews_shelf=True)
+        self._python = state.finder.snapshot(window.roots, Depth.THOROUGH)
+        self._hooks = state.finder.hooks()
+        self._streams = state.streams()
+        self._restore_scaler = scaler and _torch.saved_unscale_records(scaler)
+        self._checksums = Checksums(state.model.parameters())
+        self._found_edits = False
+        self.gradients = SavedGradients(parameters)
+        self.stray_writes = StrayWrites(self._saved_tensors)
+
+    def finds_edits(self) -> bool:
+        """Whether the replays have changed a weight or a large buffer that they could not put back."""
+        self._found_edits |= self._state.learn_edits(self._checksums)
+        return self._found_edits or any(each.is_lost for each in self._window.start.buffers)
+
+    def lost_state(self) -> str | None:
+        """Names other state that the step writes and a replay could not start from. A copy is kept from now on."""
+        finder, record = self._state.finder, self._window.python
+        changes = [each for each in (*self._python.changes(), *self._hooks.changes()) if not record.can_undo(each)]
+        finder.learn_from(changes)
+        self._lost += [each.before.place for each in changes]
+        strays = self.stray_writes.found()
+        finder.strays.update(strays)
+        names = [*(f"`{place}`" for place in self._lost), *(f"a tensor at {line}" for line in strays.values())]
+        record.is_torn = bool(names)
+        return next(iter(names), None)
+
+    def restore(self) -> None:
+        self._snapshot.restore()
+        self._window.python.return_to_the_end()
+        self._python.restore()
+        self._hooks.restore()
+        self._streams.restore()
+        if self._restore_scaler:
+            self._restore_scaler()
+        self.gradients.restore()
+
+    def _saved_tensors(self) -> Iterator[Tensor | None]:
+        model = self._state.model
+        yield from (tensor for weight in model.parameters() for tensor in (weight, weight.grad))
+        yield from (weight.grad for weight in self.gradients.parameters)
+        yield from model.buffers()
+        yield from self._window.python.copied_tensors()

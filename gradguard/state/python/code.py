@@ -1,0 +1,169 @@
+"""Tell the user's code from libraries', and find the global variables and class attributes that it names.
+
+A library's own objects are never rewound: they stand for files, sockets and threads, which would not go back with them.
+"""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import signal
+import sys
+from collections.abc import Hashable, Iterator
+from functools import cache, lru_cache
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from torch import nn
+
+_FRAMEWORKS = frozenset(
+    {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "deepspeed", "gradguard"}
+)
+_MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
+
+Variable = tuple[Any, str]
+"""A dict of globals or a class, and a name in it."""
+
+
+class UserCode:
+    """Code outside site-packages is the user's, and so is the package of each `adopt`ed object."""
+
+    def __init__(self) -> None:
+        self._packages: set[str] = set()
+        self._variables: dict[Hashable, tuple[list[Variable], list[FunctionType]]] = {}
+
+    def adopt(self, step: Any) -> None:
+        """Take the package that defines a step for the user's, since a project may be installed."""
+        package = _package_of(getattr(step, "__module__", None))
+        if package not in _FRAMEWORKS and package not in sys.stdlib_module_names:
+            self._packages.add(package)
+
+    def defines(self, value: Any) -> bool:
+        """Takes a function, a class or a module."""
+        name = value.__name__ if isinstance(value, ModuleType) else value.__module__
+        return _is_local(name) or _package_of(name) in self._packages
+
+    def reach_of(self, start: FunctionType | type) -> tuple[list[Variable], list[FunctionType]]:
+        """The variables that this code names, through all that it calls, and the functions that hold state there."""
+        key = (start.__code__, id(start.__globals__)) if isinstance(start, FunctionType) else start
+        if key not in self._variables:
+            self._variables[key] = self._search(start)
+        return self._variables[key]
+
+    def _search(self, start: FunctionType | type) -> tuple[list[Variable], list[FunctionType]]:
+        variables: dict[tuple[int, str], Variable] = {}
+        seen: dict[int, Any] = {id(start): start}
+        pending: list[Any] = [start]
+        while pending:
+            for owner, name, value in self._names_in(pending.pop()):
+                found = [*_code_in(value)]
+                if not (found or isinstance(value, ModuleType) or inspect.isroutine(value)):
+                    variables[id(owner), name] = owner, name
+                for code in found:
+                    if id(code) not in seen:
+                        seen[id(code)] = code
+                        pending.append(code)
+        functions = [each for each in seen.values() if isinstance(each, FunctionType) and each is not start]
+        return [*variables.values()], [each for each in functions if self.defines(each) and _holds_state(each)]
+
+    def _names_in(self, code: FunctionType | type) -> Iterator[tuple[Any, str, Any]]:
+        if isinstance(code, type):
+            for kind in filter(self.defines, code.__mro__):
+                for name, value in vars(kind).items():
+                    is_pythons = name.startswith(("__", "_abc_")) or inspect.isdatadescriptor(value)
+                    if not is_pythons or next(_code_in(value), None):
+                        yield kind, name, value
+        elif self.defines(code):
+            for name in _operands(code.__code__, ("LOAD_GLOBAL", "STORE_GLOBAL")):
+                value = code.__globals__.get(name)
+                if name in code.__globals__ or name in _operands(code.__code__, ("STORE_GLOBAL",)):
+                    yield code.__globals__, name, value
+                if isinstance(value, ModuleType):
+                    yield from self._names_through(value, code.__code__, set())
+
+    def _names_through(self, module: ModuleType, code: CodeType, seen: set[str]) -> Iterator[tuple[Any, str, Any]]:
+        """As in `config.step` and `package.losses.mean`."""
+        if module.__name__ in seen or not self.defines(module):
+            return
+        for name in _operands(code, ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")) & vars(module).keys():
+            yield vars(module), name, vars(module)[name]
+            if isinstance(inner := vars(module)[name], ModuleType):
+                yield from self._names_through(inner, code, seen | {module.__name__})
+
+    def foreign_attributes(self, kind: type) -> frozenset[str]:
+        """Those of an instance that the libraries among its base classes manage."""
+        return _attributes_set_by(tuple(each for each in kind.__mro__ if not self.defines(each)))
+
+
+def framework_attributes(module: Any) -> frozenset[str]:
+    """Those of a module that torch and the trainer manage, and the methods that they patch on it."""
+    return _framework_attributes_of(module.__class__)
+
+
+@lru_cache(maxsize=1024)
+def _framework_attributes_of(kind: type) -> frozenset[str]:
+    bases = (each for each in kind.__mro__ if _package_of(each.__module__) in _FRAMEWORKS - {"torch", "gradguard"})
+    methods = {name for name in dir(kind) if isinstance(inspect.getattr_static(kind, name, None), FunctionType)}
+    return _MODULE_TABLES | methods | (_attributes_set_by(tuple(bases)) - {"_hparams", "training"})
+
+
+def is_a_wrapper(module: nn.Module) -> bool:
+    """Whether all of its attributes are a framework's, as those of DDP's wrapper and of a lazy layer are."""
+    if isinstance(module, nn.modules.lazy.LazyModuleMixin) and hasattr(module, "_initialize_hook"):
+        return True
+    origins = [each.__module__ for each in type(module).__mro__ if each not in (nn.Module, object)]
+    is_a_layer = any(each.startswith("torch.nn.modules.") for each in origins)
+    return bool(origins) and not is_a_layer and _FRAMEWORKS.issuperset(map(_package_of, origins))
+
+
+def set_by_signal_handlers() -> frozenset[str]:
+    """The names of flags such as `stop_requested`, which a signal may have set in the middle of a step."""
+    handlers = (signal.getsignal(each) for each in signal.Signals)
+    functions = (each for handler in handlers for each in _code_in(getattr(handler, "__func__", handler)))
+    stores = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF")
+    return frozenset().union(*(_operands(each.__code__, stores) for each in functions if type(each) is FunctionType))
+
+
+def _code_in(value: Any) -> Iterator[Any]:
+    """The functions or the class that a value stands for, through decorators."""
+    if isinstance(value, property):
+        yield from _code_in(value.fget)
+    elif isinstance(value, staticmethod | classmethod):
+        yield from _code_in(value.__func__)
+    elif isinstance(value, FunctionType | type):
+        yield value
+        if isinstance(value, FunctionType):
+            yield from _code_in(getattr(value, "__wrapped__", None))
+
+
+def _holds_state(function: FunctionType) -> bool:
+    defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+    has_cells = not {"__class__"}.issuperset(function.__code__.co_freevars)
+    return has_cells or bool(vars(function)) or any(not isinstance(each, int | float | str | None) for each in defaults)
+
+
+@cache
+def _attributes_set_by(kinds: tuple[type, ...]) -> frozenset[str]:
+    members = (member for kind in kinds for member in vars(kind).values())
+    functions = (each for member in members for each in _code_in(member) if isinstance(each, FunctionType))
+    return frozenset().union(*(_operands(each.__code__, ("STORE_ATTR",)) for each in functions))
+
+
+@lru_cache(maxsize=4096)
+def _operands(code: CodeType, instructions: tuple[str, ...]) -> frozenset[str]:
+    """The names that such instructions take, here and in the functions that are defined inside."""
+    own = {each.argval for each in dis.get_instructions(code) if each.opname in instructions}
+    return frozenset(own).union(*(_operands(each, instructions) for each in code.co_consts if type(each) is CodeType))
+
+
+def _package_of(module: str | None) -> str:
+    return str(module).partition(".")[0]
+
+
+@lru_cache(maxsize=4096)
+def _is_local(module: str | None) -> bool:
+    package = _package_of(module)
+    if package in _FRAMEWORKS or package in sys.stdlib_module_names:
+        return False
+    file = getattr(sys.modules.get(package), "__file__", None) or getattr(sys.modules.get(module or ""), "__file__", "")
+    return package == "__main__" or not ("site-packages" in str(file) or "dist-packages" in str(file))

@@ -1,0 +1,136 @@
+"""What a step's passes did to Python state, so that a replay can start where they did, and a skip can take it back."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from gradguard.state.python.finder import Depth, Finder
+from gradguard.state.python.pieces import Change, Place
+from gradguard.state.python.snapshot import NO_STATE, PythonState, is_withdrawn_by_a_skip, redo, undo, would_poison
+from gradguard.state.replaying import questions_told_to
+
+
+@dataclass(slots=True)
+class _Pass:
+    before: PythonState
+    after: PythonState | None = None
+    """For the last pass, None until something needs it."""
+    before_next: PythonState | None = None
+    """The same objects once hooks or a validation have had their turn, which a replay does not give them."""
+    held: list[Change] = field(default_factory=list)
+    """The writes that the user's code makes only `if not is_replaying()`."""
+    questions: int = 0
+    """How often a replay calls `is_replaying`."""
+
+
+class PythonRecord:
+    """Of one window."""
+
+    __slots__ = ("_finder", "_is_thorough", "_passes", "_replays", "is_torn", "must_run_again")
+
+    def __init__(self, finder: Finder, is_thorough: bool) -> None:
+        self._finder = finder
+        self._is_thorough = is_thorough
+        self._passes: list[_Pass] = []
+        self._replays = 0
+        self.must_run_again = False
+        """Whether the latest replay lacked a held write that only that replay has revealed."""
+        self.is_torn = False
+        """Whether some write cannot be taken back. The others then stay too, so that they still fit together."""
+
+    @property
+    def start(self) -> PythonState:
+        return self._passes[0].before if self._passes else NO_STATE
+
+    def open(self, roots: Iterable[Any]) -> None:
+        if self._passes:
+            self._passes[-1].before_next = self._passes[-1].before.again(may_wait=False)
+        self._passes.append(
+            _Pass(self._finder.snapshot(roots, Depth.LEARNING if self._is_thorough else Depth.ORDINARY))
+        )
+
+    def close(self, may_wait: bool = True) -> None:
+        """Call when the latest pass is over, unless the step is healthy and ends with it."""
+        if self._passes:
+            self._passes[-1].after = self._passes[-1].before.again(may_wait)
+
+    def learn(self) -> None:
+        """Call on each step, when its passes are over. It does not wait for the device."""
+        for each in self._passes:
+            for stamp in each.before.uncopied:
+                self._finder.learn_from(stamp.changes_until(stamp.again()))
+            if self._is_thorough:
+                self._finder.learn_from(each.before.changes_on_the_host(each.after))
+
+    def lost_writes(self) -> Iterator[Place]:
+        """Where the first passes wrote what cannot be put back. Call after `close`."""
+        for each in self._passes:
+            yield from (change.before.place for change in self._writes_of(each) if not change.before.can_undo(change))
+
+    def can_undo(self, change: Change) -> bool:
+        return any(each.before.can_undo(change) for each in self._passes)
+
+    def copied_tensors(self) -> Iterator[Tensor]:
+        return (tensor for each in self._passes for tensor in each.before.copied_tensors())
+
+    def return_to_the_end(self) -> None:
+        """Of the first passes."""
+        for each in self._passes:
+            for state in filter(None, (each.after, each.before_next)):
+                state.restore()
+
+    def rewind(self) -> None:
+        for each in reversed(self._passes):
+            each.before.restore()
+        self._replays += 1
+        self.must_run_again = False
+
+    def catch_up(self, index: int) -> None:
+        """Before a pass of a replay, repeat what was written between the pass before and this one."""
+        if index and (after := self._passes[index - 1].after):
+            redo(after.changes(self._passes[index - 1].before_next))
+
+    @contextmanager
+    def replaying(self, index: int) -> Iterator[None]:
+        """Around one pass of a replay.
+
+        A write that the user holds still is made for them when they ask `is_replaying`. If they ask more than once,
+        replays take turns at the first and the last time, so that two agree only where the moment does not matter.
+        """
+        own = self._passes[index]
+        moment = own.questions if self._replays % 2 else 1
+        questions = 0
+
+        def on_question() -> None:
+            nonlocal questions
+            questions += 1
+            if questions == moment:
+                redo(own.held)
+
+        before = None if own.questions else own.before.again()
+        with questions_told_to(on_question):
+            yield
+        if before is not None and questions:
+            repeated = {change.before.key for change in before.changes()}
+            own.held = [change for change in self._writes_of(own) if change.before.key not in repeated]
+            own.questions = questions
+            self.must_run_again |= bool(own.held)
+        elif questions < moment:
+            redo(own.held)
+
+    def withdraw(self) -> bool:
+        """After a skip. Returns whether the passes had left anything to take back."""
+        is_wanted = would_poison if self.is_torn else is_withdrawn_by_a_skip
+        by_pass = [[*filter(is_wanted, self._writes_of(each))] for each in self._passes]
+        for changes in reversed(by_pass):
+            undo(changes)
+        return any(by_pass)
+
+    @staticmethod
+    def _writes_of(own: _Pass) -> list[Change]:
+        return own.before.changes(own.after)

@@ -1,0 +1,134 @@
+"""The Python state that a step can reach, at one moment, and what has changed between two moments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from gradguard.state.python.code import set_by_signal_handlers
+from gradguard.state.python.pieces import MISSING, Attributes, Change, Contents, Item, Piece, Place, Stream, TensorCopy
+from gradguard.tensors import flattened
+
+_DATA_SET_BYTES = 2**26
+
+Namespace = tuple[dict[str, Any], Place, frozenset[str]]
+"""A module's attributes, its place, and the names among them that are not the user's."""
+
+
+class PythonState:
+    """Most are never read, so modules' attributes are held as bare copies, and become pieces on demand."""
+
+    def __init__(self, pieces: list[Piece], namespaces: list[Namespace], copies: list[dict[str, Any]]) -> None:
+        self._pieces = pieces
+        self._namespaces = namespaces
+        self._copies = copies
+        self.uncopied: list[Piece] = []
+        """Stamps of what ordinary snapshots hold no copy of, so that a write to it is noticed."""
+
+    @cached_property
+    def pieces(self) -> list[Piece]:
+        pairs = zip(self._namespaces, self._copies, strict=True)
+        return [*(Attributes(*namespace, copy) for namespace, copy in pairs), *self._pieces]
+
+    def again(self, may_wait: bool = True) -> PythonState:
+        """The same objects as they are now, whether or not the step can still reach them."""
+        copies = [attributes.copy() for attributes, _, _ in self._namespaces]
+        pieces = [each.again_if_changed() if may_wait else each.again() for each in self._pieces]
+        return PythonState(pieces, self._namespaces, copies)
+
+    def on_modules(self) -> PythonState:
+        return PythonState([each for each in self._pieces if each.place.is_on_module], self._namespaces, self._copies)
+
+    def changes(self, later: PythonState | None = None) -> list[Change]:
+        """Until now, or until a state that `again` gave."""
+        pairs = zip(self.pieces, (later or self.again()).pieces, strict=True)
+        found = [change for before, after in pairs for change in before.changes_until(after)]
+        signalled = set_by_signal_handlers() if found else ()
+        return [each for each in found if not (isinstance(each.before, Item) and each.before.place.name in signalled)]
+
+    def changes_on_the_host(self, later: PythonState | None) -> Iterator[Change]:
+        """Without tensors' values, which it would take a wait for their device to compare."""
+        for index, before in enumerate(self._pieces):
+            if not isinstance(before, TensorCopy):
+                yield from before.changes_until(later._pieces[index] if later else before.again())
+
+    def restore(self) -> None:
+        undo(self.changes())
+
+    def can_undo(self, change: Change) -> bool:
+        """Takes a change that any snapshot has seen."""
+        piece = self._by_key.get(change.before.key) or self._by_key.get(id(change.before.owner))
+        return piece is not None and piece.can_undo(change)
+
+    def copied_tensors(self) -> Iterator[Tensor]:
+        return (each.owner for each in self._pieces if isinstance(each, TensorCopy))
+
+    def tensors_to_check(self) -> dict[Tensor, Place]:
+        """Those in which an edit through `.data` would leave no trace. A huge one outside a module is a data set."""
+        stamps = (each for each in self.uncopied if isinstance(each.owner, Tensor))
+        return {
+            each.owner: each.place for each in stamps if each.place.is_on_module or each.owner.nbytes <= _DATA_SET_BYTES
+        }
+
+    def attributes_of(self, owner: object) -> dict[str, Any]:
+        """The user's attributes of a module, with the tensors and lists that they held."""
+        table = self._by_key.get(id(vars(owner)))
+        if not isinstance(table, Attributes):
+            return {}
+        return {name: self._as_it_was(value) for name, value in table.value.items() if name not in table.ignored}
+
+    def _as_it_was(self, value: Any) -> Any:
+        piece = self._by_key.get(id(value))
+        if piece is not None and type(piece.value) is type(value) and type(piece) in _WHOLE_COPIES:
+            value = piece.value
+        return type(value)(map(self._as_it_was, value)) if type(value) in (list, tuple) else value
+
+    @cached_property
+    def _by_key(self) -> dict[Any, Piece]:
+        return {each.key: each for each in self.pieces}
+
+
+_WHOLE_COPIES = (TensorCopy, Contents)
+NO_STATE = PythonState([], [], [])
+
+
+def undo(changes: Iterable[Change]) -> None:
+    for change in changes:
+        change.before.restore()
+
+
+def redo(changes: Iterable[Change]) -> None:
+    for change in changes:
+        change.after.restore()
+
+
+def is_withdrawn_by_a_skip(change: Change) -> bool:
+    """Modules go back whole. Counters and logs elsewhere move on: a loop may end by them, or fetch its next batch."""
+    if isinstance(change.before, Stream):  # rewound, it would draw the same bad value
+        return False
+    return change.before.place.is_on_module or isinstance(change.before, TensorCopy) or would_poison(change)
+
+
+def would_poison(change: Change) -> bool:
+    """Whether it has left a non-finite value for later steps to read, as in a running mean or a queue of features."""
+    before, after = change
+    if isinstance(before, Item):
+        return before.value is not MISSING and before.value is not None and change.is_spoiled
+    is_a_log = isinstance(before.owner, list) and not any(getattr(each, "ndim", 0) for each in flattened(after.value))
+    return not is_a_log and change.is_spoiled
+
+
+def is_learnt(change: Change) -> bool:
+    """Whether it belongs with the weights in a rollback, as a carried hidden state does and a log does not."""
+    before, after = change
+    if isinstance(before, Item):
+        return holds_tensors(before.value) or holds_tensors(after.value) or would_poison(change)
+    return isinstance(before, TensorCopy) or would_poison(change)
+
+
+def holds_tensors(value: Any) -> bool:
+    first = value[0] if isinstance(value, tuple | list) and value else value
+    return isinstance(first, Tensor)

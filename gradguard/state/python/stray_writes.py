@@ -1,0 +1,86 @@
+"""Notice a tensor that replays write and read, and that no snapshot holds, however the step gets at it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from torch import Tensor, UntypedStorage
+from torch.overrides import TorchFunctionMode
+
+from gradguard import _torch
+from gradguard.tensors import flattened, is_dense
+
+_IN_PLACE_OPERATORS = frozenset(
+    f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ipow", "imod", "iand", "ior")
+)
+_LEAVE_VALUES_ALONE = frozenset({"requires_grad_", "detach_", "share_memory_"})
+_READ_NO_VALUE = frozenset({"__get__", "__len__", "size", "dim", "numel"})
+
+
+class StrayWrites(TorchFunctionMode):
+    """Memory that two replays both write to was not made by either, so each starts from what the last one left."""
+
+    def __init__(self, saved: Callable[[], Iterable[Tensor | None]]) -> None:
+        """`saved` gives the tensors that are put back for each replay."""
+        super().__init__()
+        self._saved = saved
+        self._written: WeakSet[UntypedStorage] = WeakSet()
+        self._from_earlier: WeakSet[UntypedStorage] = WeakSet()
+        self._written_again: WeakKeyDictionary[UntypedStorage, str] = WeakKeyDictionary()
+        self._read: WeakSet[UntypedStorage] = WeakSet()
+
+    def begin_replay(self) -> None:
+        if self._written:
+            saved = (_torch.local_part(each) for each in self._saved())
+            self._from_earlier = self._written - {*_memory_of(saved)}
+
+    def run(self, runner: Callable[[], Any]) -> Any:
+        with self:
+            return runner()
+
+    def found(self) -> dict[UntypedStorage, str]:
+        """Each such tensor's memory, with the line that writes it."""
+        return {memory: line for memory, line in self._written_again.items() if memory in self._read}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(function, "__name__", "")
+        target = args[0] if args and (_writes_in_place(name) or kwargs.get("inplace")) else kwargs.get("out")
+        if target is not None or (self._from_earlier and name not in _READ_NO_VALUE):
+            with _torch.without_function_modes():
+                self._note(target, args, kwargs)
+        return function(*args, **kwargs)
+
+    def _note(self, target: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        written = _memory_of(flattened(target))
+        self._written.update(written)
+        if not self._from_earlier:
+            return
+        for memory in written:
+            if memory in self._from_earlier:
+                self._written_again.setdefault(memory, _calling_line())
+        operands = _memory_of(flattened((args, kwargs)))
+        self._read.update(each for each in operands if each in self._from_earlier and each not in written)
+
+
+@lru_cache(maxsize=4096)
+def _writes_in_place(name: str) -> bool:
+    is_a_method = name.endswith("_") and not name.endswith("__") and name not in _LEAVE_VALUES_ALONE
+    return is_a_method or name in _IN_PLACE_OPERATORS
+
+
+def _memory_of(values: Iterable[Any]) -> list[UntypedStorage]:
+    if _torch.inside_func_transform():  # whose tensors have none
+        return []
+    return [each.untyped_storage() for each in values if is_dense(each)]
+
+
+def _calling_line() -> str:
+    frame = sys._getframe(1)
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in ("torch", "gradguard"):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -1,0 +1,295 @@
+"""A replay starts from the Python state that the step started from, and afterwards that state has seen it once."""
+
+import itertools
+import random
+import signal
+import sys
+from collections import OrderedDict, deque
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from harness import NAN, Guarded, Weights, reversed_by, unseen
+from torch import nn
+
+from gradguard import GuardedOptimizer, is_replaying
+
+X = torch.tensor([0.0, 4.0])
+HEALTHY, REPAIRABLE, HOPELESS = X + 1, X, X + NAN
+
+
+@dataclass
+class Meter:
+    total: float = 0.0
+    values: list = field(default_factory=list)
+
+
+class Slotted:
+    __slots__ = ("total",)
+
+    def __init__(self):
+        self.total = 0.0
+
+
+def overwrite(bank, value):
+    """Reads the old value. Writing twice looks just like writing once."""
+    old = float(bank[0])
+    bank[0] = value
+    return old
+
+
+def through_data(bank, value):
+    return overwrite(bank.data, value)
+
+
+def append(queue, value):
+    queue.append(value)
+    return float(len(queue) % 7 + queue[-2] + queue[0])
+
+
+def add_to_total(meter, value):
+    meter.total += value
+    return meter.total
+
+
+def evict_the_oldest(cache, value):
+    name, old = cache.popitem(last=False)
+    cache[name] = old + value
+    return old
+
+
+# Each is some state, and a function that writes a number to it and returns what it read there.
+STATES = {
+    "a tensor": (lambda: torch.ones(3), overwrite),
+    "a large tensor": (lambda: torch.ones(2**17), overwrite),
+    "a tensor's data": (lambda: torch.ones(3), through_data),
+    "a large tensor's data": (lambda: torch.ones(2**17), through_data),
+    "an array": (lambda: np.ones(3), overwrite),
+    "a large array": (lambda: np.ones(2**17), overwrite),
+    "a list": (lambda: [1.0], append),
+    "a long list": (lambda: [1.0] * 5000, append),
+    "a long ring": (lambda: [1.0] * 5000, overwrite),
+    "a deque": (lambda: deque([1.0, 2.0], maxlen=3), append),
+    "a long deque": (lambda: deque(map(float, range(5000)), maxlen=5000), append),
+    "a dict": (lambda: {0: 1.0}, overwrite),
+    "a large dict": (lambda: dict.fromkeys(range(5000), 1.0), overwrite),
+    "a cache": (lambda: OrderedDict(a=1.0, b=2.0, c=3.0), evict_the_oldest),
+    "a queue for each class": (lambda: {i: [1.0] for i in range(100)}, lambda queues, v: append(queues[70], v)),
+    "an object": (Meter, add_to_total),
+    "slots": (Slotted, add_to_total),
+    "a namespace": (lambda: SimpleNamespace(total=0.0), add_to_total),
+}
+
+
+def gradients_of(kinds, use_state):
+    """The state scales the gradient and not the loss, and the fault spoils every element, so no comparison helps."""
+    model = Weights([1.0, 1.0])
+    guarded, found = Guarded(model), []
+    for index, x in enumerate(kinds):
+
+        def loss(index=index, x=x):
+            factor = use_state(model, index + 2.0 + 0 * float(x[0]))
+            return (x * reversed_by(factor, model.w).sum()).sqrt()[1]
+
+        found.append(guarded.step(loss).gradient)
+    return found, guarded
+
+
+def by_hand(kinds, use_state):
+    model, found = Weights([1.0, 1.0]), []
+    for index, x in enumerate(kinds):
+        slope = None if x is HOPELESS else use_state(model, index + 2.0) * (x[1] / 8).sqrt()
+        found.append(slope if slope is None else slope.expand(2))
+    return found
+
+
+@pytest.mark.parametrize(("make", "use"), STATES.values(), ids=STATES)
+@pytest.mark.parametrize("healthy_steps", [0, 5])
+def test_state_on_a_module_sees_each_good_batch_once(make, use, healthy_steps):
+    def use_state(model, value):
+        return use(model.state, value)
+
+    kinds = [HEALTHY] * healthy_steps + [REPAIRABLE, HOPELESS, HEALTHY, REPAIRABLE]
+    with pytest.MonkeyPatch.context() as patch:
+        made = Weights.__init__
+        patch.setattr(Weights, "__init__", lambda self, w: (made(self, w), setattr(self, "state", make()))[0])
+        torch.testing.assert_close(gradients_of(kinds, use_state)[0], by_hand(kinds, use_state))
+
+
+@pytest.mark.parametrize(("make", "use"), STATES.values(), ids=STATES)
+def test_state_outside_the_model_is_rewound_too(make, use):
+    kinds, state, twin = [HEALTHY] * 5 + [REPAIRABLE, HEALTHY], make(), make()
+    found, _ = gradients_of(kinds, lambda _, value: use(state, value))
+    torch.testing.assert_close(found, by_hand(kinds, lambda _, value: use(twin, value)))
+
+
+passes = 0
+
+
+class Reversal:
+    calls = 0
+
+
+def count_in_a_global(model, value):
+    global passes
+    passes += 1
+    return passes
+
+
+def count_on_a_class(model, value):
+    Reversal.calls += 1
+    return Reversal.calls
+
+
+def count_in_a_default(model, value, seen=[]):  # noqa: B006
+    seen.append(value)
+    return len(seen)
+
+
+@pytest.mark.parametrize("count", [count_in_a_global, count_on_a_class, count_in_a_default])
+def test_a_schedule_wherever_the_code_keeps_it(count):
+    before = count(None, 0)
+    found, _ = gradients_of([HEALTHY] * 4 + [REPAIRABLE], count)
+    torch.testing.assert_close(found[-1], torch.full((2,), (before + 5) * 0.5**0.5))
+    assert count(None, 0) == before + 6
+
+
+def test_a_switch_that_flips_on_the_bad_step():
+    is_warm = False
+
+    def factor(model, value):
+        nonlocal is_warm
+        was_warm, is_warm = is_warm, value > 6
+        return 3.0 if was_warm else 1.0
+
+    found, _ = gradients_of([HEALTHY] * 5 + [REPAIRABLE], factor)
+    torch.testing.assert_close(found[-1], torch.full((2,), 0.5**0.5))
+
+
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_a_generator_of_ones_own_is_rewound_for_a_replay_and_moves_on_after_a_skip(make):
+    stream, twin = make(0), make(0)
+    found, _ = gradients_of([REPAIRABLE, HOPELESS, REPAIRABLE], lambda *_: stream.random())
+    first, _, third = (torch.full((2,), twin.random() * 0.5**0.5) for _ in range(3))
+    torch.testing.assert_close(found, [first, None, third])
+
+
+def test_a_module_outside_the_model_holds_nothing_of_a_skipped_batch():
+    model, teacher, twin = nn.Linear(2, 2), nn.BatchNorm1d(2), nn.BatchNorm1d(2)
+    guarded, keep = Guarded(model), torch.tensor([[0.0], [1], [1]])
+    batches = [torch.randn(3, 2) for _ in range(6)]
+    batches[4][0, 0] = NAN
+    for x in batches:
+        guarded.step(lambda x=x: (model(teacher(x)).exp() * keep).log()[1:].sum())
+    for x in batches[:4] + batches[5:]:
+        twin(x)
+    torch.testing.assert_close(teacher.state_dict(), twin.state_dict())
+
+
+def test_after_a_skip_a_cursor_and_a_log_outside_move_on_but_a_running_mean_is_not_poisoned():
+    model, batches, log, cursor, mean = Weights([1.0, 1.0]), [HEALTHY, HOPELESS, HEALTHY], [], 0, 0.0
+    guarded = Guarded(model)
+
+    def loss():
+        nonlocal cursor, mean
+        value = (batches[cursor] * model.w).sum()
+        cursor, mean = cursor + 1, mean + value.item()
+        log.append(value.item())
+        return value
+
+    while cursor < len(batches):
+        guarded.step(loss)
+    assert (len(log), mean) == (3, 12)
+
+
+@pytest.mark.parametrize("hide", [lambda f: f, unseen], ids=["begun late", "out of reach"])
+def test_a_tensor_with_no_copy_costs_one_step_and_is_named(hide):
+    bank = torch.ones(3)
+    use = hide(lambda value: through_data(bank, value) if value > 6 else 1.0)
+    found, guarded = gradients_of([HEALTHY] * 5 + [REPAIRABLE] * 2, lambda _, value: use(value))
+    reason = guarded.optimizer.incidents[0].reason
+    assert found[5] is None
+    assert f"writes to a tensor at {__file__}:{overwrite.__code__.co_firstlineno + 3}" in reason
+    torch.testing.assert_close(found[6], torch.full((2,), 7 * 0.5**0.5))
+
+
+def test_a_sum_that_nothing_reads_prevents_no_repair():
+    total = torch.zeros(())
+    add = unseen(total.add_)
+    assert gradients_of([REPAIRABLE], lambda _, value: (add(value), 1.0)[1])[0][0] is not None
+
+
+@pytest.mark.parametrize("make", [itertools.count, lambda: iter(range(99)), lambda: (i for i in range(99))])
+def test_an_iterator_cannot_be_put_back_and_is_named(make):
+    schedule = make()
+    found, guarded = gradients_of([HEALTHY, REPAIRABLE], lambda *_: 1 + 1e-9 * next(schedule))
+    (incident,) = guarded.optimizer.incidents
+    assert (found[1], "writes to `schedule`" in incident.reason, incident.culprits[0].op) == (None, True, "sqrt")
+
+
+def test_a_hook_that_the_bad_step_registers_is_not_doubled():
+    def register_once(model, value):
+        if not hasattr(model, "handle"):
+            model.handle = model.w.register_hook(lambda gradient: 3 * gradient)
+        return 1.0
+
+    found, _ = gradients_of([REPAIRABLE, HEALTHY], register_once)
+    assert found[0] is None
+    torch.testing.assert_close(found[1], torch.full((2,), 3 * (5 / 8) ** 0.5))
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_a_counter_that_the_user_holds_still(reads_first):
+    def count(model, value):
+        before = getattr(model, "count", 1)
+        if not is_replaying():
+            model.count = before + 1
+        return before if reads_first else getattr(model, "count", 1)
+
+    kinds = [REPAIRABLE, HEALTHY]
+    torch.testing.assert_close(gradients_of(kinds, count)[0], by_hand(kinds, count))
+
+
+def test_a_held_counter_whose_moment_is_unclear_causes_a_skip():
+    def count(model, value):
+        is_quiet = is_replaying()
+        before = getattr(model, "count", 1)
+        if not (is_replaying() and is_quiet):
+            model.count = before + 1
+        return before
+
+    assert gradients_of([REPAIRABLE], count)[0] == [None]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such signal")
+def test_a_signal_in_the_bad_step_is_not_forgotten():
+    flags, interrupt = SimpleNamespace(stop=False), unseen([signal.SIGUSR1] + [None] * 9)
+
+    def on_signal(*_):
+        flags.stop = True
+
+    def step(model, value):
+        if number := interrupt():
+            signal.raise_signal(number)
+        return 1.0 + 0 * flags.stop
+
+    before = signal.signal(signal.SIGUSR1, on_signal)
+    try:
+        assert gradients_of([REPAIRABLE], step)[0][0] is not None
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert flags.stop
+
+
+def test_with_no_closure_a_skip_takes_the_poison_out_of_a_modules_bank():
+    model = Weights([1.0, 1.0])
+    model.bank = torch.zeros(2)
+    optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), lr=0.0), model)
+    for x in (HEALTHY, HOPELESS, HEALTHY):
+        optimizer.zero_grad()
+        (model.w * (x + model.bank)).sum().backward()
+        model.bank += x
+        optimizer.step()
+    torch.testing.assert_close((model.w.grad, model.bank), (2 * HEALTHY, 2 * HEALTHY))
