@@ -11,6 +11,7 @@ from torch import Tensor
 from gradguard.engine.history import History
 from gradguard.engine.look import Look
 from gradguard.engine.loop import Loop
+from gradguard.engine.replay_costs import ReplayCost, ReplayCosts
 from gradguard.engine.shares import Shares
 from gradguard.incident import LOSS, SPIKE, Fidelity, Incident, Site, TrainingHalted, worst_of
 from gradguard.progress import OUTCOMES, Cursor, Progress, Sample, State
@@ -48,6 +49,9 @@ class Audience:
         """Saves one, and returns its path."""
         return None
 
+    def frequent_replays(self, incident: Incident, cost: ReplayCost) -> None:
+        """`incident` is the first repair of the fault that they are for."""
+
     def progress(self, progress: Progress) -> None: ...
 
     def halt_message(self, incident: Incident) -> str:
@@ -67,6 +71,9 @@ class Outcome:
     saw_huge_values: bool = False
     is_withheld: bool = False
     """By the scaler."""
+    replays: int = 0
+    replay_seconds: float = 0.0
+    """Those that led to a repair."""
 
     @property
     def is_undone(self) -> bool:
@@ -90,6 +97,7 @@ class Feed:
         self._history, self._audience = history, audience
         self._samples: list[Sample] = []
         self._shares = Shares()
+        self._replay_costs = ReplayCosts()
         self._poisoned_by: set[str] = set()
         self._steps_seen, self._unreported = 0, False
         self._report_at = 0.0  # at once, so that a run that is killed early is known
@@ -116,6 +124,17 @@ class Feed:
             self.record(incident)
         elif now > self._report_at:
             self.flush()
+        if action == "repaired" and outcome.replays:
+            self._count_replays(outcome)
+
+    def _count_replays(self, outcome: Outcome) -> None:
+        history = self._history
+        places = [outcome.incident.place] if outcome.incident else [history.place_of[site] for site in outcome.sites]
+        for place in dict.fromkeys(places):
+            if cost := self._replay_costs.add(place, self._steps_seen, outcome.replays, outcome.replay_seconds):
+                repairs = (each for each in history.incidents() if each.action == "repaired" and place in each.places)
+                if first := next(repairs, None):
+                    self._audience.frequent_replays(first, cost)
 
     def _is_news(self, observed: Incident) -> bool:
         """A cause is reported once, and then only counted. But each start says where it took in bad values."""

@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from gradguard.engine.feed import Audience
 from gradguard.engine.loop import Loop
+from gradguard.engine.replay_costs import ReplayCost
 from gradguard.incident import GuardWarning, Incident
 from gradguard.progress import Counts, Cursor, Progress
 from gradguard.report import fixes, text
@@ -86,6 +87,11 @@ class Reporter(Audience):
             folder = self._folder / "reproducers"
             path = reproducer.save(folder, incident, loop, window, parameters, repaired, recent_norms)
         return None if path is None else str(path)
+
+    def frequent_replays(self, incident: Incident, cost: ReplayCost) -> None:
+        if self._speaks:
+            with self._harmless():
+                _print(text.frequent_replays(incident, cost))
 
     def progress(self, progress: Progress) -> None:
         if self._speaks:

@@ -7,6 +7,7 @@ import os
 import re
 from pathlib import Path
 
+from gradguard.engine.replay_costs import ReplayCost
 from gradguard.incident import DAMAGE, EXCEPTION, LOSS, SPIKE, Culprit, Incident
 from gradguard.progress import OUTCOMES, Counts
 from gradguard.report import causes
@@ -35,12 +36,22 @@ def describe(incident: Incident) -> str:
     label = f" ({incident.fidelity})" if incident.fidelity else ""
     verb = {"halted": "halted at", "rolled_back": "rolled back at"}.get(incident.action, incident.action)
     rank = f", on rank {incident.rank}" if incident.rank else ""
-    rows = [*_findings(incident), ("did", _what_the_guard_did(incident)), ("fix", advice_for(incident))]
-    if incident.fix:
-        rows += [("", f"  {line}") for line in incident.fix.rewrite.splitlines()]
+    rows = [*_findings(incident), ("did", _what_the_guard_did(incident)), *_cure(incident)]
     if incident.reproducer:
         rows.append(("again", replay_command(incident.reproducer, cwd=Path.cwd())))
     return f"GradGuard {verb} step {incident.step}{label}: {_what_was_wrong(incident)}{rank}\n{_table(rows)}"
+
+
+def frequent_replays(incident: Incident, cost: ReplayCost) -> str:
+    """What repairing this fault again and again costs, and the change to the source that ends that."""
+    price = f"each such step runs {cost.replays} more times to prove its repair, which takes {cost.seconds:.2g} s"
+    headline = f"GradGuard repaired {cost.steps} of the last {cost.out_of} steps by replay, for {place_of(incident)}"
+    return f"{headline}\n{_table([('cost', price), *_cure(incident)])}"
+
+
+def _cure(incident: Incident) -> list[tuple[str, str]]:
+    rewrite = incident.fix.rewrite.splitlines() if incident.fix else []
+    return [("fix", advice_for(incident)), *(("", f"  {line}") for line in rewrite)]
 
 
 def diagnosis(incident: Incident) -> str:
@@ -78,7 +89,9 @@ def _what_the_guard_did(incident: Incident) -> str:
     if incident.action == "repaired" and not incident.culprits:
         return "took the step with the replay's gradient; nothing was swapped"
     if incident.action == "repaired" and any(each.widened for each in incident.culprits):
-        return "replayed the step in a wider type; that code stays wide for as long as steps need it"
+        return "replayed the step in a wider type; later steps run as written, and are replayed if they fail too"
+    if incident.action == "repaired" and any(each.rule == "empty" for each in incident.culprits):
+        return "replayed the step with 0 for that mean; later steps run as written, and are replayed if they fail too"
     if incident.renewed_budget:
         return "skipped the step, kept the weights and renewed the skip budget, which counts as one rollback"
     if incident.action == "repaired" and not incident.replays:
