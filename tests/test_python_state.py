@@ -6,6 +6,7 @@ import signal
 import sys
 from collections import OrderedDict, deque
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -293,3 +294,32 @@ def test_with_no_closure_a_skip_takes_the_poison_out_of_a_modules_bank():
         model.bank += x
         optimizer.step()
     torch.testing.assert_close((model.w.grad, model.bank), (2 * HEALTHY, 2 * HEALTHY))
+
+
+def test_a_scheduler_that_the_closure_steps_is_stepped_once():
+    model = Weights([1.0, 1.0])
+    optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), lr=1.0), model)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := (REPAIRABLE * model.w).sqrt()[1]).backward()
+        scheduler.step()
+        return loss
+
+    optimizer.step(closure)
+    assert (model.w.tolist(), scheduler.last_epoch) == ([1, 0.5], 1)
+
+
+def test_after_a_skip_a_queue_outside_keeps_its_features_and_labels_together():
+    model, features, labels = Weights([1.0, 1.0]), torch.zeros(0), deque()
+    guarded = Guarded(model)
+
+    def loss(x):
+        nonlocal features
+        features = torch.cat([features, x])
+        labels.append(torch.ones(2))
+        return (features * torch.cat([*labels])).sum() * model.w.sum()
+
+    assert [guarded.step(partial(loss, x)).gradient is None for x in (HEALTHY, HOPELESS, HEALTHY)] == [0, 1, 0]
+    assert (len(features), len(labels)) == (4, 2)

@@ -148,7 +148,7 @@ class Rescue:
         return replace(found, replays=found.replays + raised.replays)
 
     def _set_bookmark(self) -> Bookmark:
-        self.bookmark = Bookmark(self._window, self._parameters, self._replayer.scaler)
+        self.bookmark = Bookmark(self._window, self._parameters, self._loop.optimizers(), self._replayer.scaler)
         self.bookmark.gradients.spoil()
         self._replayer.stray_writes = self.bookmark.stray_writes
         return self.bookmark
@@ -324,6 +324,8 @@ class Rescue:
         real = real or not (self._scene.has_peers or self._first.is_scaled)
         self._ranks.gather(None)  # a rank that has failed says so here, before any collective of the model's
         losses, findings = self._replayer.run(plan, traced, real)
+        assert self.bookmark is not None
+        self.bookmark.restore_rates()
         own = self._guard.scanner.symptoms(losses, self._parameters, self._start)
         by_rank, symptoms, again = zip(
             *self._ranks.gather((findings, own, self._window.python.must_run_again)), strict=True

@@ -242,8 +242,11 @@ class GuardedStep:
     def withdraw_state(self) -> None:
         """Take back what the passes wrote to plain attributes and variables."""
         for window in dict.fromkeys([self.window, self._first_window]):
-            window.python.close()
-            self.withdrew_state |= window.python.withdraw()
+            try:
+                window.python.close()
+                self.withdrew_state |= window.python.withdraw()
+            except Exception as error:
+                warn_of(repr(error))
 
     def _undo(self) -> None:
         parts: list[Callable[[], None]] = [partial(self.loop.withhold, self.optimizer, self.parameters)]

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard.ops import all_finite
-from gradguard.state.python.snapshot import PythonState, undo, would_poison
+from gradguard.state.python.snapshot import PythonState, undo
+from gradguard.state.python.withdrawal import poisoned
 from gradguard.state.snapshots import SavedBuffer, Snapshot
 
 
@@ -28,7 +29,7 @@ class EarlierBuffers(Snapshot):
 
     def restore(self) -> None:
         # The loop's own lines write attributes too, and those writes must stay.
-        undo(each for each in self.attributes.changes() if would_poison(each))
+        undo(poisoned(self.attributes.changes()))
         is_stale = self.is_stale or (self._weights_were_written and any(map(_was_written, self.buffers)))
         for saved in self.buffers:
             now = saved.current

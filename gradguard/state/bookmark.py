@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import Tensor
 from torch.amp import GradScaler
+from torch.optim import Optimizer
 
 from gradguard import _torch
 from gradguard.state.edited_weights import Checksums
@@ -16,7 +18,9 @@ from gradguard.state.window import Window
 
 
 class Bookmark:
-    def __init__(self, window: Window, parameters: list[Tensor], scaler: GradScaler | None) -> None:
+    def __init__(
+        self, window: Window, parameters: list[Tensor], optimizers: list[Optimizer], scaler: GradScaler | None
+    ) -> None:
         state = self._state = window.state
         self._window = window
         window.python.close()
@@ -25,6 +29,9 @@ class Bookmark:
             state.finder.learn(place)
         self._snapshot = state.snapshot(reviews_shelf=True)
         self._python = state.finder.snapshot(window.roots, Depth.THOROUGH)
+        groups = (group for optimizer in optimizers for group in optimizer.param_groups)
+        settings: list[dict[str, Any]] = [*groups, *(each.__dict__ for each in self._python.schedulers)]
+        self._rates = [(each, each.copy()) for each in settings]
         self._hooks = state.finder.hooks()
         self._streams = state.streams()
         self._restore_scaler = scaler and _torch.saved_unscale_records(scaler)
@@ -44,13 +51,20 @@ class Bookmark:
         changes = [each for each in (*self._python.changes(), *self._hooks.changes()) if not record.can_undo(each)]
         finder.learn_from(changes)
         self._lost += [each.before.place for each in changes]
+        finder.missed.update(self._lost)
         strays = self.stray_writes.found()
         finder.strays.update(strays)
         names = [*(f"`{place}`" for place in self._lost), *(f"a tensor at {line}" for line in strays.values())]
         record.is_torn = bool(names)
         return next(iter(names), None)
 
+    def restore_rates(self) -> None:
+        """After each replay, so that a step which sets the learning rate or steps a scheduler has done so once."""
+        for settings, saved in self._rates:
+            settings.update(saved)
+
     def restore(self) -> None:
+        self.restore_rates()
         self._snapshot.restore()
         self._window.python.return_to_the_end()
         self._python.restore()

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradguard._torch import local_part
-from gradguard.state.python.snapshot import PythonState, is_learnt, undo
+from gradguard.state.python.snapshot import PythonState, undo
+from gradguard.state.python.withdrawal import after_a_rollback
 from gradguard.state.snapshots import Snapshot
 from gradguard.state.weights import parameters_of
 from gradguard.tensors import mapped
@@ -67,7 +68,7 @@ class HostCopy:
         for weight in self._weights:
             weight.restored()
         self._buffers.restore()
-        undo(filter(is_learnt, self._attributes.changes()))
+        undo(after_a_rollback(self._attributes.changes()))
         for optimizer in self._optimizers:
             optimizer.restore()
         for owner, state in self._others:

@@ -22,6 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
 from gradguard import _torch
@@ -37,8 +38,10 @@ _NEVER_REWOUND = (Optimizer, Dataset, DataLoader, threading.Thread, BaseExceptio
 _SHARED_WITH_THREADS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Thread)
 
 _SMALL_BYTES, _THOROUGH_BYTES = 2**18, 2**26
-_SHORT, _THOROUGH_LENGTH = 1024, 2**20
-"""A container up to this length is copied."""
+_MOST_BYTES_OUTSIDE = 2**28
+"""Anything larger that is on no module is a data set, which a step may edit through a slice. It is never copied."""
+_SHORT, _WRITTEN_LENGTH, _THOROUGH_LENGTH = 2**10, 2**16, 2**20
+"""A container up to this length is copied: always, if steps write to it, and in a thorough snapshot."""
 _FEW, _FEW_ON_A_MODULE = 8, 32
 """The items of a container up to this length are looked into."""
 _MOST_OBJECTS = 5000
@@ -60,6 +63,8 @@ class Finder:
         self.code = UserCode()
         self.written: set[Place] = set()
         """Where steps have been seen to write, and the places on the way there."""
+        self.missed: set[Place] = set()
+        """Those of them for want of which a step was skipped. They are worth a copy even if that is slow."""
         self.strays: WeakSet[UntypedStorage] = WeakSet()
         """The memory of tensors that steps write, and that no search finds."""
         self.survey_model()
@@ -84,6 +89,8 @@ class Finder:
         classes = [each for each in kinds if self.code.defines(each) and any(self.code.reach_of(each))]
         self._roots = [*classes, *(hook for table in self._hook_tables for hook in table.values())]
         self._saved_elsewhere = {id(each): each for each in (*modules.values(), *self._model.parameters())}
+        weights = (each for each in self._model.parameters() if not nn.parameter.is_lazy(each))
+        self.weights_memory = {each.data_ptr() for each in weights if is_dense(each)}
 
     def snapshot(self, roots: Iterable[Any], depth: Depth = Depth.ORDINARY) -> PythonState:
         """`roots` are what the step runs besides the model, such as its closure."""
@@ -112,6 +119,7 @@ class Finder:
     def _state_from(self, search: _Search) -> PythonState:
         state = PythonState(search.found, self._namespaces, [*map(dict.copy, self._dicts)])
         state.uncopied = search.uncopied
+        state.schedulers = search.schedulers
         return state
 
     def hooks(self) -> PythonState:
@@ -137,6 +145,8 @@ class _Search:
     def __init__(self, finder: Finder, saved_elsewhere: dict[int, Any], depth: Depth) -> None:
         self._code = finder.code
         self._written = finder.written
+        self._missed = finder.missed
+        self._weights_memory = finder.weights_memory
         self._saved_elsewhere = saved_elsewhere
         self._is_thorough = depth is not Depth.ORDINARY
         self._is_learning = depth is Depth.LEARNING
@@ -144,6 +154,7 @@ class _Search:
         self.pending = deque[tuple[Any, Place]]()
         self.found: list[Piece] = []
         self.uncopied: list[Piece] = []
+        self.schedulers: list[LRScheduler] = []
 
     def finish(self) -> None:
         pending, seen = self.pending, self._seen
@@ -175,6 +186,8 @@ class _Search:
             self._array(value, place)
         elif kind in pieces.STREAMS:
             self.found.append(pieces.Stream(value, place))
+        elif issubclass(kind, LRScheduler):
+            self.schedulers.append(value)
         elif kind in (SimpleNamespace, argparse.Namespace) or self._code.defines(kind):
             self._object(value, place)
         elif issubclass(kind, Iterator):
@@ -218,8 +231,10 @@ class _Search:
     def _tensor(self, tensor: Tensor, place: Place) -> None:
         if tensor.requires_grad or not is_dense(tensor) or tensor.is_quantized or tensor.is_inference():
             return
+        if tensor.data_ptr() in self._weights_memory:  # another name for a weight, which an optimizer may move
+            return
         is_near = place.is_on_module and type(tensor) is Tensor  # a frozen weight is rarely written
-        if place in self._written or (is_near and tensor.nbytes <= _SMALL_BYTES):
+        if self._is_worth_a_copy(tensor.nbytes, place) or (is_near and tensor.nbytes <= _SMALL_BYTES):
             self.found.append(pieces.TensorCopy(tensor, place))
             return
         self.uncopied.append(stamp := pieces.Stamp(tensor, place))
@@ -228,8 +243,11 @@ class _Search:
 
     def _array(self, array: np.ndarray, place: Place) -> None:
         fits = array.nbytes <= (_THOROUGH_BYTES if self._is_thorough else _SMALL_BYTES)
-        if array.flags.writeable and not array.dtype.hasobject and (fits or place in self._written):
+        if array.flags.writeable and not array.dtype.hasobject and (fits or self._is_worth_a_copy(array.nbytes, place)):
             self.found.append(pieces.ArrayCopy(array, place))
+
+    def _is_worth_a_copy(self, size: int, place: Place) -> bool:
+        return place in self._written and (place.is_on_module or size <= _MOST_BYTES_OUTSIDE)
 
     def _container(self, container: Any, place: Place) -> None:
         length = len(container)
@@ -242,8 +260,8 @@ class _Search:
             self._follow(zip(container if is_a_dict and is_few else repeat(None), items, strict=False), place)
 
     def _copy_of(self, container: Any, place: Place) -> Piece:
-        is_short = len(container) <= (_THOROUGH_LENGTH if self._is_thorough else _SHORT)
-        if is_short or place in self._written:
+        limit = _THOROUGH_LENGTH if self._is_thorough else _WRITTEN_LENGTH if place in self._written else _SHORT
+        if len(container) <= limit or place in self._missed:
             return (pieces.Table if isinstance(container, dict) else pieces.Contents)(container, place)
         self.uncopied.append(stamp := (pieces.Tail if isinstance(container, list) else pieces.Stamp)(container, place))
         return stamp

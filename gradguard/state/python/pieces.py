@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import operator
 import random
 from collections.abc import Callable, Hashable, Iterable, Iterator
@@ -15,7 +14,6 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.ops import all_finite
 from gradguard.tensors import flattened, kept
 
 MISSING: Any = object()
@@ -89,12 +87,6 @@ class Change(NamedTuple):
             and type(self.before.owner) is list
             and _are_same(old, new[: len(old)])
         )
-
-    @property
-    def is_spoiled(self) -> bool:
-        """Whether it brought a NaN or an infinity."""
-        known = set(map(id, flattened(self.before.value)))
-        return not all(_is_finite(each) for each in flattened(self.after.value) if id(each) not in known)
 
 
 class Item(Piece):
@@ -363,11 +355,3 @@ def _is_same(old: Any, new: Any) -> bool:
 
 def _are_same(old: Any, new: Any) -> bool:
     return len(old) == len(new) and (all(map(operator.is_, old, new)) or all(map(_is_same, old, new)))
-
-
-def _is_finite(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return all_finite([_torch.local_part(value)])
-    if isinstance(value, np.ndarray | np.floating):
-        return value.dtype.kind not in "fc" or bool(np.isfinite(value).all())
-    return not isinstance(value, float) or math.isfinite(value)

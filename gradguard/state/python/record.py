@@ -9,9 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
+from gradguard.state.python import withdrawal
 from gradguard.state.python.finder import Depth, Finder
 from gradguard.state.python.pieces import Change, Place
-from gradguard.state.python.snapshot import NO_STATE, PythonState, is_withdrawn_by_a_skip, redo, undo, would_poison
+from gradguard.state.python.snapshot import NO_STATE, PythonState, redo, undo
 from gradguard.state.replaying import questions_told_to
 
 
@@ -125,8 +126,8 @@ class PythonRecord:
 
     def withdraw(self) -> bool:
         """After a skip. Returns whether the passes had left anything to take back."""
-        is_wanted = would_poison if self.is_torn else is_withdrawn_by_a_skip
-        by_pass = [[*filter(is_wanted, self._writes_of(each))] for each in self._passes]
+        choose = withdrawal.poisoned if self.is_torn else withdrawal.after_a_skip
+        by_pass = [choose(self._writes_of(each)) for each in self._passes]
         for changes in reversed(by_pass):
             undo(changes)
         return any(by_pass)

@@ -9,8 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from gradguard.state.python.code import set_by_signal_handlers
-from gradguard.state.python.pieces import MISSING, Attributes, Change, Contents, Item, Piece, Place, Stream, TensorCopy
-from gradguard.tensors import flattened
+from gradguard.state.python.pieces import Attributes, Change, Contents, Item, Piece, Place, TensorCopy
 
 _DATA_SET_BYTES = 2**26
 
@@ -27,6 +26,8 @@ class PythonState:
         self._copies = copies
         self.uncopied: list[Piece] = []
         """Stamps of what ordinary snapshots hold no copy of, so that a write to it is noticed."""
+        self.schedulers: list[Any] = []
+        """Those that the step can reach. They are no part of this state, since their optimizers are not."""
 
     @cached_property
     def pieces(self) -> list[Piece]:
@@ -103,30 +104,6 @@ def undo(changes: Iterable[Change]) -> None:
 def redo(changes: Iterable[Change]) -> None:
     for change in changes:
         change.after.restore()
-
-
-def is_withdrawn_by_a_skip(change: Change) -> bool:
-    """Modules go back whole. Counters and logs elsewhere move on: a loop may end by them, or fetch its next batch."""
-    if isinstance(change.before, Stream):  # rewound, it would draw the same bad value
-        return False
-    return change.before.place.is_on_module or isinstance(change.before, TensorCopy) or would_poison(change)
-
-
-def would_poison(change: Change) -> bool:
-    """Whether it has left a non-finite value for later steps to read, as in a running mean or a queue of features."""
-    before, after = change
-    if isinstance(before, Item):
-        return before.value is not MISSING and before.value is not None and change.is_spoiled
-    is_a_log = isinstance(before.owner, list) and not any(getattr(each, "ndim", 0) for each in flattened(after.value))
-    return not is_a_log and change.is_spoiled
-
-
-def is_learnt(change: Change) -> bool:
-    """Whether it belongs with the weights in a rollback, as a carried hidden state does and a log does not."""
-    before, after = change
-    if isinstance(before, Item):
-        return holds_tensors(before.value) or holds_tensors(after.value) or would_poison(change)
-    return isinstance(before, TensorCopy) or would_poison(change)
 
 
 def holds_tensors(value: Any) -> bool:

@@ -1,0 +1,79 @@
+"""Which of a step's writes a skip or a rollback takes back."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from gradguard import _torch
+from gradguard.ops import all_finite
+from gradguard.state.python.pieces import MISSING, ArrayCopy, Change, Contents, Item, Stream, Tail, TensorCopy
+from gradguard.tensors import flattened
+
+
+def after_a_skip(changes: list[Change]) -> list[Change]:
+    """Modules go back whole. Counters and logs elsewhere move on: a loop may end by them, or fetch its next batch."""
+    changes = [each for each in changes if not isinstance(each.before, Stream)]  # it would draw the same bad value
+    outside = [each for each in changes if not each.before.place.is_on_module]
+    edited = [each for each in outside if isinstance(each.before, TensorCopy)]
+    return [*(each for each in changes if each.before.place.is_on_module), *edited, *poisoned(outside)]
+
+
+def poisoned(changes: list[Change]) -> list[Change]:
+    """Those that leave a non-finite value for later steps to read, as in a running mean or a queue of features.
+
+    All other carried tensors then go back with them, so that a queue's features keep their labels.
+    """
+    found = [each for each in changes if _brings_a_bad_value(each)]
+    return [*found, *filter(_carries_tensors, changes)] if found else []
+
+
+def after_a_rollback(changes: list[Change]) -> list[Change]:
+    """A hidden state or a memory bank belongs with the weights. A log or a counter does not."""
+    return [each for each in changes if _carries_tensors(each) or _brings_a_bad_value(each)]
+
+
+def _carries_tensors(change: Change) -> bool:
+    before, after = change
+    if isinstance(before, Item):
+        return before.value is not MISSING and any(map(_is_an_array, flattened([before.value, after.value])))
+    if isinstance(before, Contents | Tail):
+        return any(map(_is_an_array, flattened(after.value)))
+    return isinstance(before, TensorCopy | ArrayCopy)
+
+
+def _brings_a_bad_value(change: Change) -> bool:
+    """A name that had no value, and a list of numbers, are for the user's loop to read next, and no step's input."""
+    before, after = change
+    if isinstance(before, Item):
+        is_an_output = before.value is MISSING or (before.value is None and not _carries_tensors(change))
+    else:
+        is_an_output = not (_carries_tensors(change) or isinstance(before.owner, deque))
+    if is_an_output:
+        return False
+    old = flattened(before.value)
+    known = set(map(id, old))
+    new = [each for each in flattened(after.value) if id(each) not in known and not _is_finite(each)]
+    # Where there were infinities before, or nothing yet, new ones are a mask or a running minimum.
+    were_finite = before.value is not None and all(map(_is_finite, old))
+    return any(were_finite or _has_nan(each) for each in new)
+
+
+def _is_an_array(value: Any) -> bool:
+    return isinstance(value, Tensor | np.ndarray) and value.ndim > 0
+
+
+def _is_finite(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return all_finite([_torch.local_part(value)])
+    if isinstance(value, np.ndarray | np.floating):
+        return value.dtype.kind not in "fc" or bool(np.isfinite(value).all())
+    return not isinstance(value, float) or math.isfinite(value)
+
+
+def _has_nan(value: Any) -> bool:
+    return bool(_torch.local_part(value).isnan().any() if isinstance(value, Tensor) else np.isnan(value).any())
