@@ -7,13 +7,18 @@ KORNIA := .deps/kornia
 
 SANITIZED := build/sanitized
 
-.PHONY: demo test test-gpu sweeps lint asan
+.PHONY: demo test shuffled test-gpu sweeps lint asan
 
 demo: $(VENV)/.gradguard
 	$(BIN)/gradguard demo
 
 test: $(VENV)/.gradguard $(KORNIA)/kornia
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+
+# The suite in random order. `make shuffled SEED=7` repeats the order of an earlier run.
+SEED ?= $(shell date +%s)
+shuffled: $(VENV)/.gradguard $(KORNIA)/kornia
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile --shuffle $(SEED)
 
 # With whichever Python has a CUDA build of torch and this package. It installs nothing and needs no network.
 test-gpu:
