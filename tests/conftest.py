@@ -19,6 +19,7 @@ from gradguard.repair import registry
 
 def pytest_addoption(parser):
     parser.addoption("--sweep", action="store_true", help="run the long form of the property tests")
+    parser.addoption("--program", type=int, metavar="SEED", help="run only this one of the random programs")
     parser.addoption(
         "--shuffle", type=int, metavar="SEED", help="run the files, and the tests of each, in random order"
     )
