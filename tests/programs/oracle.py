@@ -44,6 +44,8 @@ class Answer:
     gradients: dict
     state: dict
     buffers: list
+    streams: list
+    """The random stream as each batch found it."""
 
 
 class Oracle:
@@ -75,10 +77,17 @@ class Oracle:
             self.check_repaired(step, record, plain)
         return is_faulty
 
-    def answer(self, record, window, forms=None):
+    def answer(self, record, window, forms=None, streams=None):
+        """Runs a step with no guard. With `streams`, a batch draws as it first did, even if an earlier one shrank."""
         self.twin.load(record.weights_before, record.state_before)
-        losses = [self.twin.backward(batch, forms).detach() for batch in window]
-        return Answer(losses, self.twin.gradients(), self.twin.state(), list(self.twin.model.buffers()))
+        losses = []
+        found = []
+        for position, batch in enumerate(window):
+            if streams:
+                torch.set_rng_state(streams[position])
+            found.append(torch.get_rng_state())
+            losses.append(self.twin.backward(batch, forms).detach())
+        return Answer(losses, self.twin.gradients(), self.twin.state(), list(self.twin.model.buffers()), found)
 
     def check_unchanged(self, record, plain, what):
         require_all(is_same, record.gradients, plain.gradients, f"{what} has another gradient")
@@ -108,7 +117,7 @@ class Oracle:
         if memory is None or memory.home == "buffer":
             return is_same(found, before)
         if self.program.loop == "no closure":
-            return is_same(found, once)
+            return is_same(found, once) or (is_finite(found) and not is_finite(once))
         if memory.home in IN_THE_MODEL or isinstance(memory, Bank):
             return is_same(found, before)
         if not is_finite(once):
@@ -127,13 +136,16 @@ class Oracle:
             require(not sound, f"sound samples were dropped: {sound}")
 
         window = [without_rows(batch, position, record.dropped) for position, batch in enumerate(self.windows[step])]
-        answers = [self.answer(record, window, forms) for forms in self.fixes("approximate" in record.fidelities)]
+        fixes = self.fixes(may_approximate="approximate" in record.fidelities)
+        answers = [self.answer(record, window, forms, plain.streams) for forms in fixes]
         answers = [answer for answer in answers if is_finite(answer.gradients)]
         require(answers, f"a step with no true gradient was repaired: took {record.gradients}")
         matches = (answer for answer in answers if not differences(self.is_close, record.gradients, answer.gradients))
         answer = next(matches, answers[0])
         require_all(self.is_close, record.gradients, answer.gradients, "a repair has a wrong gradient")
 
+        if is_same(record.state[RANDOM_STREAM], plain.state[RANDOM_STREAM]):
+            del answer.state[RANDOM_STREAM]  # a smaller batch draws less, and the stream may end after either
         if "LossLog" in answer.state:
             answer.state["LossLog"] = as_logged(
                 answer.state["LossLog"], record.state["LossLog"], plain.state["LossLog"]

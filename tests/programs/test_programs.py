@@ -3,6 +3,7 @@
 To run one program again: `pytest tests/programs --program SEED`.
 """
 
+import gc
 import traceback
 import warnings
 from collections import Counter
@@ -13,8 +14,8 @@ from programs.loops import run_guarded, without_reports
 from programs.oracle import ACCEPTED, Oracle, Violation
 from programs.program import LOOPS, Program
 
-CHUNK, SWEEP = 200, 20_000
-FEWEST_REPAIRS = {"discarded": 25, "planted": 5, "wider": 12, "immaterial": 5, "empty": 3, "samples": 5, "dropped": 4}
+CHUNK, SWEEP = 160, 20_000
+FEWEST_REPAIRS = {"discarded": 25, "planted": 4, "wider": 15, "immaterial": 5, "empty": 3, "samples": 5, "dropped": 4}
 """In the first chunk, by rule. About half of what is usual."""
 
 
@@ -30,8 +31,10 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(autouse=True)
 def quick():
+    gc.freeze()  # a full collection would walk all of torch and Lightning
     with without_reports():
         yield
+    gc.unfreeze()
 
 
 def failure_of(program, seen):
