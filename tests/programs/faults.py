@@ -85,14 +85,10 @@ class NormAtZero(Fault):
         return {"gain": column(rows, 0, 1)[:, None]}
 
     def written(self, h, head, data):
-        return self.scored(self.flow(h, data).pow(2).sum(1, keepdim=True).sqrt(), head)
+        return self.scored((h * data["gain"]).pow(2).sum(1, keepdim=True).sqrt(), head)
 
     def by_hand(self, h, head, data):
-        return self.scored(self.flow(h, data).norm(dim=1, keepdim=True), head)
-
-    def flow(self, h, data):
-        """Zero only in the spoiled rows, whatever dropout does to the features."""
-        return h.sigmoid() * data["gain"]
+        return self.scored((h * data["gain"]).norm(dim=1, keepdim=True), head)
 
     def scored(self, length, head):
         lengths = length.expand(-1, WIDTH)

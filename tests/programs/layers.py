@@ -50,6 +50,13 @@ class Reverse(torch.autograd.Function):
         return -ctx.strength * gradient, None
 
 
+class ResidualDropout(nn.Dropout):
+    """Plain dropout would pin a feature at zero now and then, and so make or cure a fault by chance."""
+
+    def forward(self, x):
+        return x + super().forward(x)
+
+
 class OwnActivation(nn.Module):
     def forward(self, x):
         return Swish.apply(x)
@@ -71,7 +78,7 @@ class Checkpointed(Recomputed):
 
 LAYERS = {
     "batch norm": lambda: nn.BatchNorm1d(WIDTH),
-    "dropout": lambda: nn.Dropout(0.2),
+    "dropout": ResidualDropout,
     "own Function": OwnActivation,
     "recomputed block": Recomputed,
     "checkpointed block": Checkpointed,
