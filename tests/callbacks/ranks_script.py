@@ -1,5 +1,6 @@
 """Trains on two processes with the faults on rank 1, beside the run fixed by hand. Saves what each rank saw."""
 
+import itertools
 import sys
 import warnings
 from datetime import timedelta
@@ -9,7 +10,7 @@ from pathlib import Path
 import lightning as L
 import torch
 import torch.distributed as dist
-from harness import fit, reversed_by
+from harness import fit, reversed_by, unseen
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from tasks import Task, batches, everything
 from torch.distributed.fsdp import fully_shard
@@ -79,14 +80,15 @@ class Toggles(Manual):
 
 
 class CountsOnOneRank(Task):
-    """Only rank 0 counts its passes. If `is_read`, the count scales its gradient."""
+    """Only rank 0 counts its passes. If `is_read`, a count that cannot be rewound scales its gradient."""
 
     passes, is_read = 0, False
+    replays = unseen(itertools.count(2).__next__)
 
     def loss(self, x, gain):
         self.passes += self.global_rank == 0
-        is_off = self.is_read and is_replaying()
-        return reversed_by(self.passes if is_off else 1, super().loss(x, gain))
+        is_off = self.is_read and is_replaying() and self.global_rank == 0
+        return reversed_by(self.replays() if is_off else 1, super().loss(x, gain))
 
 
 class ReadsItsCount(CountsOnOneRank):

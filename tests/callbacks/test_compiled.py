@@ -1,12 +1,13 @@
 """`torch.compile`: faulty steps are replayed eagerly, and healthy ones stay compiled."""
 
 import inspect
+import itertools
 
 import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import fit
+from harness import fit, unseen
 from tasks import actions, batches
 from torch import nn
 
@@ -110,11 +111,10 @@ def test_dropout_that_differs_from_eager_does_not_prevent_a_repair():
 
 def test_a_compiled_step_that_cannot_be_rewound_is_skipped():
     class Drifts(Compiled):
-        calls = 0
+        calls = unseen(itertools.count(1).__next__)
 
         def training_step(self, batch, batch_idx):
-            self.calls += 1
-            return -self.head(batch["x"] * self.calls, batch["gain"])
+            return -self.head(batch["x"] * self.calls(), batch["gain"])
 
     guard = GradGuard()
     fit(compile_head(Drifts(), "aot_eager"), same_size(".r"), guard)

@@ -5,6 +5,7 @@ import runpy
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import lightning as L
 import pytest
@@ -22,10 +23,11 @@ class Edited(Task):
     def __init__(self, source=SOURCE):
         super().__init__()
         Path("own.py").write_text(source)
-        self.log_of, self.replays = runpy.run_path(str(Path("own.py").absolute()))["log_of"], 0
+        self.log_of, self.replays = runpy.run_path(str(Path("own.py").absolute()))["log_of"], Mock()
 
     def loss(self, x, gain):
-        self.replays += is_replaying()
+        if is_replaying():
+            self.replays()
         y = self.net(x).sigmoid() * gain
         self.error(y, gain)
         return -self.log_of(y, gain).sum()
@@ -56,7 +58,7 @@ def test_swaps_counts_and_incidents_go_on(first_run):
     task = Edited()
     guard = resumed(task, "r..")
     assert guard.incidents == first_run.incidents
-    assert (task.replays, guard.swaps[0].mended_steps) == (0, 2)
+    assert (task.replays.call_count, guard.swaps[0].mended_steps) == (0, 2)
     assert guard.summary().split()[-4:] == ["3", "2", "0", "1"]
     whole = Edited()
     fit(whole, batches(".rx") + batches("r.."), GradGuard())

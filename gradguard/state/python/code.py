@@ -41,7 +41,7 @@ class UserCode:
     def defines(self, value: Any) -> bool:
         """Takes a function, a class or a module."""
         name = value.__name__ if isinstance(value, ModuleType) else value.__module__
-        return _is_local(name) or _package_of(name) in self._packages
+        return is_local(name) or _package_of(name) in self._packages
 
     def reach_of(self, start: FunctionType | type) -> tuple[list[Variable], list[FunctionType]]:
         """The variables that this code names, through all that it calls, and the functions that hold state there."""
@@ -107,13 +107,17 @@ def _framework_attributes_of(kind: type) -> frozenset[str]:
     return _MODULE_TABLES | methods | (_attributes_set_by(tuple(bases)) - {"_hparams", "training"})
 
 
+def is_a_frameworks(module: str | None) -> bool:
+    return _package_of(module) in _FRAMEWORKS
+
+
 def is_a_wrapper(module: nn.Module) -> bool:
     """Whether all of its attributes are a framework's, as those of DDP's wrapper and of a lazy layer are."""
     if isinstance(module, nn.modules.lazy.LazyModuleMixin) and hasattr(module, "_initialize_hook"):
         return True
     origins = [each.__module__ for each in type(module).__mro__ if each not in (nn.Module, object)]
     is_a_layer = any(each.startswith("torch.nn.modules.") for each in origins)
-    return bool(origins) and not is_a_layer and _FRAMEWORKS.issuperset(map(_package_of, origins))
+    return bool(origins) and not is_a_layer and all(map(is_a_frameworks, origins))
 
 
 def set_by_signal_handlers() -> frozenset[str]:
@@ -161,7 +165,8 @@ def _package_of(module: str | None) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _is_local(module: str | None) -> bool:
+def is_local(module: str | None) -> bool:
+    """Whether a module of this name is neither installed nor part of Python."""
     package = _package_of(module)
     if package in _FRAMEWORKS or package in sys.stdlib_module_names:
         return False

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
+from gradguard.state.python.code import is_local
 from gradguard.tensors import flattened, kept
 
 MISSING: Any = object()
@@ -319,7 +320,7 @@ class Stamp(Piece):
 
 
 class Hooks(Piece):
-    """A table of torch's hooks. Libraries fill these lazily, so only what a replay has added is ever taken out."""
+    """The user's own in a table of torch's hooks. Only what a replay has added is ever taken out."""
 
     __slots__ = ()
 
@@ -327,11 +328,12 @@ class Hooks(Piece):
         return False
 
     def restore(self) -> None:
-        for name in self.owner.keys() - self.value:
+        for name in self._read() - self.value:
             del self.owner[name]
 
     def _read(self) -> Any:
-        return [*self.owner]
+        functions = {name: getattr(hook, "func", hook) for name, hook in self.owner.items()}
+        return {name for name, function in functions.items() if is_local(getattr(function, "__module__", "builtins"))}
 
     def _differs_from(self, later: Self) -> bool:
         return len(self.value) != len(later.value)

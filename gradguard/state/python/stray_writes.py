@@ -12,12 +12,14 @@ from torch import Tensor, UntypedStorage
 from torch.overrides import TorchFunctionMode
 
 from gradguard import _torch
+from gradguard.state.python.code import is_a_frameworks
 from gradguard.tensors import flattened, is_dense
 
 _IN_PLACE_OPERATORS = frozenset(
     f"__{name}__" for name in ("setitem", "iadd", "isub", "imul", "idiv", "itruediv", "ipow", "imod", "iand", "ior")
 )
 _LEAVE_VALUES_ALONE = frozenset({"requires_grad_", "detach_", "share_memory_"})
+_PASS_CALLS_ON = ("gradguard.", "torch.overrides", "torch._tensor", "torch.nn.functional", "torch.nn.init")
 _READ_NO_VALUE = frozenset({"__get__", "__len__", "size", "dim", "numel"})
 
 
@@ -61,8 +63,8 @@ class StrayWrites(TorchFunctionMode):
         if not self._from_earlier:
             return
         for memory in written:
-            if memory in self._from_earlier:
-                self._written_again.setdefault(memory, _calling_line())
+            if memory in self._from_earlier and (line := _writing_line()):
+                self._written_again.setdefault(memory, line)
         operands = _memory_of(flattened((args, kwargs)))
         self._read.update(each for each in operands if each in self._from_earlier and each not in written)
 
@@ -79,8 +81,11 @@ def _memory_of(values: Iterable[Any]) -> list[UntypedStorage]:
     return [each.untyped_storage() for each in values if is_dense(each)]
 
 
-def _calling_line() -> str:
+def _writing_line() -> str | None:
+    """None for a framework's own bookkeeping, such as FSDP's gathering of weights."""
     frame = sys._getframe(1)
-    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in ("torch", "gradguard"):
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_PASS_CALLS_ON):
         frame = frame.f_back
+    if is_a_frameworks(frame.f_globals.get("__name__")):
+        return None
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
