@@ -14,6 +14,7 @@ from gradguard._torch.autograd import (
     saved_tensors_are_hooked,
     unit_cotangents,
     uses_tf32,
+    wrap_backward,
 )
 from gradguard._torch.dispatch import (
     TorchDispatchMode,
@@ -117,4 +118,5 @@ __all__ = [
     "without_autocast",
     "without_dispatch_modes",
     "without_function_modes",
+    "wrap_backward",
 ]

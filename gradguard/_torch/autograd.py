@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,6 +25,14 @@ def node_number(node: Node) -> int:
 
 def is_python_node(node: Node) -> bool:
     return isinstance(node, BackwardCFunction)
+
+
+def wrap_backward(node: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Have the engine call `wrap(backward)` for this one node of an `autograd.Function`."""
+    reference = weakref.ref(node)  # a cycle would keep the graph alive
+    for name in ("apply", "apply_boxed"):
+        if method := getattr(type(node), name, None):
+            setattr(node, name, wrap(lambda *args, method=method: method(reference(), *args)))
 
 
 def reduces_by_product(node: Node) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import FrameType
 from typing import Any
 
@@ -19,13 +19,19 @@ from gradguard.patching import patched
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 push_dispatch_mode = _python_dispatch._push_mode
 pop_dispatch_mode = _python_dispatch._pop_mode
-without_dispatch_modes = _python_dispatch._disable_current_modes
 without_autocast = torch._C._DisableAutocast
 without_function_modes = torch._C.DisableTorchFunction
 inside_func_transform = torch._C._are_functorch_transforms_active
 _NATIVE_APPLY = vars(torch._C._FunctionBase)["apply"]
 # Up to torch 2.13, `Function.apply` is Python that passes the call up to its base class.
 _CALLS_NATIVE_APPLY = Function if vars(Function)["apply"] is _NATIVE_APPLY else _SingleLevelFunction
+
+
+@contextmanager
+def without_dispatch_modes() -> Iterator[None]:
+    """Torch's own context is slow even when there is no mode to take off."""
+    with _python_dispatch._disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext():
+        yield
 
 
 def called_without(mode: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
