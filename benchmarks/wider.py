@@ -1,9 +1,10 @@
-"""What does a repair in a wider type cost: the first incident, and each step after it?
+"""What does a repair in a wider type cost: the first incident, each faulty step after it, and each healthy one?
 
     python benchmarks/wider.py
 
 Each model has a function that overflows on every faulty batch. Times are CPU seconds on one thread, as multiples of an
-unguarded step of the same model on a healthy batch. The aims are 15 for the first incident and 1.3 after it.
+unguarded step of the same model on a healthy batch. The aims are 15 for the first incident, and 5 for a later
+faulty step, with its first pass and its whole proof.
 """
 
 from __future__ import annotations
@@ -95,7 +96,7 @@ def stepper(make: Callable[[], nn.Module], guarded: bool) -> Callable[[float], f
 
 def main() -> None:
     torch.set_num_threads(1)
-    print(f"{'':<14}{'step, ms':>10}{'first incident':>16}{'after it':>10}")
+    print(f"{'':<14}{'step, ms':>10}{'first incident':>16}{'later fault':>13}{'healthy':>9}")
     for make in (Transformer, Encoder):
         with (
             tempfile.TemporaryDirectory() as folder,
@@ -104,8 +105,10 @@ def main() -> None:
         ):
             plain, runs = stepper(make, guarded=False), [stepper(make, guarded=True) for _ in range(INCIDENTS)]
             first = median(step(256) for step in runs)
-            usual, later = map(median, zip(*((plain(1), runs[0](256)) for _ in range(STEPS)), strict=True))
-        print(f"{make.__name__:<14}{1000 * usual:>10.1f}{first / usual:>16.1f}{later / usual:>10.2f}", flush=True)
+            rounds = [(plain(1), runs[0](256), runs[0](1)) for _ in range(STEPS)]
+            usual, later, healthy = map(median, zip(*rounds, strict=True))
+        ratios = f"{first / usual:>16.1f}{later / usual:>13.2f}{healthy / usual:>9.2f}"
+        print(f"{make.__name__:<14}{1000 * usual:>10.1f}{ratios}", flush=True)
 
 
 if __name__ == "__main__":

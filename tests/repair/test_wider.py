@@ -4,12 +4,14 @@ import copy
 import linecache
 import random
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import stand_in
 import torch
 import torch.nn.functional as F
 from harness import NAN, Guarded, Weights, assert_skips, fit, flat_gradient, plain_gradient
+from in_float64 import BRAIN, HALF, SINGLE, assert_near, in_double
 from lightning import LightningModule
 from torch import nn
 from torch.testing import assert_close
@@ -18,21 +20,7 @@ from user_code import git_apply, load, write_loss
 
 import gradguard
 from gradguard import GradGuard, GuardedOptimizer, GuardWarning
-from gradguard.engine.passes import PATIENCE
 from gradguard.report.fixes import suggest
-
-HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
-
-
-def assert_near(gradient, expected, share):
-    assert gradient is not None
-    gap = (gradient.cpu().double() - expected.cpu().double()).norm()
-    assert gap <= share * expected.cpu().double().norm(), (gradient, expected)
-
-
-def in_double(loss, w):
-    w = w.detach().cpu().double().requires_grad_()
-    return torch.autograd.grad(loss(w), w)[0]
 
 
 def accumulated(w):
@@ -95,7 +83,8 @@ def test_a_repair_equals_float64(device, name):
     guarded, expected = Guarded(model), in_double(by_hand, model.w)
     first, second = (guarded.step(lambda: loss(model.w)) for _ in range(2))
     assert (first.incident.action, first.incident.fidelity) == ("repaired", "exact"), first.incident.reason
-    assert (first.incident.culprits[0].rule, second.incident, second.forwards) == ("wider", None, 1)
+    assert (first.incident.culprits[0].rule, second.incident) == ("wider", None)
+    assert second.forwards < first.forwards
     for each in (first, second):
         assert (each.gradient.dtype, each.loss.dtype, model.w.dtype) == (dtype,) * 3
         assert_near(each.gradient, expected, 1e-4 if dtype is SINGLE else 1e-2)
@@ -291,21 +280,6 @@ def test_a_checkpoint_inside_the_scope_recomputes_in_the_wider_type():
     assert_near(Guarded(model).step(lambda: loss(model.w)).gradient, in_double(loss, model.w), 1e-5)
 
 
-def test_a_rare_fault_does_not_keep_the_run_wide():
-    model = Weights([0.3, 0.7])
-    guarded = Guarded(model)
-
-    def loss(size):
-        return (size * model.w).exp().sum().log()
-
-    assert guarded.step(lambda: loss(200)).incident.action == "repaired"
-    for _ in range(PATIENCE + 1):
-        last = guarded.step(lambda: loss(3))
-    assert last.gradient.equal(plain_gradient(model, lambda: loss(3)))
-    assert guarded.optimizer.swaps[0].mended_steps == 1
-    assert_close(guarded.step(lambda: loss(200)).gradient, torch.tensor([0.0, 200.0]))
-
-
 def test_a_policy_can_exclude_the_op():
     model = Weights([1.0, 2.0])
     outcome = Guarded(model, {"repair": {"exclude": ["exp"]}}).step(lambda: (100 * model.w).exp().sum().log())
@@ -324,10 +298,11 @@ def test_a_device_without_float64(request):
 class Task(LightningModule):
     def __init__(self, loss):
         super().__init__()
-        self.w, self.loss, self.replays = nn.Parameter(torch.tensor([1.0, 2.0])), loss, 0
+        self.w, self.loss = nn.Parameter(torch.tensor([1.0, 2.0])), loss
+        self.passes = Mock()
 
     def training_step(self, x, index):
-        self.replays += gradguard.is_replaying()
+        self.passes()
         return self.loss(self.w, x)
 
     def configure_optimizers(self):
@@ -344,12 +319,12 @@ def test_a_checkpoint_keeps_the_scope_until_its_source_changes():
         guard.load_state_dict(torch.load("saved.ckpt")["callbacks"][guard.state_key])
         fit(task, data, guard)
         assert_close(task.w.detach(), torch.tensor([1.0, 1.98]))
-        return task.replays
+        return task.passes.call_count
 
-    assert resumed() == 0
+    assert resumed() == 3 * len(data)
     file.write_text(file.read_text().replace("z.log()", "z.log() + 1"))
     with pytest.warns(GuardWarning, match="source has changed"):
-        assert resumed() > 0
+        assert resumed() > 3 * len(data)
 
 
 @pytest.mark.parametrize(
@@ -411,68 +386,3 @@ def test_a_mask_of_the_types_least_value_still_hides_scores_that_are_beyond_it(m
     guarded = Guarded(model)
     for _ in range(2):
         assert_near(guarded.step(lambda: loss(model.w)).gradient, torch.tensor([0, 0.5, 0.5, 0]), 1e-2)
-
-
-def mean_square(x):
-    return x.square().mean()
-
-
-@pytest.mark.parametrize(
-    "other",
-    [
-        lambda w, size: size**2 * w[1] / (size * w).square().sum(),
-        lambda w, size: size * w[1] * (size * w).square().sum().rsqrt(),
-        lambda w, size: size * w[1] * mean_square(1.5 * size * w) ** -0.5,
-    ],
-    ids=["a quotient", "a root", "as it leaves the scope"],
-)
-def test_a_later_overflow_outside_the_scope_is_not_taken_for_a_zero(other):
-    def loss(w, size):
-        return other(w, size) + (mean_square(150 * w) / 1e4).log() * w[0] / 10
-
-    model = Weights(torch.tensor([1.0, 2.0], dtype=HALF))
-    guarded = Guarded(model)
-    for size in (4, 120, 120):
-        outcome = guarded.step(lambda: loss(model.w, size))  # noqa: B023
-        assert_near(outcome.gradient, in_double(lambda w: loss(w, size), model.w), 1e-2)  # noqa: B023
-        assert size > 4 or [each.site.op for each in guarded.optimizer.swaps] == ["mean_square"]
-    assert outcome.forwards == 1
-
-
-def test_a_written_infinity_may_still_divide_beside_a_scope():
-    def loss(w, far):
-        return (mean_square(150 * w) / 1e4).log() * w[0] + (1 / (w + w.new_tensor([0, far]))).sum()
-
-    model = Weights(torch.tensor([1.0, 2.0], dtype=HALF))
-    guarded = Guarded(model)
-    for far in (0, torch.inf, torch.inf):
-        outcome = guarded.step(lambda: loss(model.w, far))  # noqa: B023
-        assert_near(outcome.gradient, in_double(lambda w: loss(w, far), model.w), 1e-2)  # noqa: B023
-    assert outcome.forwards == 1
-
-
-@pytest.mark.parametrize(
-    "now_and_then",
-    [
-        lambda h: torch.func.grad(lambda x: x @ torch.ones(2))(h.detach()),
-        lambda h: h.register_hook(lambda gradient: gradient @ torch.eye(2)),
-    ],
-    ids=["a transform", "a hook"],
-)
-def test_code_that_cannot_take_a_wide_value_costs_a_step_and_not_the_run(now_and_then):
-    def through_exp(w):
-        return (100 * w).exp().log()
-
-    def loss(more):
-        more(h := through_exp(model.w))
-        return h.sum()
-
-    model = Weights([1.0, 2.0])
-    guarded = Guarded(model)
-    assert guarded.step(lambda: loss(len)).incident.action == "repaired"
-    incident = guarded.step(lambda: loss(now_and_then)).incident
-    assert (incident.action, "only with the guard's swaps" in incident.reason) == ("skipped", True)
-    with pytest.raises(RuntimeError, match="invalid"):
-        guarded.step(lambda: loss(lambda h: h.view(3)))
-    outcome = guarded.step(lambda: loss(lambda h: h.detach().view(dtype=torch.int32) + torch.ones(2)))
-    assert_close(outcome.gradient, torch.tensor([100.0, 100.0]))

@@ -1,7 +1,6 @@
 """The rule Wider: the step is finite in a wider type, and rounding does not decide its answer.
 
-The whole step in the wider type is the reference. A smaller scope counts only if it gives the reference's loss and
-gradient, and does so with each of its results moved by noise the size of its rounding. `repair/wide/` has the means.
+`repair/wide/proof.py` has the proof, which is the same on every step, and the rest of `repair/wide/` has the means.
 """
 
 from __future__ import annotations
@@ -12,18 +11,19 @@ from dataclasses import replace
 
 import torch
 
-from gradguard.incident import GRADIENTS, LOSS, Culprit, Site
+from gradguard.incident import LOSS, Culprit, Site
 from gradguard.repair.double import has_double
-from gradguard.repair.plan import MEND, NOTHING, Plan, Sites
-from gradguard.repair.rule import Hooks, Inquiry, Rule, Trial
+from gradguard.repair.plan import NOTHING, Plan
+from gradguard.repair.rule import Hooks, Inquiry, Rule
 from gradguard.repair.rules.immaterial import Immaterial
 from gradguard.repair.scene import Pass, Scene
 from gradguard.repair.wide.evidence import Callers
-from gradguard.repair.wide.passes import RUN_IN, SHAKE, WATCH, WidePass
-from gradguard.repair.wide.scopes import WHOLE_STEP, whole_step
+from gradguard.repair.wide.passes import RUN_IN, SURVEY, WATCH, SurveyPass, WidePass
+from gradguard.repair.wide.proof import name_of
+from gradguard.repair.wide.recall import recalled
+from gradguard.repair.wide.scopes import WHOLE_STEP
+from gradguard.repair.wide.search import smallest_plan
 
-_SCOPES_TO_TRY = 3
-_LEAST_SHARE, _MOST_SHARE_FOR_NOISE = 5e-4, 1e-2
 _STABLE_FORMS = {
     "det": "`slogdet`",
     "sigmoid|expit": "`logsigmoid`",
@@ -33,11 +33,12 @@ _STABLE_FORMS = {
 }
 _NO_DOUBLE = "float64 might have the range or the precision for it, but this device has no float64"
 _SHARDED = "a wider type might have the range or the precision for it, but none is tried under FSDP"
-_ROUNDING_DECIDES = "the step is finite in {}, but there rounding decides its gradient"
 
 
 class Wider(Rule):
-    name, fidelity, uses = "wider", "exact", (*RUN_IN.values(), WATCH)
+    name = "wider"
+    fidelity = "exact"
+    uses = (*RUN_IN.values(), WATCH)
     cause = "range"
     keeps_loss = keeps_gradient = False
 
@@ -49,17 +50,22 @@ class Wider(Rule):
             if inquiry.scene.is_sharded:
                 inquiry.refusals.insert(0, _SHARDED)  # any other rule's refusal says more
                 break
-            if (self.name, width) in inquiry.tried:
+            if RUN_IN[width] in inquiry.tried:
                 continue
-            inquiry.tried.add((self.name, width))
+            inquiry.tried.add(RUN_IN[width])
             devices = {each.device for each in inquiry.scene.model.parameters()}
             if width is torch.float64 and not all(inquiry.gather(all(map(has_double, devices)))):
                 inquiry.refusals.append(_NO_DOUBLE)
-            elif (plan := _Search(inquiry, suspects, width).smallest()) is not None:
+            elif (plan := smallest_plan(inquiry, suspects, width)) is not None:
                 return plan
         return NOTHING
 
+    def recall(self, inquiry: Inquiry, remembered: Plan) -> Plan:
+        return NOTHING if inquiry.scene.is_sharded else recalled(inquiry, remembered)
+
     def apply(self, run: Pass) -> Hooks | None:
+        if run.plan[SURVEY]:
+            return SurveyPass(run)
         return WidePass(run, self.name) if run.trace or any(run.plan[use] for use in RUN_IN.values()) else None
 
     def explain(self) -> str:
@@ -110,54 +116,6 @@ def _widths(inquiry: Inquiry) -> Iterator[torch.dtype]:
         yield torch.float64
 
 
-class _Search:
-    def __init__(self, inquiry: Inquiry, suspects: dict[Site, Callers], width: torch.dtype) -> None:
-        self._inquiry, self._width = inquiry, width
-        self._chains = [chain for callers in suspects.values() for chain in sorted(callers, key=str)]
-        self._besides = Plan.of(WATCH, suspects)
-        self._whole = frozenset({whole_step(next((c[0] for c in self._chains if c), next(iter(suspects))))})
-
-    def smallest(self) -> Plan | None:
-        inquiry, reference = self._inquiry, self._try(self._whole, shaken=False)
-        if reference and LOSS in inquiry.symptoms and reference.symptoms == (GRADIENTS,):
-            # A NaN that is discarded can be mended only under a finite loss, so that has not been tried yet.
-            self._besides |= (mends := Plan.of(MEND, inquiry.carriers) - inquiry.plan)
-            reference = self._try(self._whole, shaken=False) if mends else None
-        if reference is None or reference.symptoms:
-            return None
-        if refusal := inquiry.why_too_large():
-            inquiry.refusals.append(refusal)
-            inquiry.tried.add((Wider.name, torch.float64))  # a wider type yet would give the same
-            return None
-        # What stays narrow rounds as it always has, and may differ from the reference by that much.
-        share = max(max(each.epsilon for each in inquiry.findings) ** 0.5, _LEAST_SHARE)
-        for scopes in (*self._candidates(), self._whole):
-            trial = self._try(scopes, shaken=True)
-            tolerance = min(share, _MOST_SHARE_FOR_NOISE) if scopes is self._whole else share
-            if trial and not trial.symptoms and inquiry.match(reference, trial, tolerance):
-                return Plan.of(RUN_IN[self._width], scopes) | self._besides
-        inquiry.refusals.append(_ROUNDING_DECIDES.format(_name_of(self._width)))
-        return None
-
-    def _candidates(self) -> list[Sites]:
-        """The culprits' own functions, then their callers. The outermost is as good as the whole step."""
-        chains, deepest = self._chains, max(map(len, self._chains), default=0)
-        levels = range(max(deepest - 1, 1) if chains and all(chains) else 0)
-        found = dict.fromkeys(frozenset(chain[min(level, len(chain) - 1)] for chain in chains) for level in levels)
-        new = [each for each in found if not each <= self._inquiry.plan[RUN_IN[self._width]]]
-        return new[:_SCOPES_TO_TRY]
-
-    def _try(self, scopes: Sites, shaken: bool) -> Trial | None:
-        plan = Plan.of(RUN_IN[self._width], scopes) | Plan.of(SHAKE, scopes if shaken else ()) | self._besides
-        try:
-            return self._inquiry.try_out(plan)
-        except (RuntimeError, TypeError, ValueError):
-            # Memory ran out, or code that the guard cannot see into met two types. Other rules still get their turn.
-            if self._inquiry.scene.has_peers:
-                raise
-            return None
-
-
 def _site_of(culprit: Culprit) -> Site:
     columns = culprit.end_line, culprit.column, culprit.end_column
     return Site(culprit.op or "", culprit.file or "", culprit.line or 0, *columns)
@@ -175,8 +133,4 @@ def _place_to_cast(culprit: Culprit, used: Plan) -> str:
         scopes, key=lambda s: (is_around(s[0]), s[1].itemsize, s[0].op == WHOLE_STEP, s[0].line, str(s[0]))
     )
     name = site.op if site.op == WHOLE_STEP else f"`{site.op.rpartition('<locals>.')[2]}` (line {site.line})"
-    return f"{name} in {_name_of(width)}"
-
-
-def _name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+    return f"{name} in {name_of(width)}"

@@ -5,6 +5,7 @@ Code names them in `x.clamp(max=finfo(x.dtype).max)`, as T5 does, and in an atte
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ from torch import Tensor
 from gradguard.tensors import all_set, floats_in, is_dense_float, mapped
 
 CLAMPS = frozenset({"clamp", "clip", "clamp_min", "clamp_max", "clamp_", "clip_", "clamp_min_", "clamp_max_"})
+BOUNDED = CLAMPS | {"hardtanh", "hardtanh_"}
 _ADDS_A_MASK = frozenset(
     {"add", "radd", "sub", "baddbmm", "scaled_dot_product_attention", "multi_head_attention_forward"}
 )
 _FILLS = frozenset({"masked_fill", "where", "setitem", "index_fill", "max", "maximum", "min", "minimum"})
 _NEAR = 0.98
+_LIFTED = 2.0**-16  # of the wide type's end, which leaves room for a mask to be scaled
 _END = torch.finfo(torch.float16).max  # no score comes near the end of another type
 
 
@@ -33,6 +36,33 @@ def lifted(bounds: Any, nominal: torch.dtype, wide: torch.dtype) -> Any:
         return (far if bound > 0 else -far) if is_at_the_end else bound
 
     return mapped(moved, bounds)
+
+
+def rounded_bounds(bounds: Any, nominal: torch.dtype) -> Any:
+    """A clamp's numbers as its own type rounds them, so that a value which sits on a bound still does.
+
+    One that rounds to a whole number, as `1e-12` and `1 - 1e-7` do in float16, is a margin that the type has lost.
+    """
+
+    def rounded(bound: Any) -> Any:
+        if type(bound) is not float:
+            return bound
+        value = torch.tensor(bound, dtype=torch.float64, device="cpu").to(nominal).item()
+        return value if math.isfinite(value) and value % 1 else bound
+
+    return mapped(rounded, bounds)
+
+
+def overflows(tensor: Tensor, nominal: torch.dtype) -> bool:
+    """Whether a wide value is too large for its nominal type. An end that was lifted is not."""
+    if not tensor.numel() or tensor.is_complex() or tensor.dtype == nominal:
+        return False
+    end = torch.finfo(nominal).max
+    least, most = tensor.detach().aminmax()
+    if -end <= least and most <= end:
+        return False
+    sizes = tensor.detach().abs()
+    return bool((sizes.to(nominal).isinf() & (sizes < torch.finfo(tensor.dtype).max * _LIFTED)).any())
 
 
 def takes_a_mask(op: str) -> bool:

@@ -52,7 +52,7 @@ class TrueZeros:
         return bool(zeros.any()) and (born is None or not (born & ~zeros.to(born.device)).any())
 
     def _reads_doubtful(self, invocation: Invocation) -> bool:
-        is_fresh = kind_of(invocation.site.op) is Kind.NARROW
+        is_fresh = kind_of(invocation.site.op) in (Kind.NARROW, Kind.FRESH)
         return not is_fresh and any(each.untyped_storage() in self._doubtful for each in invocation.inputs)
 
 
@@ -80,7 +80,7 @@ def _operand_with_a_pole(name: str, invocation: Invocation) -> Any:
 
 def _makes_true_zeros(invocation: Invocation, output: Tensor) -> bool:
     name, kind = invocation.site.op.rstrip("_"), kind_of(invocation.site.op)
-    if name in COPIES or kind in (Kind.VIEW, Kind.NARROW, Kind.DROPOUT) or not invocation.inputs:
+    if name in COPIES or kind in (Kind.VIEW, Kind.NARROW, Kind.FRESH, Kind.DROPOUT) or not invocation.inputs:
         return True
     first = invocation.inputs[0]
     if name in _TOTALS:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -12,10 +12,7 @@ from torch import Tensor, UntypedStorage
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradguard import _torch
-from gradguard.state.random_streams import RandomStreams
-from gradguard.tensors import flattened, floats_in, is_dense, is_dense_float, mapped
-
-_result_types: dict[Hashable, list[torch.dtype]] = {}
+from gradguard.tensors import is_dense, is_dense_float
 
 
 def widened(dtype: torch.dtype, width: torch.dtype) -> torch.dtype:
@@ -70,38 +67,10 @@ class WideValues:
         """For when weights may change in a way that their versions do not show."""
         self._copies.clear()
 
-    def narrow_survivors(self) -> None:
+    def narrow_survivors(self, read: Callable[[Tensor], Tensor]) -> None:
         """What outlives the pass gets its nominal type: the loss, a hidden state, a buffer that was assigned."""
         self.forget_copies()
         for tensor in (each() for each in self._tensors):
             if tensor is not None and self.is_wide(tensor):
-                tensor.data = tensor.data.to(self.nominal(tensor))
+                tensor.data = read(tensor).detach().to(self.nominal(tensor))
         self._tensors.clear()
-
-    def result_types(self, function: Callable[..., Any], args: Any, kwargs: Any) -> list[torch.dtype]:
-        """Those that the call would give as written. Only autocast knows, so each new signature is run once."""
-        leaves = flattened((args, kwargs))
-        tensors = [each for each in leaves if isinstance(each, Tensor)]
-        device = tensors[0].device.type
-        is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        key = (
-            function,
-            is_cast and (device, torch.get_autocast_dtype(device)),
-            *((self.nominal(each), not each.dim()) for each in tensors),
-            *(each for each in leaves if isinstance(each, torch.dtype)),
-        )
-        if key not in _result_types:
-            generators = [each for each in leaves if isinstance(each, torch.Generator)]
-            streams = RandomStreams({each.device for each in tensors if not each.is_cpu}, generators)
-            try:
-                with torch.no_grad():
-                    args, kwargs = mapped(self._narrow_copy, (args, kwargs))
-                    _result_types[key] = [each.dtype for each in floats_in(function(*args, **kwargs))]
-            except (RuntimeError, ValueError):  # on values that only the wider type can take
-                return []
-            finally:
-                streams.restore()
-        return _result_types[key]
-
-    def _narrow_copy(self, value: Any) -> Any:
-        return value.to(self.nominal(value), copy=True) if is_dense_float(value) else value

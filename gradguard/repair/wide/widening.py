@@ -1,76 +1,105 @@
-"""Run the calls inside some functions in a wider type.
+"""Run the calls inside some functions in a wider type, and change nothing but their precision and range.
 
 The code is not told: `x.dtype` stays the nominal type, so it picks the same branches, epsilons and random draws. A wide
 value is rounded to its nominal type when a call outside those functions uses it, or when the pass ends.
+
+Each call is also made as written, on its operands' twins. Decisions and whatever no weight feeds are taken from there.
 """
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial, reduce
-from typing import Any, cast
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.repair.wide.kinds import Kind, is_collective, kind_of, may_be_written_unseen, target_of
-from gradguard.repair.wide.limits import CLAMPS, lifted, takes_a_mask, with_masks_lifted
-from gradguard.repair.wide.scopes import Scope, Scopes
+from gradguard.diagnosis.sites import call_site
+from gradguard.ops import all_finite
+from gradguard.repair.wide.arithmetic import Arithmetic
+from gradguard.repair.wide.decisions import Decisions, discrete_parts
+from gradguard.repair.wide.evidence import Failure
+from gradguard.repair.wide.functions import opened
+from gradguard.repair.wide.kinds import UNROUNDED, Kind, Op, kind_of
+from gradguard.repair.wide.limits import takes_a_mask
+from gradguard.repair.wide.scopes import Scope, Scopes, running_functions
 from gradguard.repair.wide.shaking import Shaker
-from gradguard.repair.wide.values import WideValues, widened
-from gradguard.tensors import floats_in, is_dense, is_dense_float, mapped
+from gradguard.repair.wide.twins import RAISED, Lineage, Twins, rehearsed
+from gradguard.repair.wide.values import WideValues
+from gradguard.tensors import all_set, flattened, floats_in, is_dense_float
 
 Function = Callable[..., Any]
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
-_PASSED_TO_A_CAST = ("memory_format", "non_blocking")
-
-
-class _Refused(Exception):
-    """An op raised on wide operands."""
+_ZERO_WITHOUT_UNDERFLOW = UNROUNDED | {"add", "radd", "sub", "sum", "mean"}
 
 
 class Widening:
     """An interceptor's adapter, for one pass. A subclass says what it may widen, and hears what it has."""
 
-    def __init__(self, scopes: Scopes, shaker: Shaker | None) -> None:
-        self.values, self.scopes, self._shaker = WideValues(), scopes, shaker
-        self._count = 0
-        """Of the results so far, which decides the next one's noise."""
+    def __init__(self, scopes: Scopes, is_reference: bool) -> None:
+        """The reference takes the other side of each doubt, so that a pass which matches it depends on none.
+
+        Its results are shaken, its data is as wide as the rest, and its decisions distrust a twin that is far off.
+        """
+        self.scopes = scopes
+        self.values = WideValues()
+        self.twins = Twins(self.values)
+        self._is_reference = is_reference
+        self._arithmetic = Arithmetic(self.values, self.twins, Shaker() if is_reference else None)
+        self._decisions = Decisions(self.values, self.twins, doubts=is_reference)
 
     def may_widen(self, op: str) -> bool:
         return True
 
-    def after_widening(self, scope: Scope, op: str, function: Function, args: Args, kwargs: Kwargs, out: Any) -> None:
+    def after_widening(self, scope: Scope, op: Op, result: Any) -> None:
         """Also called when a checkpoint recomputes its block."""
 
     def adapted(self, op: str | None, function: Function) -> Function:
+        is_under_way = bool(self.values or self.twins)
         if op is None:
-            return self._adapted_attribute(function) if self.values else function
+            return self._adapted_attribute(function) if is_under_way else function
         kind = kind_of(op)
         scope = None if kind in (Kind.HANDLE, Kind.VIEW) else self.scopes.current()
-        if kind is Kind.HANDLE or not (scope or self.values):
+        if kind is Kind.HANDLE or not (scope or is_under_way):
             return function
-        call = partial(self._call, op, kind, scope if scope and self.may_widen(op) else None, function)
+        call = partial(self._call, op, scope if scope and self.may_widen(op) else None, function)
         call.__name__ = getattr(function, "__name__", op)  # type: ignore[attr-defined]
         return call
 
-    def as_now(self, recompute: Callable[..., None]) -> Callable[..., None]:
-        """A checkpoint's block runs again under `backward`, without the functions that were around it."""
-        scopes, around, count = self.scopes, self.scopes.current(for_an_op=False), self._count
+    def as_now(self, later: Function) -> Function:
+        """For code that runs under `backward`, without the functions that are around it now."""
+        scopes = self.scopes
+        arithmetic = self._arithmetic
+        around = scopes.current(for_an_op=False)
+        count = arithmetic.count
 
-        def again(*args: Any, **kwargs: Any) -> None:
-            before = scopes.around, scopes.outermost, self._count
-            scopes.around, scopes.outermost, self._count = around, sys._getframe(), count
+        def again(*args: Any, **kwargs: Any) -> Any:
+            before = scopes.around, scopes.outermost, arithmetic.count
+            scopes.around = around
+            scopes.outermost = sys._getframe()
+            arithmetic.count = count
             try:
-                recompute(*args, **kwargs)
+                return later(*args, **kwargs)
             finally:
-                scopes.around, scopes.outermost, self._count = before
+                scopes.around, scopes.outermost, arithmetic.count = before
 
         return again
+
+    def _as_a_backward(self, backward: Function) -> Function:
+        again = self.as_now(backward)
+
+        def run(*args: Any) -> Any:
+            gradients = again(*args)
+            self.twins.forget(floats_in(gradients))  # the engine adds to them unseen
+            return gradients
+
+        return run
+
+    def narrow_survivors(self) -> None:
+        self.values.narrow_survivors(self._data_as_written)
 
     def _adapted_attribute(self, function: Function) -> Function:
         name = getattr(function, "__name__", None)
@@ -78,155 +107,176 @@ class Widening:
             attribute = getattr(function.__self__, "__name__", None)  # type: ignore[attr-defined]
             if attribute == "dtype":
                 return self.values.asked_type
-            return partial(self._view, function) if attribute in ("data", "grad") else function
+            return partial(self._call, "detach", None, function) if attribute in ("data", "grad") else function
         if name == "__set__":  # of `data` or `grad`, whose owner keeps its type
             return lambda owner, value: function(owner, self._like(owner, value))
+        if name == "item":
+            return partial(self._call, name, None, function)
         return partial(self._gradients, function) if function is torch.autograd.grad else function
 
     def _like(self, owner: Tensor, value: Any) -> Any:
         if not (self.values.is_wide(value) or (self.values.is_wide(owner) and is_dense_float(value))):
             return value
-        return self.values.mark(value.to(owner.dtype), self.values.nominal(owner))
+        source = self._data_as_written(value)
+        return self.values.mark(source.to(owner.dtype), self.values.nominal(owner))
 
     def _gradients(self, function: Function, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        """No twin is run for a backward pass. As written, a non-finite value is taken to have no finite gradient."""
         gradients = function(outputs, inputs, *args, **kwargs)
+        lineage = self.twins.lineage(floats_in(outputs))
         for gradient, each in zip(gradients, inputs, strict=True):
             if is_dense_float(gradient) and self.values.is_wide(each):
                 self.values.mark(gradient, self.values.nominal(each))
+            if is_dense_float(gradient) and lineage.failures:
+                self.twins.keep(gradient, torch.full_like(gradient, torch.nan), lineage)
         return gradients
 
-    def _call(self, op: str, kind: Kind, scope: Scope | None, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if kind is Kind.VIEW and not (op == "view" and isinstance(kwargs.get("dtype", args[-1]), torch.dtype)):
-            return self._view(function, *args, **kwargs)
-        values, operands = self.values, floats_in((args, kwargs))
-        if scope is None and not any(map(values.is_wide, operands)):
-            return function(*args, **kwargs)
-        if is_collective(function) and len({each.dtype for each in operands}) < 2:
-            return function(*args, **kwargs)
-        width, target = scope and scope[1], target_of(op, args, kwargs)
-        if target is not None:  # its other names must see the edit, so it keeps the width that it has
-            width = target.dtype.to_real() if values.is_wide(target) else None
-            if width is None:
-                values.forget_copies()
-        if width is None:
-            return self._in_type(None, op, function, args, kwargs)
-        result = self._widened(width, op, kind, function, args, kwargs)
+    def _call(self, name: str, scope: Scope | None, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        op = Op(name, function, args, kwargs)
+        is_touched = any(self.values.is_wide(each) or each in self.twins for each in op.operands)
+        if scope is None and not is_touched:
+            return op.run()
+        if op.kind is Kind.VIEW and not any(isinstance(each, torch.dtype) for each in op.leaves):
+            return self._view(op)
+        if op.is_collective:
+            return self._collective(op, scope and scope[1])
+        result = self._compute(op, scope and scope[1])
         if scope:
-            self.after_widening(scope, op, function, args, kwargs, result)
+            self.after_widening(scope, op, result)
         return result
 
-    def _widened(self, width: torch.dtype, op: str, kind: Kind, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        values, first = self.values, cast(Any, args[0] if args else None)
-        if kind is Kind.CAST and is_dense(first):
-            return self._cast(width, function, args, kwargs)
-        if kind is Kind.FILL and is_dense_float(first):
-            drawn = self._in_type(None, op, function, (first.to(values.nominal(first)), *args[1:]), kwargs)
-            return first.copy_(drawn)
-        if kind is Kind.DROPOUT and is_dense_float(first):
-            ones = torch.ones_like(first, dtype=values.nominal(first))
-            mask = function(ones, *args[1:], **kwargs)
-            if mask is ones and not _torch.version(ones):  # it is switched off
-                return first
-            if mask is ones:
-                return first.mul_(mask)
-            return self._widened(width, "mul", Kind.ARITHMETIC, Tensor.mul, (first, mask), {})
-        if op in CLAMPS and values.was_asked(first):
-            bounds, kwargs = lifted((args[1:], kwargs), values.nominal(args[0]), args[0].dtype)
-            return values.mark(function(first, *bounds, **kwargs), values.nominal(args[0]))
-        if kind is Kind.ARITHMETIC and floats_in((args, kwargs)):
-            with suppress(_Refused):  # it may have no kernel for the type; if the fault is another, it recurs below
-                return self._in_type(width, op, function, args, kwargs)
-        return mapped(partial(self._widened_result, width), self._in_type(None, op, function, args, kwargs))
-
-    def _widened_result(self, width: torch.dtype, value: Any) -> Any:
-        if not is_dense_float(value) or (value.requires_grad and value.is_leaf):
-            return value
-        return self.values.mark(value.to(widened(value.dtype, width)), self.values.nominal(value))
-
-    def _view(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
-        if args and self.values.is_wide(args[0]):
-            for each in floats_in(result):  # `reshape` and indexing may copy
-                self.values.mark(each, self.values.nominal(args[0]))
+    def _view(self, op: Op) -> Any:
+        """`reshape` and indexing may copy."""
+        result = op.run()
+        results = floats_in(result)
+        if op.args and self.values.is_wide(op.args[0]):
+            for each in results:
+                self.values.mark(each, self.values.nominal(op.args[0]))
+        is_a_copy = op.name != "detach" and any(each not in self.twins for each in results)
+        if is_a_copy and op.args and op.args[0] in self.twins:
+            self._keep_twins(op, result, rehearsed(op, self.twins.value), self.twins.lineage(op.operands[:1]))
         return result
 
-    def _cast(self, width: torch.dtype, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        values, (tensor, *rest) = self.values, args
-        nominal = values.nominal(tensor)
+    def _collective(self, op: Op, width: torch.dtype | None) -> Any:
+        """It cannot be made twice."""
+        is_of_one_type = len({each.dtype for each in op.operands}) < 2
+        result = op.run() if is_of_one_type else self._arithmetic.run(op, width)
+        self.twins.forget(op.operands)
+        return result
 
-        def emptied(value: Any) -> Any:
-            return value.new_empty((0,) * value.dim(), dtype=values.nominal(value)) if is_dense(value) else value
-
-        wanted = function(emptied(tensor), *map(emptied, rest), **mapped(emptied, kwargs))
-        if not isinstance(wanted, Tensor):
-            return wanted
-        options = {name: kwargs[name] for name in _PASSED_TO_A_CAST if name in kwargs}
-        if wanted.dtype == nominal:
-            result = tensor.to(wanted.device, copy=kwargs.get("copy", False), **options)
+    def _compute(self, op: Op, width: torch.dtype | None) -> Any:
+        if op.target is not None:  # its other names must see the edit, so it keeps the width that it has
+            width = op.target.dtype.to_real() if self.values.is_wide(op.target) else None
+            if width is None:
+                self.values.forget_copies()
+        if op.kind is Kind.FRESH or not (op.operands or op.kind is Kind.CAST):
+            return self._arithmetic.run(op, width)
+        if width and op.kind in (Kind.FILL, Kind.DROPOUT) and op.args and is_dense_float(op.args[0]):
+            return self._draw(op, width)
+        if op.target is not None and not floats_in(op.target):
+            return self._decisions.make(op)
+        lineage = self.twins.lineage(floats_in(op.args[:1]) if op.kind is Kind.CAST else op.operands)
+        if not self._is_reference and (width is None or not lineage.is_data):
+            op = self._with_data_as_written(op)
+        if op.kind is Kind.FUNCTION:
+            return self._arithmetic.run(opened(op, self, self._as_a_backward), width)
+        if width is None and not any(each in self.twins for each in op.operands):
+            return self._arithmetic.run(op, None)
+        for target in floats_in(op.target):
+            self.twins.prepare_for_edit(target)
+        is_a_step = op.jumps or op.kind in (Kind.NARROW, Kind.VIEW)
+        # A decision reads its target's twin, so it goes before the twin's own edit.
+        decided = self._decisions.make(op) if is_a_step and op.target is not None else None
+        written = rehearsed(op, self.twins.value)
+        if decided is not None:
+            result = self._assign(op.target, decided)
+        elif is_a_step or self._selects_otherwise(op, written):
+            result = self._decide(op, width, written)
         else:
-            result = tensor.to(wanted.device, widened(wanted.dtype, width), copy=True, **options)
-        return values.mark(result, wanted.dtype) if is_dense_float(result) else result
-
-    def _in_type(self, width: torch.dtype | None, op: str, function: Function, args: Args, kwargs: Kwargs) -> Any:
-        """With no width, in the nominal types."""
-        values, copies = self.values, dict[int, tuple[Tensor, Tensor, int]]()
-
-        def converted(value: Any) -> Any:
-            if isinstance(value, torch.dtype):
-                return widened(value, width) if width else value
-            if not is_dense_float(value):
-                return value
-            dtype = widened(values.nominal(value), width) if width else values.nominal(value)
-            if dtype != value.dtype and id(value) not in copies:
-                copy = values.cast(value, dtype)
-                copies[id(value)] = value, copy, _torch.version(copy)
-            return copies[id(value)][1] if id(value) in copies else value
-
-        new_args, new_kwargs = mapped(converted, (args, kwargs))
-        if width is None:
-            result = function(*new_args, **new_kwargs)
-        else:
-            if self._shaker and new_args and is_dense_float(new_args[0]):
-                new_args = (self._shaker.shaken_operand(op, new_args[0], self._count), *new_args[1:])
-            operands = floats_in((new_args, new_kwargs))
-            if takes_a_mask(op) and torch.float16 in map(values.nominal, operands):
-                target = target_of(op, new_args, new_kwargs)
-                new_args, new_kwargs = with_masks_lifted(op, (new_args, new_kwargs), target, width)
-            result = _without_autocast(function, new_args, new_kwargs)
-            self._adopt(op, function, args, kwargs, operands, result)
-        for original, copy, version in copies.values():
-            if _torch.version(copy) != version or may_be_written_unseen(op, function, original, copy):
-                (original.data if _is_a_weight(original) or not copy.grad_fn else original).copy_(copy)
-                result = original if result is copy else result
+            result = self._arithmetic.run(op, width, written)
+        self._keep_twins(op, result, written, lineage)
         return result
 
-    def _adopt(self, op: str, function: Function, args: Args, kwargs: Kwargs, wide: list[Tensor], result: Any) -> None:
-        """Give new results their nominal types."""
-        values, results, read = self.values, floats_in(result), {each.untyped_storage() for each in wide}
-        is_edit = any(result is each for each in wide) or result is None
-        can_ask = results and not is_edit and not op.endswith(".apply")
-        types = values.result_types(function, args, kwargs) if can_ask else []
-        if len(types) != len(results):
-            types = [reduce(torch.promote_types, types or map(values.nominal, wide))] * len(results)
-        for each, nominal in zip(results, types, strict=True):
-            if values.is_wide(each) or each.untyped_storage() not in read:
-                values.mark(each, nominal)
-        if self._shaker:
-            edited = results if target_of(op, args, kwargs) is not None else []
-            made = edited or [each for each in results if each.untyped_storage() not in read]
-            self._count += 1
-            self._shaker.shake(op, wide, made, self._count)
+    def _draw(self, op: Op, width: torch.dtype) -> Any:
+        """The random numbers are drawn in the nominal type, and then applied."""
+        first, *rest = op.args
+        nominal = self.values.nominal(first)
+        if op.kind is Kind.FILL:
+            blank = torch.empty_like(first, dtype=nominal)
+            drawn = self._compute(op.with_arguments((blank, *rest), op.kwargs), None)
+            return self._compute(Op("copy_", Tensor.copy_, (first, drawn), {}), width)
+        ones = torch.ones_like(first, dtype=nominal)
+        mask = op.function(ones, *rest, **op.kwargs)
+        if mask is not ones:
+            return self._compute(Op("mul", Tensor.mul, (first, mask), {}), width)
+        is_switched_off = not _torch.version(ones)
+        return first if is_switched_off else self._compute(Op("mul_", Tensor.mul_, (first, mask), {}), width)
+
+    def _data_as_written(self, value: Any) -> Any:
+        return self.twins.value(value).clone() if self.twins.is_data(value) else value
+
+    def _with_data_as_written(self, op: Op) -> Op:
+        """Data is computed wide only in case it fails. Where it meets a weight without having failed, that is over."""
+        targets = floats_in(op.target)
+        for target in filter(self.twins.is_data, targets):
+            self.twins.take_over(target)
+        if op.kind is Kind.CAST or not any(map(self.twins.is_data, op.operands)):
+            return op
+        return op.with_operands(lambda each: each if any(each is t for t in targets) else self._data_as_written(each))
+
+    def _selects_otherwise(self, op: Op, written: Any) -> bool:
+        """Whether the call is a decision that its wide operands cannot be left to make."""
+        if not discrete_parts(written) or op.target is not None or not op.operands:
+            return False
+        return not floats_in(written) or not self._decisions.selects_alike(op)
+
+    def _decide(self, op: Op, width: torch.dtype | None, written: Any) -> Any:
+        result = self._decisions.make(op)
+        for each, twin in zip(floats_in(result), floats_in(written), strict=False):
+            self.values.mark(each, twin.dtype)
+        return self._arithmetic.widened_results(result, width) if width else result
+
+    def _assign(self, target: Any, values: Any) -> Any:
+        for each, new in zip(flattened(target), flattened(values), strict=True):
+            each.resize_(new.shape).copy_(new) if each.shape != new.shape else each.copy_(new)
+        return target
+
+    def _keep_twins(self, op: Op, result: Any, written: Any, lineage: Lineage) -> None:
+        with _torch.without_dispatch_modes():
+            for target in floats_in(op.target):
+                twin = self.twins.value(target)
+                if written is RAISED and target in self.twins:
+                    twin.fill_(torch.nan)
+                self.twins.relabel(target, self._lineage_of(op, target, twin, lineage, is_an_edit=True))
+            results = floats_in(result)
+            twins = floats_in(written)
+            if written is RAISED:
+                twins = [torch.full_like(each, torch.nan, dtype=self.values.nominal(each)) for each in results]
+            if op.target is not None or len(twins) != len(results):
+                return
+            read = {each.untyped_storage() for each in op.operands}
+            lent = {self.twins.value(each).untyped_storage() for each in op.operands if each in self.twins}
+            for each, twin in zip(results, twins, strict=True):
+                if each.untyped_storage() not in read and twin.shape == each.shape:
+                    is_ours = len(twins) == 1 and twin.untyped_storage() not in read | lent
+                    self.twins.keep(each, twin, self._lineage_of(op, each, twin, lineage), is_ours)
+
+    def _lineage_of(self, op: Op, result: Tensor, twin: Tensor, operands: Lineage, is_an_edit: bool = False) -> Lineage:
+        """An edit may cover only a part of the memory that shares the lineage, so it clears no failure."""
+        if not all_finite(twin):
+            if operands.failures:
+                return operands
+            if (result.detach().isfinite() & ~twin.isfinite()).any():
+                failure = Failure(call_site(op.name), running_functions(self.scopes.outermost), self.may_widen(op.name))
+                return Lineage(is_data=False, failures=frozenset({failure}))
+        elif operands.failures and not is_an_edit:
+            return replace(operands, failures=frozenset())
+        return replace(operands, is_data=False) if operands.is_data and _left_the_range(op, result, twin) else operands
 
 
-def _without_autocast(function: Function, args: Args, kwargs: Kwargs) -> Any:
-    try:
-        with _torch.without_autocast():
-            return function(*args, **kwargs)
-    except torch.OutOfMemoryError:
-        raise
-    except (RuntimeError, TypeError) as error:
-        raise _Refused from error
-
-
-def _is_a_weight(tensor: Tensor) -> bool:
-    return tensor.is_leaf and tensor.requires_grad
+def _left_the_range(op: Op, result: Tensor, twin: Tensor) -> bool:
+    """Of a result that is finite as written: it underflowed there, or it is a mask that has been lifted."""
+    may_underflow = not op.jumps and op.name.rstrip("_") not in _ZERO_WITHOUT_UNDERFLOW
+    if may_underflow and not all_set(twin) and ((twin == 0) & (result != 0)).any():
+        return True
+    return takes_a_mask(op.name) and bool((result.to(twin.dtype).isinf() & twin.isfinite()).any())

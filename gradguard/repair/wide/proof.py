@@ -1,0 +1,77 @@
+"""The proof that widening some functions gives a step's true gradient.
+
+The reference is the whole step in the wider type, with each result moved by noise the size of its rounding. A plan is
+proven if it holds every overflow that the reference met, and gives the reference's loss and gradient. Then neither the
+wider type's rounding nor what stays as written decides the answer.
+"""
+
+from __future__ import annotations
+
+import torch
+
+from gradguard.incident import Site
+from gradguard.repair.plan import Plan, Sites
+from gradguard.repair.rule import Inquiry, Trial
+from gradguard.repair.wide.evidence import Callers, Failure
+from gradguard.repair.wide.passes import REFERENCE, RUN_IN
+from gradguard.repair.wide.scopes import WHOLE_STEP
+
+_LEAST_SHARE = 5e-4
+_MOST_SHARE_FOR_NOISE = 1e-2
+
+
+class Proof:
+    """For one step and one width. Its trials are collectives."""
+
+    def __init__(self, inquiry: Inquiry, width: torch.dtype, whole: Site, besides: Plan) -> None:
+        """`besides` is what each trial has beside its scopes."""
+        self._inquiry = inquiry
+        self._width = width
+        self.whole = frozenset({whole})
+        self.besides = besides
+
+    def plan_for(self, scopes: Sites) -> Plan:
+        return Plan.of(RUN_IN[self._width], scopes) | self.besides
+
+    def trial_of(self, scopes: Sites) -> Trial | None:
+        """None if it raised."""
+        return self._try(self.plan_for(scopes))
+
+    def reference(self) -> Trial | None:
+        """None unless it is finite."""
+        trial = self._try(self.plan_for(self.whole) | Plan.of(REFERENCE, self.whole))
+        return None if trial is None or trial.symptoms else trial
+
+    def holds(self, reference: Trial, scopes: Sites, trial: Trial | None = None) -> bool:
+        """Runs the scopes' trial, unless it is given."""
+        is_whole = any(site.op == WHOLE_STEP for site in scopes)
+        # Outside the scopes, a `tanh` or a clamp could swallow an overflow, and spoil too little to show in a match.
+        if not is_whole and any(scopes.isdisjoint(chain) for chain in overflows_in(reference)):
+            return False
+        trial = trial or self.trial_of(scopes)
+        if trial is None or trial.symptoms:
+            return False
+        # What stays narrow rounds as it always has, and may differ from the reference by that much.
+        share = max(max(each.epsilon for each in trial.findings) ** 0.5, _LEAST_SHARE)
+        return self._inquiry.match(reference, trial, min(share, _MOST_SHARE_FOR_NOISE) if is_whole else share)
+
+    def _try(self, plan: Plan) -> Trial | None:
+        try:
+            return self._inquiry.try_out(plan)
+        except (RuntimeError, TypeError, ValueError):
+            # Memory ran out, or code that the guard cannot see into met two types. Other rules still get their turn.
+            if self._inquiry.scene.has_peers:
+                raise
+            return None
+
+
+def overflows_in(reference: Trial) -> Callers:
+    return {chain for each in reference.findings for chain in each.ranges.overflows}
+
+
+def failures_in(trial: Trial) -> set[Failure]:
+    return {failure for each in trial.findings for failure in each.ranges.failures}
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

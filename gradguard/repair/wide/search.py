@@ -1,0 +1,65 @@
+"""After a traced replay: find the smallest functions whose widening can be proven."""
+
+from __future__ import annotations
+
+import torch
+
+from gradguard.incident import GRADIENTS, LOSS, Site
+from gradguard.repair.plan import MEND, Plan, Sites
+from gradguard.repair.rule import Inquiry, Trial
+from gradguard.repair.wide.evidence import Callers
+from gradguard.repair.wide.passes import RUN_IN, WATCH
+from gradguard.repair.wide.proof import Proof, failures_in, name_of, overflows_in
+from gradguard.repair.wide.scopes import whole_step
+
+_SCOPES_TO_TRY = 3
+_ROUNDING_DECIDES = "the step is finite in {}, but there rounding decides its gradient"
+
+
+def smallest_plan(inquiry: Inquiry, suspects: dict[Site, Callers], width: torch.dtype) -> Plan | None:
+    chains = {chain for callers in suspects.values() for chain in callers}
+    anchor = min((chain[0] for chain in chains if chain), key=str, default=next(iter(suspects)))
+    proof = Proof(inquiry, width, whole_step(anchor), Plan.of(WATCH, suspects))
+    whole = _whole_step(inquiry, proof)
+    if whole is None or whole.symptoms:
+        return None
+    if refusal := inquiry.why_too_large():
+        inquiry.refusals.append(refusal)
+        inquiry.tried.update(RUN_IN.values())  # a wider type yet would give the same
+        return None
+    proof.besides |= Plan.of(WATCH, (each.site for each in failures_in(whole)))
+    if reference := proof.reference():
+        for scopes in _candidates(chains, overflows_in(reference)):
+            if not scopes <= inquiry.plan[RUN_IN[width]] and proof.holds(reference, scopes):
+                return proof.plan_for(scopes)
+        if proof.holds(reference, proof.whole, whole):
+            return proof.plan_for(proof.whole)
+    inquiry.refusals.append(_ROUNDING_DECIDES.format(name_of(width)))
+    return None
+
+
+def _whole_step(inquiry: Inquiry, proof: Proof) -> Trial | None:
+    """Without noise, which would move an operand off a true pole."""
+    trial = proof.trial_of(proof.whole)
+    if trial and LOSS in inquiry.symptoms and trial.symptoms == (GRADIENTS,):
+        # A NaN that is discarded can be mended only under a finite loss, so that has not been tried yet.
+        mends = Plan.of(MEND, inquiry.carriers) - inquiry.plan
+        proof.besides |= mends
+        return proof.trial_of(proof.whole) if mends else None
+    return trial
+
+
+def _candidates(culprits: Callers, overflows: Callers) -> list[Sites]:
+    """The calls' own functions, then their callers. The outermost is as good as the whole step."""
+    chains = culprits | overflows
+    if not culprits or not all(chains):
+        return []
+    levels = range(max(max(map(len, chains)) - 1, 1))
+    found = dict.fromkeys(_scopes_at(level, chains) for level in levels)
+    return list(found)[:_SCOPES_TO_TRY]
+
+
+def _scopes_at(level: int, chains: Callers) -> Sites:
+    """One that runs only inside another is left out."""
+    chosen = {chain[min(level, len(chain) - 1)] for chain in chains}
+    return frozenset(next(site for site in reversed(chain) if site in chosen) for chain in chains)
