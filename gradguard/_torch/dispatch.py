@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -71,6 +72,18 @@ def script_as(function: Callable[..., Any], aten_name: str) -> None:
     """Let TorchScript compile calls of a wrapper as the op that it wraps."""
     torch.jit._builtins._register_builtin(function, aten_name)
     weakref.finalize(function, torch.jit._builtins._get_builtin_table().pop, id(function), None)  # the id gets reused
+
+
+@contextmanager
+def scripts_rerouted(call: Callable[..., Any]) -> Iterator[None]:
+    """`call(run, *args, **kwargs)` gets each call of TorchScript from Python, which no function mode sees into."""
+
+    def rerouting(kind: Any) -> patched:
+        plain = kind.__call__
+        return patched(kind, "__call__", lambda self, /, *args, **kwargs: call(partial(plain, self), *args, **kwargs))
+
+    with rerouting(torch._C.ScriptFunction), rerouting(torch._C.ScriptMethod):
+        yield
 
 
 def checkpoint_whole(block: Callable[..., Any], inputs: list[Any], preserve_rng_state: bool) -> Any:
