@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 SCORES = [0.1, 0.7, 0.9, 0.3, -999.9, 0.6, 2.3, 1.1]
+SCRIPTS = torch.jit.CompilationUnit("def label(x):\n    return (x * 10 >= 7).float()\n")
 
 
 class Quantize(torch.autograd.Function):
@@ -72,6 +73,7 @@ DECISIONS = {
     "torch's fake quantization": lambda x: torch.fake_quantize_per_tensor_affine(x * 1, 0.2, 0, -128, 127),
     "a custom function": Quantize.apply,
     "a weight on a clamp's bound": lambda x: x.clamp(-5, 0.1) * 100,
+    "TorchScript": lambda x: SCRIPTS.label(x * 1),
     "a draw": lambda x: torch.bernoulli(x.detach().sigmoid()),
     "a checkpoint": lambda x: checkpoint(lambda y: y * (y * 10).floor(), x, use_reentrant=False),
 }
@@ -102,6 +104,19 @@ def test_a_decision_beside_the_culprit(name, is_data):
         outcome = guarded.step(loss)
         assert outcome.gradient is not None, outcome.incident.reason
         assert_close(outcome.gradient, expected, rtol=1e-4, atol=1e-4 if is_data else 1e-2)
+
+
+@pytest.mark.parametrize("decides", [True, False])
+def test_a_transform_may_compute_on_wide_values_but_not_decide(decides):
+    def loss(w):
+        weigh = torch.vmap(lambda x: (x >= 0.7) * x if decides else x.sin())
+        return (weigh(1 * w.new_tensor([0.7, 0.9])) * w).sum() + (100 * w).exp().sum().log()
+
+    model = Weights([1.0, 2.0])
+    if decides:
+        assert "`torch.func`" in assert_skips(model, lambda: loss(model.w)).reason
+    else:
+        assert_near(Guarded(model).step(lambda: loss(model.w)).gradient, in_double(loss, model.w), 1e-6)
 
 
 def softplus(z):

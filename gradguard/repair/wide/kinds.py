@@ -28,11 +28,15 @@ class Kind(Enum):
     """It reads only its operand's shape and type."""
     FUNCTION = auto()
     """An `autograd.Function`, whose own calls are widened one by one."""
+    SCRIPT = auto()
+    """It may decide or keep state unseen, so it runs once, as written."""
     DROPOUT = auto()
     FILL = auto()
     """It draws random numbers in place."""
 
 
+TORCHSCRIPT = "TorchScript"
+"""Stands for the name of an op."""
 _HANDLES = frozenset(
     {
         *("requires_grad_", "detach_", "retain_grad", "register_hook", "register_post_accumulate_grad_hook"),
@@ -78,6 +82,8 @@ def kind_of(op: str) -> Kind:
     overloads = _overloads_of(op)
     if op in _HANDLES:
         return Kind.HANDLE
+    if op == TORCHSCRIPT:
+        return Kind.SCRIPT
     if op.endswith(".apply"):
         return Kind.FUNCTION
     if op in _FRESH or op.endswith("_like") or op.startswith("new_"):
@@ -131,7 +137,7 @@ class Op:
     @property
     def needs_its_own_type(self) -> bool:
         """A draw in another type would take other random numbers, and a quantizer has no kernel for one."""
-        return self.kind is Kind.NARROW or "quant" in self.name
+        return self.kind in (Kind.NARROW, Kind.SCRIPT) or "quant" in self.name
 
     @property
     def is_collective(self) -> bool:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -21,10 +21,11 @@ from gradguard.repair.plan import Use
 from gradguard.repair.preinstall import raises_alarm
 from gradguard.repair.rule import Hooks
 from gradguard.repair.scene import Pass
-from gradguard.repair.wide.kinds import Op
+from gradguard.repair.wide.kinds import TORCHSCRIPT, Op
 from gradguard.repair.wide.limits import overflows
 from gradguard.repair.wide.scopes import Scope, Scopes, running_functions
 from gradguard.repair.wide.suspects import TrueZeros, born_in
+from gradguard.repair.wide.transforms import TransformWatch
 from gradguard.repair.wide.widening import Widening
 from gradguard.tensors import floats_in
 
@@ -58,12 +59,28 @@ class WidePass(Hooks):
         # The frame that runs the pass: above this one are only the context manager's and the exit stack's.
         widening.scopes.outermost = sys._getframe(3)
         try:
-            with patched(self.run.interceptor, "adapter", widening):
+            with (
+                patched(self.run.interceptor, "adapter", widening),
+                _torch.scripts_rerouted(self._script),
+                self._watch_of_transforms(widening),
+            ):
                 yield
         finally:
             widening.scopes.outermost = None
             with self.run.interceptor.paused():
                 widening.narrow_survivors()
+
+    def _watch_of_transforms(self, widening: Widening) -> AbstractContextManager[object]:
+        if not self.run.plan[REFERENCE] or widening.scopes.around is None:
+            return nullcontext()
+        return TransformWatch(widening.values, widening.scopes.around[1], self.run.findings.ranges)
+
+    def _script(self, script: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        interceptor = self.run.interceptor
+        if self._widening is None or not interceptor.is_listening():
+            return script(*args, **kwargs)
+        with interceptor.paused():
+            return self._widening.adapted(TORCHSCRIPT, script)(*args, **kwargs)
 
     def before_backward(self, backward: Backward) -> None:
         if (widening := self._widening) is None or not backward.request.accumulate_grad:
@@ -129,7 +146,7 @@ class _Noting(Widening):
         if (RUN_IN[width], site) not in run.findings.entries:
             run.findings.entries |= {(RUN_IN[width], site), *((WATCH, each) for each in run.plan[WATCH])}
             run.findings.rules[site].add(self._rule)
-        if run.plan[REFERENCE] and self._overflows(op, result):
+        if run.plan[REFERENCE] and self.has_failed and self._overflows(op, result):
             run.findings.ranges.overflows.add(running_functions(self.scopes.outermost))
 
     def _overflows(self, op: Op, result: Any) -> bool:

@@ -44,6 +44,8 @@ class Proof:
 
     def holds(self, reference: Trial, scopes: Sites, trial: Trial | None = None) -> bool:
         """Runs the scopes' trial, unless it is given."""
+        if decides_unseen(reference):
+            return False
         is_whole = any(site.op == WHOLE_STEP for site in scopes)
         # Outside the scopes, a `tanh` or a clamp could swallow an overflow, and spoil too little to show in a match.
         if not is_whole and any(scopes.isdisjoint(chain) for chain in overflows_in(reference)):
@@ -63,6 +65,10 @@ class Proof:
             if self._inquiry.scene.has_peers:
                 raise
             return None
+
+
+def decides_unseen(reference: Trial) -> bool:
+    return any(each.ranges.decides_unseen for each in reference.findings)
 
 
 def overflows_in(reference: Trial) -> Callers:

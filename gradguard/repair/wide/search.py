@@ -9,10 +9,11 @@ from gradguard.repair.plan import MEND, Plan, Sites
 from gradguard.repair.rule import Inquiry, Trial
 from gradguard.repair.wide.evidence import Callers
 from gradguard.repair.wide.passes import RUN_IN, WATCH
-from gradguard.repair.wide.proof import Proof, failures_in, name_of, overflows_in
+from gradguard.repair.wide.proof import Proof, decides_unseen, failures_in, name_of, overflows_in
 from gradguard.repair.wide.scopes import whole_step
 
 _SCOPES_TO_TRY = 3
+_DECIDES_UNSEEN = "the step is finite in {}, but that could change a comparison or a cast in a `torch.func` transform"
 _ROUNDING_DECIDES = "the step is finite in {}, but there rounding decides its gradient"
 
 
@@ -34,7 +35,8 @@ def smallest_plan(inquiry: Inquiry, suspects: dict[Site, Callers], width: torch.
                 return proof.plan_for(scopes)
         if proof.holds(reference, proof.whole, whole):
             return proof.plan_for(proof.whole)
-    inquiry.refusals.append(_ROUNDING_DECIDES.format(name_of(width)))
+    reason = _DECIDES_UNSEEN if reference and decides_unseen(reference) else _ROUNDING_DECIDES
+    inquiry.refusals.append(reason.format(name_of(width)))
     return None
 
 

@@ -47,6 +47,8 @@ class Widening:
         self.scopes = scopes
         self.values = WideValues()
         self.twins = Twins(self.values)
+        self.has_failed = False
+        """Whether some value so far is not finite as written."""
         self._is_reference = is_reference
         self._arithmetic = Arithmetic(self.values, self.twins, Shaker() if is_reference else None)
         self._decisions = Decisions(self.values, self.twins, doubts=is_reference)
@@ -121,15 +123,18 @@ class Widening:
         return self.values.mark(source.to(owner.dtype), self.values.nominal(owner))
 
     def _gradients(self, function: Function, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """No twin is run for a backward pass. As written, a non-finite value is taken to have no finite gradient."""
         gradients = function(outputs, inputs, *args, **kwargs)
-        lineage = self.twins.lineage(floats_in(outputs))
         for gradient, each in zip(gradients, inputs, strict=True):
             if is_dense_float(gradient) and self.values.is_wide(each):
                 self.values.mark(gradient, self.values.nominal(each))
-            if is_dense_float(gradient) and lineage.failures:
-                self.twins.keep(gradient, torch.full_like(gradient, torch.nan), lineage)
+        self._pass_failures_on(floats_in(outputs), gradients)
         return gradients
+
+    def _pass_failures_on(self, operands: list[Tensor], result: Any) -> None:
+        """For a call that cannot be made twice. As written, it is taken to make nothing finite of what is not."""
+        lineage = self.twins.lineage(operands)
+        for each in floats_in(result) if lineage.failures else ():
+            self.twins.keep(each, torch.full_like(each, torch.nan), lineage)
 
     def _call(self, name: str, scope: Scope | None, function: Function, /, *args: Any, **kwargs: Any) -> Any:
         op = Op(name, function, args, kwargs)
@@ -140,6 +145,10 @@ class Widening:
             return self._view(op)
         if op.is_collective:
             return self._collective(op, scope and scope[1])
+        if op.kind is Kind.SCRIPT:
+            result = self._decisions.make(op)
+            self._pass_failures_on(op.operands, result)
+            return result
         result = self._compute(op, scope and scope[1])
         if scope:
             self.after_widening(scope, op, result)
@@ -264,6 +273,7 @@ class Widening:
     def _lineage_of(self, op: Op, result: Tensor, twin: Tensor, operands: Lineage, is_an_edit: bool = False) -> Lineage:
         """An edit may cover only a part of the memory that shares the lineage, so it clears no failure."""
         if not all_finite(twin):
+            self.has_failed = True
             if operands.failures:
                 return operands
             if (result.detach().isfinite() & ~twin.isfinite()).any():
