@@ -10,7 +10,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 SCORES = [0.1, 0.7, 0.9, 0.3, -999.9, 0.6, 2.3, 1.1]
-SCRIPTS = torch.jit.CompilationUnit("def label(x):\n    return (x * 10 >= 7).float()\n")
+SCRIPTS = torch.jit.CompilationUnit(
+    "def label(x):\n    return (x * 10 >= 7).float()\ndef double(x):\n    return x.mul_(2)\n"
+)
 
 
 class Quantize(torch.autograd.Function):
@@ -74,6 +76,7 @@ DECISIONS = {
     "a custom function": Quantize.apply,
     "a weight on a clamp's bound": lambda x: x.clamp(-5, 0.1) * 100,
     "TorchScript": lambda x: SCRIPTS.label(x * 1),
+    "an edit in TorchScript": lambda x: (y := x * 1, SCRIPTS.double(y))[0],
     "a draw": lambda x: torch.bernoulli(x.detach().sigmoid()),
     "a checkpoint": lambda x: checkpoint(lambda y: y * (y * 10).floor(), x, use_reentrant=False),
 }
@@ -117,6 +120,16 @@ def test_a_transform_may_compute_on_wide_values_but_not_decide(decides):
         assert "`torch.func`" in assert_skips(model, lambda: loss(model.w)).reason
     else:
         assert_near(Guarded(model).step(lambda: loss(model.w)).gradient, in_double(loss, model.w), 1e-6)
+
+
+def test_an_edit_through_numpy_is_not_lost():
+    def loss(w):
+        mask = torch.zeros(2)
+        mask.numpy()[0] = 1
+        return (mask * w).sum() + (100 * w).exp().sum().log()
+
+    model = Weights([1.0, 2.0])
+    assert "NumPy" in assert_skips(model, lambda: loss(model.w)).reason
 
 
 def softplus(z):

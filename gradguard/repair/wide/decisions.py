@@ -62,6 +62,8 @@ class Decisions:
             beyond = [each for each in beyond if each.any()]
 
         def run_in(width: torch.dtype | None) -> Any:
+            copies: list[tuple[Tensor, Tensor, int]] = []
+
             def stand_in(value: Any) -> Any:
                 if not is_dense_float(value):
                     return value
@@ -71,9 +73,14 @@ class Decisions:
                 copy = value.to(widened(nominal, width) if width else nominal, copy=True)
                 with _torch.without_dispatch_modes():
                     copy.data.copy_(readings[id(value)])  # unseen by autograd, as rounding is
+                copies.append((value, copy, _torch.version(copy)))
                 return copy
 
-            return op.with_operands(stand_in).run()
+            result = op.with_operands(stand_in).run()
+            for original, copy, version in copies if op.target is None else ():
+                if _torch.version(copy) != version:  # a script may edit any operand
+                    self._twins.forget([original.copy_(copy)])
+            return result
 
         if not beyond or op.needs_its_own_type:
             return run_in(None)

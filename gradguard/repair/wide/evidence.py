@@ -41,7 +41,7 @@ class Ranges:
     """Those that reach the loss as written."""
     overflows: Callers = field(default_factory=set)
     """Around each call of the reference that made or read a value too large for its own type."""
-    decides_unseen: bool = False
-    """Whether the reference made a decision inside a `torch.func` transform, where there are no twins."""
+    blind_spot: str | None = None
+    """What the step does with a wide value that cannot be kept as written."""
     bad_slopes: set[Site | None] = field(default_factory=set)
     """Where non-finite gradients begin as written. None stands for a call that is not watched or not permitted."""

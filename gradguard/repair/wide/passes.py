@@ -6,8 +6,10 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
+from weakref import WeakSet
 
 import torch
+from torch import UntypedStorage
 
 from gradguard import _torch
 from gradguard.diagnosis.graph import Call
@@ -38,6 +40,8 @@ WATCH = Use("was_too_narrow", intercepts=False, is_swap=False, needs_replay=True
 """The site is a culprit that has been reported. A later step may fail there with no new incident."""
 REFERENCE = Use("reference", intercepts=False, is_swap=False, needs_replay=True, lasts=False)
 """The trial is the one that others are held to."""
+SPARE_TWINS = Use("spare_twins", intercepts=False, is_swap=False, needs_replay=True, lasts=False)
+"""The reference saves a forward pass. It is then harder to match, and does not tell which calls fail."""
 SURVEY = Use("survey", is_swap=False, needs_replay=True, lasts=False)
 """The trial runs as written, and tells whether its non-finite gradients begin at these sites."""
 
@@ -67,6 +71,8 @@ class WidePass(Hooks):
                 yield
         finally:
             widening.scopes.outermost = None
+            if widening.lost_an_edit():
+                self.run.findings.ranges.blind_spot = "a tensor that is edited through NumPy"
             with self.run.interceptor.paused():
                 widening.narrow_survivors()
 
@@ -131,9 +137,10 @@ class SurveyPass(Hooks):
 
 class _Noting(Widening):
     def __init__(self, run: Pass, rule: str, scopes: Scopes) -> None:
-        super().__init__(scopes, is_reference=bool(run.plan[REFERENCE]))
+        super().__init__(scopes, is_reference=bool(run.plan[REFERENCE]), spares_twins=bool(run.plan[SPARE_TWINS]))
         self._run = run
         self._rule = rule
+        self._too_large = WeakSet[UntypedStorage]()
 
     def may_widen(self, op: str) -> bool:
         return "exact" in self._run.scene.permissions.here(call_site(op))
@@ -146,9 +153,13 @@ class _Noting(Widening):
         if (RUN_IN[width], site) not in run.findings.entries:
             run.findings.entries |= {(RUN_IN[width], site), *((WATCH, each) for each in run.plan[WATCH])}
             run.findings.rules[site].add(self._rule)
-        if run.plan[REFERENCE] and self.has_failed and self._overflows(op, result):
+        if run.plan[REFERENCE] and self.may_have_failed and self._overflows(op, result):
             run.findings.ranges.overflows.add(running_functions(self.scopes.outermost))
 
     def _overflows(self, op: Op, result: Any) -> bool:
         with _torch.without_dispatch_modes():
-            return any(overflows(each, self.values.nominal(each)) for each in (*op.operands, *floats_in(result)))
+            results = floats_in(result if op.target is None else op.target)
+            self._too_large.update(
+                each.untyped_storage() for each in results if overflows(each, self.values.nominal(each))
+            )
+        return any(each.untyped_storage() in self._too_large for each in (*op.operands, *results))

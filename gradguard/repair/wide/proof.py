@@ -13,7 +13,7 @@ from gradguard.incident import Site
 from gradguard.repair.plan import Plan, Sites
 from gradguard.repair.rule import Inquiry, Trial
 from gradguard.repair.wide.evidence import Callers, Failure
-from gradguard.repair.wide.passes import REFERENCE, RUN_IN
+from gradguard.repair.wide.passes import REFERENCE, RUN_IN, SPARE_TWINS
 from gradguard.repair.wide.scopes import WHOLE_STEP
 
 _LEAST_SHARE = 5e-4
@@ -37,25 +37,27 @@ class Proof:
         """None if it raised."""
         return self._try(self.plan_for(scopes))
 
-    def reference(self) -> Trial | None:
+    def reference(self, spares_twins: bool = False) -> Trial | None:
         """None unless it is finite."""
-        trial = self._try(self.plan_for(self.whole) | Plan.of(REFERENCE, self.whole))
+        marks = Plan.of(REFERENCE, self.whole) | Plan.of(SPARE_TWINS, self.whole if spares_twins else ())
+        trial = self._try(self.plan_for(self.whole) | marks)
         return None if trial is None or trial.symptoms else trial
 
-    def holds(self, reference: Trial, scopes: Sites, trial: Trial | None = None) -> bool:
-        """Runs the scopes' trial, unless it is given."""
-        if decides_unseen(reference):
-            return False
+    def proven(self, reference: Trial, scopes: Sites, trial: Trial | None = None) -> Trial | None:
+        """The scopes' trial, which is run unless it is given. None if the proof fails."""
+        if blind_spot_in(reference):
+            return None
         is_whole = any(site.op == WHOLE_STEP for site in scopes)
         # Outside the scopes, a `tanh` or a clamp could swallow an overflow, and spoil too little to show in a match.
         if not is_whole and any(scopes.isdisjoint(chain) for chain in overflows_in(reference)):
-            return False
+            return None
         trial = trial or self.trial_of(scopes)
         if trial is None or trial.symptoms:
-            return False
+            return None
         # What stays narrow rounds as it always has, and may differ from the reference by that much.
         share = max(max(each.epsilon for each in trial.findings) ** 0.5, _LEAST_SHARE)
-        return self._inquiry.match(reference, trial, min(share, _MOST_SHARE_FOR_NOISE) if is_whole else share)
+        tolerance = min(share, _MOST_SHARE_FOR_NOISE) if is_whole else share
+        return trial if self._inquiry.match(reference, trial, tolerance) else None
 
     def _try(self, plan: Plan) -> Trial | None:
         try:
@@ -67,8 +69,8 @@ class Proof:
             return None
 
 
-def decides_unseen(reference: Trial) -> bool:
-    return any(each.ranges.decides_unseen for each in reference.findings)
+def blind_spot_in(reference: Trial) -> str | None:
+    return next(filter(None, (each.ranges.blind_spot for each in reference.findings)), None)
 
 
 def overflows_in(reference: Trial) -> Callers:

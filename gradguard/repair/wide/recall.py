@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass, field
+
 from gradguard.incident import GRADIENTS, LOSS, Site
 from gradguard.repair.plan import NOTHING, Plan, Sites
 from gradguard.repair.rule import Inquiry, Trial
@@ -21,22 +23,50 @@ def recalled(inquiry: Inquiry, remembered: Plan) -> Plan:
     for width, use in RUN_IN.items():
         if not (known := remembered[use]):
             continue
-        wholes = sorted((site for site in known if site.op == WHOLE_STEP), key=str)
-        whole = wholes[0] if wholes else whole_step(min(known, key=str))
+        wholes = [site for site in known if site.op == WHOLE_STEP]
+        whole = min(wholes, key=str, default=whole_step(min(known, key=str)))
         proof = Proof(inquiry, width, whole, Plan.of(WATCH, reported))
-        if (reference := proof.reference()) is None:
-            continue
-        culprits = {each.site if each.is_permitted else None for each in failures_in(reference)} | bad_slopes
-        if not culprits or not culprits <= reported or inquiry.why_too_large():
-            return NOTHING
-        candidates = _candidates(reference, known.difference(wholes)) + [proof.whole] * bool(wholes)
-        key = use, frozenset(culprits)
-        candidates.sort(key=lambda scopes: scopes != inquiry.scene.memory.get(key))
-        for scopes in candidates:
-            if proof.holds(reference, scopes):
-                inquiry.scene.memory[key] = scopes
-                return proof.plan_for(scopes)
+        if found := _proven(inquiry, proof, known, inquiry.scene.memory.setdefault(use, _Experience())):
+            scopes, trial = found
+            culprits = {each.site if each.is_permitted else None for each in failures_in(trial)} | bad_slopes
+            return proof.plan_for(scopes) if culprits and culprits <= reported else NOTHING
     return NOTHING
+
+
+@dataclass
+class _Experience:
+    """What to try first in one width."""
+
+    needs_twins: bool = False
+    """Whether a reference without them has been tried in vain."""
+    scopes: dict[frozenset[Site], Sites] = field(default_factory=dict)
+    """Those that were last proven, by the sites that failed."""
+
+
+def _proven(inquiry: Inquiry, proof: Proof, known: Sites, experience: _Experience) -> tuple[Sites, Trial] | None:
+    """The scopes and their trial, which is the latest. The engine holds it to the bound."""
+    if len(known) == 1 and not experience.needs_twins:  # with one candidate, the reference need not say what failed
+        reference = proof.reference(spares_twins=True)
+        if reference is None:
+            return None
+        if trial := proof.proven(reference, known):
+            return known, trial
+        experience.needs_twins = True
+    if (reference := proof.reference()) is None:
+        return None
+    failed = frozenset(each.site for each in failures_in(reference))
+    functions = frozenset(site for site in known if site.op != WHOLE_STEP)
+    candidates = [
+        experience.scopes.get(failed),
+        *_around_the_faults(reference, functions),
+        functions,
+        known & proof.whole,
+    ]
+    for scopes in dict.fromkeys(filter(None, candidates)):
+        if trial := proof.proven(reference, scopes):
+            experience.scopes[failed] = scopes
+            return scopes, trial
+    return None
 
 
 def _bad_slopes(inquiry: Inquiry, reported: Sites) -> set[Site | None]:
@@ -48,10 +78,10 @@ def _bad_slopes(inquiry: Inquiry, reported: Sites) -> set[Site | None]:
     return {site for each in trial.findings for site in each.ranges.bad_slopes}
 
 
-def _candidates(reference: Trial, functions: Sites) -> list[Sites]:
-    """First the innermost around this step's faults, so that a swap is counted only where it is needed."""
+def _around_the_faults(reference: Trial, functions: Sites) -> list[Sites]:
+    """The innermost, then the outermost. A swap is then counted only where it is needed."""
     chains = {each.chain for each in failures_in(reference)} | overflows_in(reference)
     around = [[site for site in chain if site in functions] for chain in chains]
     innermost = frozenset(sites[0] for sites in around if sites)
     outermost = frozenset(sites[-1] for sites in around if sites)
-    return [each for each in dict.fromkeys([innermost, outermost, functions]) if each]
+    return [innermost, outermost]

@@ -9,12 +9,10 @@ from gradguard.repair.plan import MEND, Plan, Sites
 from gradguard.repair.rule import Inquiry, Trial
 from gradguard.repair.wide.evidence import Callers
 from gradguard.repair.wide.passes import RUN_IN, WATCH
-from gradguard.repair.wide.proof import Proof, decides_unseen, failures_in, name_of, overflows_in
+from gradguard.repair.wide.proof import Proof, blind_spot_in, failures_in, name_of, overflows_in
 from gradguard.repair.wide.scopes import whole_step
 
 _SCOPES_TO_TRY = 3
-_DECIDES_UNSEEN = "the step is finite in {}, but that could change a comparison or a cast in a `torch.func` transform"
-_ROUNDING_DECIDES = "the step is finite in {}, but there rounding decides its gradient"
 
 
 def smallest_plan(inquiry: Inquiry, suspects: dict[Site, Callers], width: torch.dtype) -> Plan | None:
@@ -31,12 +29,13 @@ def smallest_plan(inquiry: Inquiry, suspects: dict[Site, Callers], width: torch.
     proof.besides |= Plan.of(WATCH, (each.site for each in failures_in(whole)))
     if reference := proof.reference():
         for scopes in _candidates(chains, overflows_in(reference)):
-            if not scopes <= inquiry.plan[RUN_IN[width]] and proof.holds(reference, scopes):
+            if not scopes <= inquiry.plan[RUN_IN[width]] and proof.proven(reference, scopes):
                 return proof.plan_for(scopes)
-        if proof.holds(reference, proof.whole, whole):
+        if proof.proven(reference, proof.whole, whole):
             return proof.plan_for(proof.whole)
-    reason = _DECIDES_UNSEEN if reference and decides_unseen(reference) else _ROUNDING_DECIDES
-    inquiry.refusals.append(reason.format(name_of(width)))
+    blind_spot = blind_spot_in(reference) if reference else None
+    objection = f"that could change {blind_spot}" if blind_spot else "there rounding decides its gradient"
+    inquiry.refusals.append(f"the step is finite in {name_of(width)}, but {objection}")
     return None
 
 

@@ -26,7 +26,8 @@ class TransformWatch(TorchFunctionMode):
         result = function(*args, **(kwargs or {}))
         if _torch.inside_func_transform() and self._values:
             op = Op(getattr(function, "__name__", "call").strip("_"), function, args, kwargs or {})
-            self._found.decides_unseen |= _decides(op, result, self._width.itemsize)
+            if _decides(op, result, self._width.itemsize):
+                self._found.blind_spot = "a comparison or a cast in a `torch.func` transform"
         return result
 
 

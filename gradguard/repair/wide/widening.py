@@ -14,6 +14,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,17 +40,20 @@ _ZERO_WITHOUT_UNDERFLOW = UNROUNDED | {"add", "radd", "sub", "sum", "mean"}
 class Widening:
     """An interceptor's adapter, for one pass. A subclass says what it may widen, and hears what it has."""
 
-    def __init__(self, scopes: Scopes, is_reference: bool) -> None:
+    def __init__(self, scopes: Scopes, is_reference: bool, spares_twins: bool) -> None:
         """The reference takes the other side of each doubt, so that a pass which matches it depends on none.
 
         Its results are shaken, its data is as wide as the rest, and its decisions distrust a twin that is far off.
+        One that `spares_twins` starts none for plain arithmetic, and so decides by its wide values, rounded.
         """
         self.scopes = scopes
         self.values = WideValues()
         self.twins = Twins(self.values)
-        self.has_failed = False
-        """Whether some value so far is not finite as written."""
+        self.may_have_failed = spares_twins
+        """False while each value so far is known to be finite as written."""
+        self._spares_twins = spares_twins
         self._is_reference = is_reference
+        self._arrays: list[tuple[np.ndarray, bytes]] = []
         self._arithmetic = Arithmetic(self.values, self.twins, Shaker() if is_reference else None)
         self._decisions = Decisions(self.values, self.twins, doubts=is_reference)
 
@@ -99,6 +103,10 @@ class Widening:
             return gradients
 
         return run
+
+    def lost_an_edit(self) -> bool:
+        """Whether the code has edited an array, which as written shares a tensor's memory and here is a copy."""
+        return any(array.tobytes() != before for array, before in self._arrays)
 
     def narrow_survivors(self) -> None:
         self.values.narrow_survivors(self._data_as_written)
@@ -191,6 +199,23 @@ class Widening:
             return self._arithmetic.run(opened(op, self, self._as_a_backward), width)
         if width is None and not any(each in self.twins for each in op.operands):
             return self._arithmetic.run(op, None)
+        if self._spares_twins and self._is_plain(op):
+            result = self._arithmetic.run(op, width)
+            if not discrete_parts(result):
+                return result
+        return self._compute_with_twin(op, width, lineage)
+
+    def _is_plain(self, op: Op) -> bool:
+        """Whether its result has its operands' nominal type, and it could be run again."""
+        if op.kind is not Kind.ARITHMETIC or op.jumps or op.target is not None or op.may_write_unseen:
+            return False
+        device = op.operands[0].device.type
+        if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+            return False
+        types = {*map(self.values.nominal, op.operands), *(each for each in op.leaves if isinstance(each, torch.dtype))}
+        return len(types) == 1
+
+    def _compute_with_twin(self, op: Op, width: torch.dtype | None, lineage: Lineage) -> Any:
         for target in floats_in(op.target):
             self.twins.prepare_for_edit(target)
         is_a_step = op.jumps or op.kind in (Kind.NARROW, Kind.VIEW)
@@ -241,6 +266,8 @@ class Widening:
 
     def _decide(self, op: Op, width: torch.dtype | None, written: Any) -> Any:
         result = self._decisions.make(op)
+        if isinstance(result, np.ndarray):
+            self._arrays.append((result, result.tobytes()))
         for each, twin in zip(floats_in(result), floats_in(written), strict=False):
             self.values.mark(each, twin.dtype)
         return self._arithmetic.widened_results(result, width) if width else result
@@ -273,7 +300,7 @@ class Widening:
     def _lineage_of(self, op: Op, result: Tensor, twin: Tensor, operands: Lineage, is_an_edit: bool = False) -> Lineage:
         """An edit may cover only a part of the memory that shares the lineage, so it clears no failure."""
         if not all_finite(twin):
-            self.has_failed = True
+            self.may_have_failed = True
             if operands.failures:
                 return operands
             if (result.detach().isfinite() & ~twin.isfinite()).any():
