@@ -14,6 +14,7 @@ from gradguard._torch.autograd import (
     saved_tensors_are_hooked,
     unit_cotangents,
     uses_tf32,
+    wrap_backward,
 )
 from gradguard._torch.dispatch import (
     TorchDispatchMode,
@@ -27,6 +28,7 @@ from gradguard._torch.dispatch import (
     push_dispatch_mode,
     rerouted,
     script_as,
+    scripts_rerouted,
     without_autocast,
     without_dispatch_modes,
     without_function_modes,
@@ -106,6 +108,7 @@ __all__ = [
     "saved_unscale_records",
     "scanned_dimension",
     "script_as",
+    "scripts_rerouted",
     "steps_with_all_ranks",
     "tap_backward_passes",
     "tap_optimizers",
@@ -117,4 +120,5 @@ __all__ = [
     "without_autocast",
     "without_dispatch_modes",
     "without_function_modes",
+    "wrap_backward",
 ]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -19,13 +20,19 @@ from gradguard.patching import patched
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 push_dispatch_mode = _python_dispatch._push_mode
 pop_dispatch_mode = _python_dispatch._pop_mode
-without_dispatch_modes = _python_dispatch._disable_current_modes
 without_autocast = torch._C._DisableAutocast
 without_function_modes = torch._C.DisableTorchFunction
 inside_func_transform = torch._C._are_functorch_transforms_active
 _NATIVE_APPLY = vars(torch._C._FunctionBase)["apply"]
 # Up to torch 2.13, `Function.apply` is Python that passes the call up to its base class.
 _CALLS_NATIVE_APPLY = Function if vars(Function)["apply"] is _NATIVE_APPLY else _SingleLevelFunction
+
+
+@contextmanager
+def without_dispatch_modes() -> Iterator[None]:
+    """Torch's own context is slow even when there is no mode to take off."""
+    with _python_dispatch._disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext():
+        yield
 
 
 def called_without(mode: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -65,6 +72,18 @@ def script_as(function: Callable[..., Any], aten_name: str) -> None:
     """Let TorchScript compile calls of a wrapper as the op that it wraps."""
     torch.jit._builtins._register_builtin(function, aten_name)
     weakref.finalize(function, torch.jit._builtins._get_builtin_table().pop, id(function), None)  # the id gets reused
+
+
+@contextmanager
+def scripts_rerouted(call: Callable[..., Any]) -> Iterator[None]:
+    """`call(run, *args, **kwargs)` gets each call of TorchScript from Python, which no function mode sees into."""
+
+    def rerouting(kind: Any) -> patched:
+        plain = kind.__call__
+        return patched(kind, "__call__", lambda self, /, *args, **kwargs: call(partial(plain, self), *args, **kwargs))
+
+    with rerouting(torch._C.ScriptFunction), rerouting(torch._C.ScriptMethod):
+        yield
 
 
 def checkpoint_whole(block: Callable[..., Any], inputs: list[Any], preserve_rng_state: bool) -> Any:
