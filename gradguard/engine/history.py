@@ -78,9 +78,10 @@ class History:
         return replace(incident, culprits=earlier if culprits == earlier else culprits, path=(), fix=None, growth=None)
 
     def install(self, repair: Plan, findings: list[Findings], incident: Incident) -> bool:
-        """Returns whether this is news: a site, or a rule at a site, that was not swapped before."""
+        """Returns whether this is news: a site, or a rule at a site, that no earlier repair needed."""
         repair = repair.lasting
-        is_news = bool((repair - self.plan).swapped)
+        new = repair - self.plan
+        is_news = bool(new.swapped or new - new.within_passes)  # such as another fault in a function that ran wide
         self.plan |= repair
         for site in repair.sites - self.fingerprints.keys():
             self.fingerprints[site] = fingerprint_of(site)

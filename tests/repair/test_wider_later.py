@@ -156,7 +156,7 @@ def test_a_later_fault_at_another_site_in_the_scope_is_traced(traces, loss, dtyp
         traces.reset_mock()
         outcome = guarded.step(lambda: loss(model.w, *sizes))  # noqa: B023
         assert_near(outcome.gradient, in_double(lambda w: loss(w, *sizes), model.w), 1e-2)  # noqa: B023
-        assert (traces.called, outcome.forwards == passes) == (is_new, not is_new)
+        assert (traces.called, outcome.forwards == passes, bool(outcome.incident)) == (is_new, not is_new, is_new)
 
 
 @pytest.mark.parametrize(

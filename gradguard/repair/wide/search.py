@@ -29,7 +29,7 @@ def smallest_plan(inquiry: Inquiry, suspects: dict[Site, Callers], width: torch.
     proof.besides |= Plan.of(WATCH, (each.site for each in failures_in(whole)))
     if reference := proof.reference():
         for scopes in _candidates(chains, overflows_in(reference)):
-            if not scopes <= inquiry.plan[RUN_IN[width]] and proof.proven(reference, scopes):
+            if proof.proven(reference, scopes):
                 return proof.plan_for(scopes)
         if proof.proven(reference, proof.whole, whole):
             return proof.plan_for(proof.whole)
