@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import lru_cache
 from typing import Any, Protocol
 
@@ -57,6 +57,8 @@ class Interceptor(TorchFunctionMode):
         self.backward_runs_once = False
         """Selective checkpointing frees what it saved during the first backward pass."""
         self.saw_checkpoint = False
+        self.around_recomputation: list[AbstractContextManager[object]] = []
+        """Dispatch modes that change values, under which a checkpoint's block must run the second time too."""
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -113,7 +115,9 @@ class Interceptor(TorchFunctionMode):
         def as_in_forward(*args: Any, **kwargs: Any) -> None:
             before, self.recomputing = self.recomputing, True
             try:
-                with _torch.without_dispatch_modes(), self.paused(False), self:
+                with _torch.without_dispatch_modes(), self.paused(False), self, ExitStack() as modes:
+                    for mode in self.around_recomputation:
+                        modes.enter_context(mode)
                     recompute(*args, **kwargs)
             finally:
                 self.recomputing = before
