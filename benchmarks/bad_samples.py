@@ -2,8 +2,9 @@
 
     python benchmarks/bad_samples.py [MLP] [CNN] [transformer] [--threads N]
 
-One row of each bad batch has a NaN weight. The plain Trainer gets the whole batch, without the NaN. The Trainers
-take turns step by step, and are timed in CPU seconds, which include writing each incident to the log and TensorBoard.
+One row of each bad batch has a NaN weight. Each such step runs as written, fails, and is replayed with the whole proof.
+The plain Trainer gets the whole batch, without the NaN. The Trainers take turns step by step, and are timed in CPU
+seconds, which include writing each incident to the log and TensorBoard.
 """
 
 from __future__ import annotations
@@ -63,7 +64,9 @@ def measure(name: str) -> None:
     def ratio(own: list[float]) -> str:
         return f"{statistics.median(a / b for a, b in zip(own, plain, strict=True)):.2f} ({sum(own) / sum(plain):.2f})"
 
-    print_row(name, f"{step * 1e3:.1f} ms", f"{seconds[1][FIRST_BAD] / step:.1f}", ratio(always), ratio(once))
+    replays = statistics.median(each.replays for each in guards[0].incidents[1:])
+    first = f"{seconds[1][FIRST_BAD] / step:.1f}"
+    print_row(name, f"{step * 1e3:.1f} ms", first, ratio(always), f"{replays:g}", ratio(once))
 
 
 def main() -> None:
@@ -76,8 +79,10 @@ def main() -> None:
     torch.set_num_threads(arguments.threads)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    later = "Each later bad step: median (mean), limit 1.3"
-    print_header("Model", "Plain step", "First incident in steps, limit 15", later, "A later healthy step")
+    later = "Each later bad step: median (mean), limit 5"
+    print_header(
+        "Model", "Plain step", "First incident in steps, limit 15", later, "Its replays", "A later healthy step"
+    )
     for name in arguments.models:
         measure(name)
 

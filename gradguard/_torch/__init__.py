@@ -15,6 +15,7 @@ from gradguard._torch.autograd import (
     unit_cotangents,
     uses_tf32,
 )
+from gradguard._torch.bounds import CheckedIndices
 from gradguard._torch.dispatch import (
     TorchDispatchMode,
     called_without,
@@ -32,7 +33,7 @@ from gradguard._torch.dispatch import (
     without_function_modes,
 )
 from gradguard._torch.distributed import any_sharded, collective_device, collectives_refused, ddp_kept_local, local_part
-from gradguard._torch.draws import StillDraws
+from gradguard._torch.draws import RowDraws
 from gradguard._torch.formulas import running_node, scanned_dimension
 from gradguard._torch.kernels import kernel_wrapped
 from gradguard._torch.loaders import Delivery, deliveries_told_to
@@ -61,11 +62,12 @@ from gradguard._torch.running_loops import (
 
 __all__ = [
     "BackwardCall",
+    "CheckedIndices",
     "Delivery",
     "Edge",
     "Lockstep",
     "OutOfStep",
-    "StillDraws",
+    "RowDraws",
     "TorchDispatchMode",
     "any_sharded",
     "base_of",

@@ -1,11 +1,13 @@
-"""Hold dropout and other noise still."""
+"""Keep dropout and other noise from telling a batch's rows apart by their position."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gradguard._torch.dispatch import TorchDispatchMode
 
@@ -15,36 +17,69 @@ _RATES = frozenset({"dropout_p", "dropout"})  # of fused attention and recurrenc
 _HIGH = 0.9  # with which `rand() > p` and `floor(keep + rand())` keep their branch
 
 
-class StillDraws(TorchDispatchMode):
-    """Gives all elements of a draw one value, so that a row's noise does not depend on its position."""
+class RowDraws(TorchDispatchMode):
+    """Gives each row the noise that it would get in its usual place, or else gives all elements of a draw one value.
 
-    held_any = False
-    missed_any = False
-    """Whether some draw depended on the data, as a sample from a categorical does, and so was left as it was."""
+    A draw of one number is left alone, since it may decide whether a term is computed at all.
+    """
+
+    def __init__(self, places: Sequence[int] | None) -> None:
+        """`places` holds each row's usual place. With None, all noise is held still."""
+        super().__init__()
+        self._places = places
+        self.drew_any = False
+        self.held_any = False
+        self.missed_any = False
+        """Whether some draw was left as it was, such as a sample from a categorical."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, rates, is_seeded = _traits_of(op)
-        if not (rates or is_seeded):
-            return op(*args, **(kwargs or {}))
-        args, kwargs = list(args), dict(kwargs or {})
-        if name == "native_dropout":
-            self.held_any = True
-            return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
-        for index, keyword in rates:
-            holder, key = (args, index) if index < len(args) else (kwargs, keyword)
-            self.held_any |= _zeroed(holder, key)
+        kwargs = kwargs or {}
+        if rates:
+            return self._without_dropout(op, list(args), dict(kwargs))
         result = op(*args, **kwargs)
-        if name in _NOISE:
-            result.fill_(1 if name == "bernoulli" else _HIGH)
-        elif name in _INTEGERS and result.numel():
-            result.fill_(result.max())
-        elif name == "randperm":
-            result.copy_(result.sort().values)
-        else:
-            self.missed_any |= not rates
+        if not is_seeded:
             return result
+        self.drew_any = True
+        if name == "native_dropout":
+            return self._dropout(result[1], *args)
+        if name == "randperm":
+            self.held_any = True
+            return result.copy_(result.sort().values)
+        if name not in _NOISE | _INTEGERS or result.numel() <= 1:
+            self.missed_any = True
+            return result
+        if self._has_rows(result) and not _reads_data(op):
+            return result.copy_(self._moved(result))
         self.held_any = True
-        return result
+        return result.fill_(result.max() if name in _INTEGERS else 1 if name == "bernoulli" else _HIGH)
+
+    def _without_dropout(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        _, rates, is_seeded = _traits_of(op)
+        for index, keyword in rates:
+            holder: Any = args if index < len(args) else kwargs
+            key = index if index < len(args) else keyword
+            if (holder is args or key in kwargs) and holder[key]:
+                if is_seeded:  # later draws must come from the same place in the stream
+                    op(*args, **kwargs)
+                holder[key] = 0.0
+                self.drew_any = self.held_any = True
+        return op(*args, **kwargs)
+
+    def _dropout(self, mask: Tensor, values: Tensor, rate: float, is_training: bool | None) -> tuple[Tensor, Tensor]:
+        if self._has_rows(mask) and is_training is not False and rate < 1:
+            mask = self._moved(mask)
+            return values * mask * (1 / (1 - rate)), mask
+        self.held_any = True
+        return values.clone(), torch.ones_like(mask)
+
+    def _has_rows(self, draw: Tensor) -> bool:
+        if self._places is None or not draw.dim():
+            return False
+        return len(draw) == len(self._places) and len(draw) not in draw.shape[1:]
+
+    def _moved(self, draw: Tensor) -> Tensor:
+        return draw.index_select(0, torch.tensor(self._places, device=draw.device))
 
 
 @cache
@@ -55,8 +90,6 @@ def _traits_of(op: Any) -> tuple[str, list[tuple[int, str]], bool]:
     return name, rates, torch.Tag.nondeterministic_seeded in op.tags
 
 
-def _zeroed(holder: Any, key: int | str) -> bool:
-    was_set = bool(holder.get(key) if isinstance(holder, dict) else holder[key])
-    if was_set:
-        holder[key] = 0.0
-    return was_set
+def _reads_data(op: Any) -> bool:
+    """Whether a tensor gives it its distribution. Such a draw cannot be moved to another row."""
+    return "Tensor" in op._overloadname or op is torch.ops.aten.bernoulli.default

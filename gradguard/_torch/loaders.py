@@ -17,8 +17,6 @@ class Delivery(NamedTuple):
     batch: Any
     indices: Any
     """As the sampler gave them; None if they are not known."""
-    sampler: Any
-    """The batch sampler."""
     collate: Any
     dataset_id: int
 
@@ -61,7 +59,7 @@ def _telling_listeners(plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
         batch, state = plain(self), self.__dict__
         indices = state[_PENDING].pop(state.get("_rcvd_idx", 1) - 1, None) if _PENDING in state else None
         as_it_is = batch.copy() if type(batch) in (dict, list) else batch
-        source = state.get("_index_sampler"), state.get("_collate_fn"), id(state.get("_dataset"))
+        source = state.get("_collate_fn"), id(state.get("_dataset"))
         for listener in tuple(_listeners):
             listener(Delivery(as_it_is, indices, *source))
         return batch

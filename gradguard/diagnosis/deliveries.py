@@ -21,7 +21,6 @@ from gradguard.state.rows import length_of
 from gradguard.tensors import is_dense
 
 _MOST_DATASETS, _MOST_BATCHES = 4, 65
-_SHUFFLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
 
 
 class Deliveries:
@@ -59,13 +58,15 @@ class Deliveries:
         answers = {_indices_in(each, count) for each in holders}
         return answers.pop() if len(answers) == 1 else ()
 
-    def were_shuffled_and_stacked(self, batch: Any) -> bool:
-        """Whether each tensor is as a loader stacked it from samples drawn in a random order."""
-
-        def is_so(tensor: Tensor) -> bool:
-            return any(_indices_in(each, length_of(tensor)) and _shuffles(each) for each in self._holders_of(tensor))
-
-        return all(is_so(tensor) for _, tensor in named_tensors(batch))
+    def stacked_together(self, tensors: list[Tensor]) -> bool:
+        """Whether one loader has stacked all of them from the same samples, so that each has one entry a sample."""
+        if not tensors or not all(map(length_of, tensors)):
+            return False
+        stacked = [each for each in self._holders_of(tensors[0]) if _indices_in(each, len(tensors[0]))]
+        for tensor in tensors[1:]:
+            holders = self._holders_of(tensor) if stacked else []
+            stacked = [each for each in stacked if _is_among(each, holders)]
+        return bool(stacked)
 
     def _holders_of(self, tensor: Tensor) -> list[Delivery]:
         if not is_dense(tensor):
@@ -104,8 +105,3 @@ def _indices_in(delivery: Delivery, count: int | None) -> tuple[int, ...]:
     except TypeError:  # an iterable dataset, or keys that are not numbers
         return ()
     return indices if len(indices) == count else ()
-
-
-def _shuffles(delivery: Delivery) -> bool:
-    sampler = delivery.sampler.sampler if type(delivery.sampler) is data.BatchSampler else None
-    return type(sampler) in _SHUFFLERS or (type(sampler) is data.DistributedSampler and sampler.shuffle)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,50 +13,58 @@ from torch import Tensor
 
 from gradguard.state.batches import MAX_DEPTH, OPAQUE, attributes_of, named_tensors
 
+Path = tuple[Any, ...]
+"""The keys, positions and attribute names that lead from a batch to a value in it."""
+Change = Callable[[Path, Any], Any]
+
 
 def length_of(value: Tensor | np.ndarray) -> int | None:
     return None if getattr(value, "is_nested", False) or not value.ndim else len(value)
+
+
+def rows_from(part: Any, order: Sequence[int]) -> Any:
+    """A tensor, array or list that holds these rows of `part`."""
+    if isinstance(part, Tensor):
+        return part.index_select(0, torch.tensor(order, device=part.device))
+    if isinstance(part, np.ndarray):
+        return part[list(order)]
+    return type(part)(part[row] for row in order)
 
 
 class Rows:
     """Tensors, arrays and lists whose length is `count`. That may be chance, and they may be no samples."""
 
     def __init__(self, batch: Any, count: int) -> None:
-        self.batch, self.count = batch, count
-        self.counters: list[str] = []
-        """The paths of integers that equal `count`, which a batch of fewer rows would leave stale."""
-        self._parts: dict[str, Any] = {}
-        self._visited(batch, "", 0, self._parts.setdefault)
-        self.layout = f"<rows of {', '.join([*self._parts, *self.counters])}>"
-        """The same for batches whose rows are held alike."""
+        self.batch = batch
+        self.count = count
+        self.parts: dict[Path, Any] = {}
+        self.others: dict[Path, Any] = {}
+        """The numbers, tensors and arrays that have no entry for each row."""
+        self.rebuilt(self.parts.setdefault, self.others.setdefault)
 
-    @property
-    def has_parts(self) -> bool:
-        return bool(self._parts)
+    def taken(self, order: Sequence[int]) -> Any:
+        """A batch of these rows. Whatever holds no rows is shared with this one."""
+        return self.rebuilt(lambda _, part: rows_from(part, order), lambda _, other: other)
 
-    def taken(self, rows: list[int]) -> Any:
-        """Whatever holds no rows is shared with the batch."""
-        index_on = cache(lambda device: torch.tensor(rows, device=device))
+    def rebuilt(self, change_part: Change, change_other: Change) -> Any:
+        """A batch of the same layout. Only the containers of what has changed are copied."""
 
-        def take(path: str, part: Any) -> Any:
-            if isinstance(part, Tensor):
-                return part.index_select(0, index_on(part.device))
-            return part[rows] if isinstance(part, np.ndarray) else type(part)(part[row] for row in rows)
+        def visit(value: Any, path: Path) -> Any:
+            if isinstance(value, Tensor | np.ndarray):
+                change = change_part if length_of(value) == self.count else change_other
+                return change(path, value)
+            if isinstance(value, int | float | np.number) and not isinstance(value, bool):
+                return change_other(path, value)
+            if isinstance(value, OPAQUE) or len(path) == MAX_DEPTH:
+                return value
+            if path and self._lists_samples(value):
+                return change_part(path, value)
+            items = _items_of(value)
+            changed = {key: visit(item, (*path, key)) for key, item in items.items()}
+            is_same = all(map(operator.is_, items.values(), changed.values()))
+            return value if is_same else _with_items(value, changed)
 
-        return self._visited(self.batch, "", 0, take)
-
-    def _visited(self, value: Any, path: str, depth: int, change: Callable[[str, Any], Any]) -> Any:
-        if _is_integer(value) and int(value) == self.count and path not in self.counters:
-            self.counters.append(path)
-        if isinstance(value, Tensor | np.ndarray):
-            return change(path, value) if length_of(value) == self.count else value
-        if isinstance(value, OPAQUE) or depth == MAX_DEPTH:
-            return value
-        if depth and self._lists_samples(value):
-            return change(path, value)
-        parts = _parts_of(value)
-        changed = {key: self._visited(part, f"{path}[{key!r}]", depth + 1, change) for key, part in parts.items()}
-        return value if all(map(operator.is_, parts.values(), changed.values())) else _with_parts(value, changed)
+        return visit(self.batch, ())
 
     def _lists_samples(self, value: Any) -> bool:
         """As opposed to a list of as many fields, each of which has all the rows."""
@@ -66,13 +73,7 @@ class Rows:
         return {length_of(tensor) for _, tensor in named_tensors(value)} != {self.count}
 
 
-def _is_integer(value: Any) -> bool:
-    if isinstance(value, Tensor):
-        return value.dtype in (torch.int32, torch.int64) and not value.is_nested and not value.dim()
-    return type(value) is int
-
-
-def _parts_of(value: Any) -> dict[Any, Any]:
+def _items_of(value: Any) -> dict[Any, Any]:
     if isinstance(value, dict):
         return value
     if isinstance(value, list | tuple):
@@ -81,13 +82,13 @@ def _parts_of(value: Any) -> dict[Any, Any]:
     return attributes_of(value) if isinstance(value, Mapping) or next(named_tensors(value), None) else {}
 
 
-def _with_parts(value: Any, parts: dict[Any, Any]) -> Any:
+def _with_items(value: Any, items: dict[Any, Any]) -> Any:
     if isinstance(value, tuple):
-        return getattr(value, "_make", type(value))(parts.values())
+        return getattr(value, "_make", type(value))(items.values())
     duplicate = copy.copy(value)
-    for key, part in parts.items():
+    for key, item in items.items():
         if isinstance(value, dict | list):
-            duplicate[key] = part
+            duplicate[key] = item
         else:
-            object.__setattr__(duplicate, key, part)
+            object.__setattr__(duplicate, key, item)
     return duplicate

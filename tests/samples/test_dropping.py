@@ -24,14 +24,13 @@ class Run:
     """Steps at learning rate 0, so that each gradient can be compared at the same weights."""
 
     def __init__(self, model, loss, policy=PARTIAL):
-        self.model, self.loss, self.forwards = model, loss, 0
+        self.model, self.loss = model, loss
         self.optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), lr=0.0), model, policy)
 
     def step(self, batch):
-        self.forwards, known = 0, len(self.optimizer.incidents)
+        known = len(self.optimizer.incidents)
 
         def closure():
-            self.forwards += 1
             self.optimizer.zero_grad()
             loss = self.loss(self.model, batch)
             loss.backward()
@@ -92,7 +91,7 @@ def test_random_steps_are_those_of_the_batch_filtered_by_hand(sweep):
             return head(model(batch["x"] / batch["x"].norm(dim=1, keepdim=True)), batch["y"])
 
         run = Run(net(*middle), loss)
-        for again in range(3):
+        for _ in range(3):
             batch = table(count := draws.randint(8, 20))
             rows = draws.sample(range(count), draws.randint(2, count // 3))
             for index, row in enumerate(rows):
@@ -103,7 +102,6 @@ def test_random_steps_are_those_of_the_batch_filtered_by_hand(sweep):
                 else:
                     batch["y"][row] = draws.choice([INF, -INF]) if fault == "infinite y" else NAN
             run.assert_drops(batch, rows, without(batch, rows), f"seed {seed}")
-            assert run.forwards == 1 or not again or fault == "silence", f"seed {seed}"
             assert run.step(table()) is None
 
 

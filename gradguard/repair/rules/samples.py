@@ -6,56 +6,88 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from gradguard.incident import LOSS, Culprit
+from gradguard.incident import EXCEPTION, LOSS, Culprit
 from gradguard.repair.plan import NOTHING, Plan
 from gradguard.repair.rule import Edit, Hooks, Inquiry, Rule
-from gradguard.repair.samples import marks
+from gradguard.repair.samples import hints, marks
+from gradguard.repair.samples.arranging import Watching, staging_in
 from gradguard.repair.samples.births import Births
-from gradguard.repair.samples.dropping import CHECKS, edit_for
-from gradguard.repair.samples.evidence import Verdict, is_a_graph, verdict_on
-from gradguard.repair.samples.suspects import Lineup
-from gradguard.repair.samples.trials import Stillness, Trials
+from gradguard.repair.samples.dropping import dropping_edit
+from gradguard.repair.samples.evidence import Evidence, is_a_graph, require_no_table_of_rows
+from gradguard.repair.samples.fewer_rows import OnFewerRows
+from gradguard.repair.samples.marks import Row
+from gradguard.repair.samples.narrowing import Narrowing
+from gradguard.repair.samples.suspects import Lineup, spoils_a_whole_batch, traced_lineup
+from gradguard.repair.samples.trials import Trials
+from gradguard.repair.samples.verdict import Refused, Verdict
 from gradguard.repair.scene import Pass, Scene
 
-_NO_BATCH = "no sample was dropped, since the guard sees no batch that has the bad rows"
-_NONE_LEFT = "no sample was dropped, since a batch would have none left"
-_EXCHANGED = "no sample was dropped, since the ranks exchange tensors that need batches of one size"
 _REGRET = "to train on the batch's other samples, add `repair: {accept: [exact, convention, partial]}` to the policy"
 
 
 class Samples(Rule):
-    name, fidelity, uses = marks.NAME, "partial", marks.USES
+    """Each step that loses rows shows anew that they are bad, and that they are samples."""
+
+    name = marks.NAME
+    fidelity = "partial"
+    uses = marks.USES
     keeps_loss = keeps_gradient = False
 
     def propose(self, inquiry: Inquiry) -> Plan:
-        permissions = inquiry.scene.permissions
-        lineup = Lineup(inquiry, lambda culprit: self.fidelity in permissions.of(culprit))
+        def is_allowed(culprit: Culprit) -> bool:
+            return self.fidelity in inquiry.scene.permissions.of(culprit)
+
+        lineup = traced_lineup(inquiry, is_allowed)
         if not lineup.suspects:
-            if lineup.spoils_a_whole_batch:
-                inquiry.refusals.append(_NONE_LEFT)
+            if spoils_a_whole_batch(inquiry):
+                inquiry.refusals.append(Verdict.NONE_LEFT.value)
             elif lineup.anchor is None and any(c.samples for each in inquiry.findings for c in each.unmended):
-                inquiry.refusals.append(_NO_BATCH)
+                inquiry.refusals.append(Verdict.NO_BATCH.value)
             return NOTHING
-        known = len(inquiry.refusals)
-        if (verdict := self._verdict(inquiry, lineup, may_retry=True)) is not Verdict.SAMPLES:
-            inquiry.refusals.insert(known, verdict.value)  # what a trial ran into says more
+        try:
+            return _proven_drop(inquiry, lineup)
+        except Refused as refusal:
+            inquiry.refusals.extend(refusal.reasons)
+            if refusal.verdict is not Verdict.UNCLEAR:
+                return NOTHING
+        wider = traced_lineup(inquiry, is_allowed, widely=True)
+        try:
+            return _proven_drop(inquiry, wider) if wider.rows.keys() - lineup.rows.keys() else NOTHING
+        except Refused as refusal:
+            inquiry.refusals.extend(refusal.reasons)
+            return NOTHING
+
+    def recall(self, inquiry: Inquiry, remembered: Plan) -> Plan:
+        if {LOSS, EXCEPTION}.isdisjoint(inquiry.symptoms):  # under a finite loss, an exact rule may keep every row
+            return NOTHING
+        lineup = hints.hinted_lineup(inquiry, remembered)
+        if not lineup.suspects:
+            return NOTHING
+        # The finite losses of the other batches must come back in a replay as written, which only a trace lets raise.
+        if len(lineup.counts) > 1 and (EXCEPTION in inquiry.symptoms or LOSS not in inquiry.try_out(NOTHING).symptoms):
             return NOTHING
         trials = Trials(inquiry, lineup)
-        suspects, is_new = trials.fewest_suspects(), not inquiry.plan[marks.ROWS].issuperset(lineup.layouts)
-        if is_new and inquiry.scene.has_peers and not trials.ranks_may_differ_in_size(suspects):
-            inquiry.refusals.append(_EXCHANGED)
+        try:
+            bad = _bad_rows(trials)
+            if not hints.explain_all_of(inquiry, lineup, bad, remembered):
+                return NOTHING
+            plan = lineup.plan_for(bad)
+            Evidence(trials, bad).allows_the_drop(plan)
+        except Refused:
             return NOTHING
-        return lineup.plan_for(suspects)
+        return plan
 
     def edit(self, batch: Any, plan: Plan, scene: Scene, microbatch: int) -> Edit | None:
-        # A checkpoint may bring checks from a run whose policy accepted them.
-        may_edit = plan[marks.ROWS] and (plan[marks.FILL] or self.fidelity in scene.permissions.anywhere)
-        return edit_for(batch, plan, scene, microbatch) if may_edit else None
+        if staging := staging_in(plan):
+            return staging.edit(batch, (scene.rank, microbatch))
+        return dropping_edit(batch, plan, scene, microbatch)
 
     def apply(self, run: Pass) -> Hooks | None:
-        if run.plan[marks.STILL]:
-            return Stillness(run)
-        return Births(run) if run.trace and self.fidelity in run.scene.permissions.anywhere else None
+        if staging := staging_in(run.plan):
+            return Watching(run, staging)
+        if run.trace and self.fidelity in run.scene.permissions.anywhere:
+            return Births(run)
+        return OnFewerRows(run) if run.plan[marks.ROW] else None
 
     def explain(self) -> str:
         return "some samples are bad and the rest are not, so the step is that of the batch without them"
@@ -68,8 +100,10 @@ class Samples(Rule):
         return f"filter out the samples on which `{root.op}` fails, or handle them there{listed}"
 
     def cured(self, culprits: Sequence[Culprit], used: Plan, scene: Scene) -> list[Culprit]:
-        paths = {site.op for use in CHECKS for site in used[use]}
-        own = (each for each in culprits if each.input in paths or marks.of_culprit(each) in used[marks.BLAMED])
+        """Only the ops. The pass on fewer rows names the inputs itself, without the values that the step handles."""
+        named = [each for each in culprits if marks.of_culprit(each) in used[marks.BLAMED_OP]]
+        hidden = used[marks.BLAMED_OP].difference(map(marks.of_culprit, named))
+        own = [*named, *map(marks.culprit_at, sorted(hidden, key=str))]
         return [replace(each, rule=self.name, rows_are_samples=True) for each in own]
 
     def regret(self, inquiry: Inquiry) -> str | None:
@@ -77,22 +111,67 @@ class Samples(Rule):
             return None
         if self.fidelity in inquiry.scene.permissions.anywhere:  # it is kept from this place on purpose
             return None
-        lineup = Lineup(inquiry, lambda culprit: True)
+        lineup = traced_lineup(inquiry, lambda culprit: True)
         if not lineup.suspects:
             return None
-        verdict = self._verdict(replace(inquiry, refusals=[]), lineup, may_retry=False)
+        verdict = _verdict_for_a_report(Trials(inquiry, lineup))
+        _keep_for_reports(verdict, lineup, inquiry.scene)
         return _REGRET if verdict is Verdict.SAMPLES else None
 
     def qualify(self, culprits: Sequence[Culprit], inquiry: Inquiry) -> list[Culprit]:
         lengths = {each.shape[0] for each in culprits if each.shape}
         own = {length for length in lengths if any(is_a_graph(batch, length) for batch in inquiry.batches)}
-        nodes, memory = set().union(*inquiry.gather(own)), inquiry.scene.memory
+        nodes = set().union(*inquiry.gather(own))
+        memory = inquiry.scene.memory
         # The culprits that share a first dimension share its meaning.
         known = {each.shape[:1]: memory[Samples, each.place] for each in culprits if (Samples, each.place) in memory}
         known |= {(length,): False for length in nodes}
         return [replace(each, rows_are_samples=known.get(each.shape[:1])) for each in culprits]
 
-    def _verdict(self, inquiry: Inquiry, lineup: Lineup, may_retry: bool) -> Verdict:
-        verdict = verdict_on(inquiry, lineup, may_retry)
-        inquiry.scene.memory.update({(Samples, each.place): verdict.rows_are_samples for each in lineup.suspects})
-        return verdict
+
+def _proven_drop(inquiry: Inquiry, lineup: Lineup) -> Plan:
+    """The plan that drops the bad rows, with hints for later steps. Raises `Refused` where the proof fails."""
+    trials = Trials(inquiry, lineup)
+    try:
+        bad = _bad_rows(trials)
+        plan = lineup.plan_for(bad)
+        Evidence(trials, bad).allows_the_drop(plan)
+    except Refused as refusal:
+        _keep_for_reports(refusal.verdict, lineup, inquiry.scene)
+        raise
+    _keep_for_reports(Verdict.SAMPLES, lineup, inquiry.scene)
+    return plan | hints.hints_from(inquiry, lineup, bad)
+
+
+def _bad_rows(trials: Trials) -> frozenset[Row]:
+    require_no_table_of_rows(trials)
+    bad = Narrowing(trials).bad_rows()
+    ops = [each for each in trials.lineup.to_blame_for(bad) if each.is_an_op]
+    if not bad or trials.lineup.is_most(sum(any(row in each.rows for each in ops) for row in bad)):
+        raise Refused(Verdict.UNCLEAR)
+    return bad
+
+
+def _verdict_for_a_report(trials: Trials) -> Verdict:
+    """Where the policy lets no row go. It only decides on a line of advice, so one skip's trials serve the later."""
+    lineup = trials.lineup
+    scene = trials.inquiry.scene
+    key = Verdict, frozenset(lineup.layouts[row[:2]] for row in lineup.rows)
+    try:
+        require_no_table_of_rows(trials)
+    except Refused as refusal:
+        return refusal.verdict
+    if scene.is_sharded:  # a report is not worth a pass that may raise half way
+        return Verdict.UNCLEAR
+    if scene.memory.get(key) in (None, Verdict.TOO_FEW, Verdict.NONE_LEFT):  # those two took no trial
+        try:
+            Evidence(trials, frozenset(lineup.rows)).suggests_a_drop()
+            scene.memory[key] = Verdict.SAMPLES
+        except Refused as refusal:
+            scene.memory[key] = refusal.verdict
+    return scene.memory[key]
+
+
+def _keep_for_reports(verdict: Verdict, lineup: Lineup, scene: Scene) -> None:
+    """For `qualify`, which tells a skip's report whether to speak of samples."""
+    scene.memory.update({(Samples, each.place): verdict.rows_are_samples for each in lineup.suspects})

@@ -1,68 +1,127 @@
-"""Whether a batch's rows are samples, and not time or a graph's nodes."""
+"""Show that a batch's rows are samples, and not time or a graph's nodes, and that the step can do without some."""
 
 from __future__ import annotations
 
-from enum import Enum
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from itertools import cycle, islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradguard.repair.rule import Inquiry
-from gradguard.repair.samples import marks
-from gradguard.repair.samples.suspects import Lineup, rows_in
-from gradguard.repair.samples.trials import Trials
+from gradguard.repair.plan import Plan
+from gradguard.repair.rule import Trial
+from gradguard.repair.samples.arranging import Arrangement, Noise, Orders
+from gradguard.repair.samples.marks import Row
+from gradguard.repair.samples.second_sets import SecondSets
+from gradguard.repair.samples.shuffles import shuffles_for
+from gradguard.repair.samples.totals import possible_totals
+from gradguard.repair.samples.trials import CLEARLY, Trials, seen_in
+from gradguard.repair.samples.verdict import Refused, Verdict
 from gradguard.state.batches import Variables, named_tensors
-from gradguard.state.rows import Rows, length_of
+from gradguard.state.rows import Path, Rows, length_of
 from gradguard.tensors import is_dense
 
 _FEWEST_TO_SHUFFLE = 3
-_CLEARLY = 3.0  # times what rounding can do
 
 
-class Verdict(Enum):
-    """The value is why no row is dropped."""
+class Evidence:
+    """Use it on all ranks together. Each method raises `Refused` unless its trials show what it is asked."""
 
-    SAMPLES = ""
-    NODES = "no row was dropped, since the rows are a graph's nodes"
-    ORDERED = "no row was dropped, since their order matters to the step, as if they were time"
-    INDEXED = "no row was dropped, since the step may pick rows by their position"
-    COUNTED = "no row was dropped, since the batch also holds the number of its rows, which would be stale"
-    TWO_SETS = "no row was dropped, since the closure reads two sets of that length, and does not pair their rows"
-    TOO_FEW = "no row was dropped, since too few are left to show that rows are samples"
-    UNCLEAR = "no row was dropped, since a trial did not show that the rows are samples and the others sound"
+    def __init__(self, trials: Trials, bad: frozenset[Row]) -> None:
+        self._trials = trials
+        self._gather = trials.inquiry.gather
+        self._counts = trials.lineup.counts
+        self._kept = trials.orders_without(bad)
+        self._losing = {row[:2] for row in bad}
+        self._own = {key: rows for key, rows in trials.lineup.own.items() if key in self._losing}
 
-    @property
-    def rows_are_samples(self) -> bool | None:
-        return {Verdict.SAMPLES: True, Verdict.NODES: False, Verdict.ORDERED: False}.get(self)
+    def allows_the_drop(self, plan: Plan) -> None:
+        """The whole proof, on this step. Where it can, it ends with a trial under `plan`, which drops the rows."""
+        self._require_enough_rows()
+        # The few that are left may be a single group, in which no order matters.
+        if any(len(self._kept[key]) <= max(self._counts[key] // 2, _FEWEST_TO_SHUFFLE) for key in self._losing):
+            filled, shuffled = self._shuffled(self._filled())
+            self._require_no_order(self._trials.arranged(filled), shuffled)
+        usual, shuffled = self._shuffled(self._kept)
+        seen = seen_in(shuffled[0])
+        still = replace(usual, noise=Noise.STILL)
+        without_noise = self._once(still) if any(each.drew_noise for each in seen) else lambda: shuffled[0]
+        try:
+            self._require_no_totals(still, without_noise)
+            SecondSets(self._trials, still, without_noise).rule_out(shuffled[0])
+        except Refused:  # if the order matters, that is the reason to give
+            self._require_no_order(self._trials.arranged(usual), shuffled)
+            raise
+        is_as_it_will_run = not (usual.clears_gradients or any(each.held_noise for each in seen))
+        self._require_no_order(
+            self._trials.under(plan) if is_as_it_will_run else self._trials.arranged(usual), shuffled
+        )
+
+    def suggests_a_drop(self) -> None:
+        """Enough for a report's advice. Each batch keeps its size, since the policy has not agreed to another."""
+        self._require_enough_rows()
+        usual, shuffled = self._shuffled(self._filled())
+        self._require_no_order(self._trials.arranged(usual), shuffled)
+        still = replace(usual, noise=Noise.STILL)
+        self._require_no_totals(still, self._once(still))
+
+    def _require_enough_rows(self) -> None:
+        """A batch that is too small to shuffle is judged by the step's others of its layout."""
+        layouts = self._trials.lineup.layouts
+        if not all(self._kept.values()):
+            raise Refused(Verdict.NONE_LEFT)
+        shuffled = {layouts[key] for key, order in self._kept.items() if len(order) >= _FEWEST_TO_SHUFFLE}
+        if not shuffled.issuperset(layouts[key] for key in self._losing):
+            raise Refused(Verdict.TOO_FEW)
+
+    def _filled(self) -> Orders:
+        """Copies of good rows make up for the bad."""
+        return {key: tuple(islice(cycle(order), self._counts[key])) for key, order in self._kept.items()}
+
+    def _once(self, arrangement: Arrangement) -> Callable[[], Trial]:
+        return cache(lambda: self._trials.arranged(arrangement))
+
+    def _shuffled(self, orders: Orders) -> tuple[Arrangement, list[Trial]]:
+        """The trials of these rows in other orders, and the arrangement to compare them with."""
+        usual = Arrangement(orders, noise=Noise.FOLLOWS_ROWS)
+        shuffles = shuffles_for(orders)
+        first = self._trials.arranged(replace(usual, shuffles=shuffles[0], watches_pairing=True))
+        self._trials.require_sound(first)
+        if first.symptoms:  # for another rule to mend, but it would hide what the order does to the gradient
+            usual = replace(usual, clears_gradients=True)
+            first = self._trials.arranged(replace(usual, shuffles=shuffles[0], watches_pairing=True))
+        return usual, [first, *(self._trials.arranged(replace(usual, shuffles=each)) for each in shuffles[1:])]
+
+    def _require_no_order(self, usual: Trial, shuffled: list[Trial]) -> None:
+        self._trials.require_sound(usual)
+        effect = max(self._trials.distance(usual, each) for each in shuffled)
+        if effect <= 1:
+            return
+        if effect <= CLEARLY or any(each.missed_noise for each in seen_in(shuffled[0])):
+            raise Refused(Verdict.UNCLEAR)
+        may_be_sliced = any(self._gather(any(map(_may_be_sliced, self._own.values()))))
+        raise Refused(Verdict.INDEXED if may_be_sliced else Verdict.ORDERED)
+
+    def _require_no_totals(self, still: Arrangement, reference: Callable[[], Trial]) -> None:
+        deliveries = self._trials.inquiry.scene.deliveries
+        own = {path for key, rows in self._own.items() for path in possible_totals(rows, self._kept[key], deliveries)}
+        if not (totals := frozenset[Path]().union(*self._gather(own))):
+            return
+        altered = self._trials.arranged(replace(still, altered=totals))
+        if self._trials.distance(reference(), altered) > 1:
+            raise Refused(Verdict.TOTALS)
 
 
-def verdict_on(inquiry: Inquiry, lineup: Lineup, may_retry: bool) -> Verdict:
-    """A collective. A trial's verdict is remembered for the layout; one that chance can give, unless `may_retry`."""
-    layouts, scene = lineup.layouts, inquiry.scene
-    if all(each in inquiry.plan[marks.ROWS] for each in layouts):
-        return Verdict.SAMPLES
-    own = [rows for rows in lineup.own.values() if any(rows.layout == each.file for each in layouts)]
-    if objection := next(filter(None, (v for each in inquiry.gather([*map(_objection_to, own)]) for v in each)), None):
-        return objection
-    if all(inquiry.gather(all(scene.deliveries.were_shuffled_and_stacked(rows.batch) for rows in own))):
-        return Verdict.SAMPLES
-    key = Verdict, *layouts
-    if key in scene.memory and not (may_retry and scene.memory[key] in (Verdict.UNCLEAR, Verdict.TWO_SETS)):
-        return scene.memory[key]
-    if not all(_can_be_shuffled(lineup, each.file) for each in layouts):
-        return Verdict.TOO_FEW
-    if scene.is_sharded and not may_retry:  # only for a report, which is not worth a pass that may raise half way
-        return Verdict.UNCLEAR
-    trials = Trials(inquiry, lineup)
-    effect, verdict = trials.effect_of_order(), Verdict.UNCLEAR
-    if effect is not None and effect <= 1:
-        variables = set[str]().union(*inquiry.gather({name for rows in own for name in _variables_with(rows)}))
-        verdict = Verdict.TWO_SETS if trials.reads_two_sets(variables) else Verdict.SAMPLES
-    elif effect is not None and effect > _CLEARLY:
-        verdict = Verdict.INDEXED if any(inquiry.gather(any(map(_may_be_sliced, own)))) else Verdict.ORDERED
-    scene.memory[key] = verdict
-    return verdict
+def require_no_table_of_rows(trials: Trials) -> None:
+    """A collective. A batch that refers to its rows by number gets no trial, in which those numbers would be wrong."""
+    suspected = {row[:2] for row in trials.lineup.rows}
+    own = [_objection_to(rows) for key, rows in trials.lineup.own.items() if key in suspected]
+    for objection in (each for objections in trials.inquiry.gather(own) for each in objections):
+        if objection is not None:
+            raise Refused(objection)
 
 
 def is_a_graph(batch: Any, nodes: int) -> bool:
@@ -82,8 +141,6 @@ def is_a_graph(batch: Any, nodes: int) -> bool:
 def _objection_to(rows: Rows) -> Verdict | None:
     if is_a_graph(rows.batch, rows.count):
         return Verdict.NODES
-    if rows.counters:
-        return Verdict.COUNTED
     tensors = [each for _, each in named_tensors(rows.batch) if is_dense(each) and each.dim()]
     others = [len(each) for each in tensors if len(each) != rows.count]
     # A table that refers to rows shows nothing while it is empty, and offsets must not be shuffled.
@@ -95,18 +152,6 @@ def _objection_to(rows: Rows) -> Verdict | None:
 
 def _is_index(tensor: Tensor) -> bool:
     return tensor.dim() == 1 and tensor.dtype in (torch.int32, torch.int64)
-
-
-def _can_be_shuffled(lineup: Lineup, layout: str) -> bool:
-    lost = [row[:2] for row in rows_in(lineup.suspects)]
-    sizes = (count - lost.count(batch) for batch, (count, own) in lineup.shapes.items() if own == layout)
-    return max(sizes) >= _FEWEST_TO_SHUFFLE
-
-
-def _variables_with(rows: Rows) -> list[str]:
-    """A batch was put together as one. A closure's variables may have the same length by chance."""
-    variables = rows.batch if isinstance(rows.batch, Variables) else {}
-    return [name for name, value in variables.items() if Rows({name: value}, rows.count).has_parts]
 
 
 def _may_be_sliced(rows: Rows) -> bool:

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
+
+from torch import Tensor
 
 from gradguard.incident import Culprit, Site
 from gradguard.repair.plan import Plan, Use
 
 NAME = "samples"
 
+BatchKey = tuple[int, int]
+"""A rank, and a batch's position in the window."""
 Row = tuple[int, int, int]
-"""A rank, a batch's position in the window, and a row of it."""
+"""The same, and a row of that batch."""
 
 
 def _use(name: str, lasts: bool = False) -> Use:
@@ -19,39 +24,47 @@ def _use(name: str, lasts: bool = False) -> Use:
     )
 
 
-ROWS = _use("rows are samples", lasts=True)
-"""At an input whose length is the number of rows, in batches of one layout."""
-NAN_ROWS, INFINITE_ROWS = _use("drop rows with a NaN", lasts=True), _use("drop rows with an infinity", lasts=True)
-"""At an input that has been blamed."""
+ROWS = _use("rows are samples")
+"""At an input whose length is the number of rows."""
 ROW = _use("drop this row")
-BLAMED = _use("made a row non-finite")
-"""At the op for whose sake a `ROW` is dropped."""
-FILL = _use("fill the dropped rows")
-"""For a trial, at a rank: copies of good rows stand in for the bad, so that the batch keeps its size."""
-SHUFFLE, STILL = _use("shuffle the rows"), _use("hold noise still")
-LEVEL = _use("make the rows alike")
-ONLY = _use("only in this variable")
-"""At the variables of a closure to which `SHUFFLE` or `LEVEL` is confined."""
+BLAMED_OP = _use("made a row non-finite")
+BLAMED_INPUT = _use("holds a bad row")
+"""At the ops and the inputs for whose sake a `ROW` is dropped."""
+NAN_ROWS = _use("drop rows with a NaN", lasts=True)
+INFINITE_ROWS = _use("drop rows with an infinity", lasts=True)
+"""At an input that has been blamed, or at a column of it. They drop nothing, and say where a later step looks first."""
+TRIAL = _use("arrange the rows for a trial")
 
-USES = (ROWS, NAN_ROWS, INFINITE_ROWS, ROW, BLAMED, FILL, SHUFFLE, STILL, LEVEL, ONLY)
-ANYWHERE = Site("", "", 0)
-
-
-def of_input(path: str, layout: str) -> Site:
-    return Site(path, layout, 0)
+USES = (ROWS, ROW, BLAMED_OP, BLAMED_INPUT, NAN_ROWS, INFINITE_ROWS, TRIAL)
+CHECKS = {NAN_ROWS: Tensor.isnan, INFINITE_ROWS: Tensor.isinf}
 
 
-def only_in(variables: Iterable[str]) -> Plan:
-    return Plan.of(ONLY, (Site(name, "", 0) for name in variables))
+def of_input(path: str, column: int | None = None) -> Site:
+    return Site(path, "", 0, column=0 if column is None else column + 1)
 
 
-def of_rank(rank: int) -> Site:
-    return Site("rank", "", rank)
+def column_in(site: Site) -> int | None:
+    """None if the site stands for the whole input."""
+    return site.column - 1 if site.column else None
 
 
 def of_culprit(culprit: Culprit) -> Site:
     span = culprit.end_line, culprit.column, culprit.end_column
     return Site(culprit.op or "", culprit.file or "", culprit.line or 0, *span)
+
+
+def culprit_at(site: Site) -> Culprit:
+    """For an op of which the trace has kept no more than its site."""
+    culprit = Culprit(
+        "forward",
+        op=site.op,
+        file=site.file,
+        line=site.line,
+        end_line=site.end_line,
+        column=site.column,
+        end_column=site.end_column,
+    )
+    return replace(culprit, origin=culprit.place)
 
 
 def dropping(rows: Iterable[Row]) -> Plan:

@@ -1,24 +1,24 @@
-"""The rows that each culprit points to, over a step's batches on all ranks."""
+"""The rows that a step's culprits point to, over its batches on all ranks. Trials decide which of them are bad."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from functools import reduce
-from operator import or_
+from dataclasses import dataclass, replace
 from typing import Any
+
+from torch import Tensor
 
 from gradguard.diagnosis.evidence import rows_of
 from gradguard.incident import Culprit, Site
 from gradguard.ops import all_finite
 from gradguard.repair.findings import Findings
-from gradguard.repair.plan import NOTHING, Plan
+from gradguard.repair.plan import Plan, Use
 from gradguard.repair.rule import Inquiry
 from gradguard.repair.samples import marks
 from gradguard.repair.samples.births import Births, in_rows
-from gradguard.repair.samples.dropping import CHECKS
-from gradguard.repair.samples.marks import Row
+from gradguard.repair.samples.dropping import rows_by
+from gradguard.repair.samples.marks import BatchKey, Row
 from gradguard.state.batches import named_tensors
 from gradguard.state.rows import Rows, length_of
 
@@ -28,90 +28,127 @@ class Suspect:
     """The NaNs of one input, or its infinities, or what one op has made."""
 
     place: str
-    kind: str
-    plan: Plan
-    """What drops its rows."""
-    rows: frozenset[Row]
+    kind: Use
+    site: Site
+    rows: dict[Row, int]
+    """For each row, how many of its batch share its rarest gap. A common one is likelier to be handled."""
 
     @property
     def is_an_op(self) -> bool:
-        return self.kind == marks.BLAMED.name
+        return self.kind == marks.BLAMED_OP
+
+
+Finder = Callable[[int, Rows], Iterable[Suspect]]
+"""Gives the suspects in the batch at this position of this rank's window."""
 
 
 class Lineup:
     """Make it on all ranks together. All but `own` is the same on each."""
 
-    def __init__(self, inquiry: Inquiry, is_allowed: Callable[[Culprit], bool]) -> None:
-        self._rank, size = inquiry.scene.rank, len(inquiry.batches)
-        findings = inquiry.findings[self._rank * size :][:size]
-        anchors = (_anchor(batch, each.unmended) for batch, each in zip(inquiry.batches, findings, strict=True))
+    def __init__(self, inquiry: Inquiry, anchors: Iterable[str | None], find: Finder) -> None:
+        rank = inquiry.scene.rank
         self.anchor = _first(inquiry.gather(_first(anchors)))
         """The path of an input whose length is the number of rows."""
-        self.own = {index: rows for index, batch in enumerate(inquiry.batches) if (rows := self._rows_of(batch))}
-        found = [
-            suspect
-            for index, rows in self.own.items()
-            for culprit in filter(is_allowed, _accused(findings[index], rows.batch))
-            for suspect in self._suspects_of(culprit, rows, index, findings[index])
-        ]
-        shapes = {(self._rank, index): (rows.count, rows.layout) for index, rows in self.own.items()}
+        by_position = enumerate(rows_by(self.anchor, batch) for batch in inquiry.batches)
+        self.own = {(rank, index): rows for index, rows in by_position if rows}
+        found = [suspect for (_, index), rows in self.own.items() for suspect in find(index, rows)]
+        shapes = {key: (rows.count, repr([*rows.parts])) for key, rows in self.own.items()}
         by_rank = inquiry.gather((found, shapes))
-        self.shapes: dict[tuple[int, int], tuple[int, str]] = reduce(or_, (each for _, each in by_rank))
-        """Each batch's number of rows and layout."""
-        self._found = _joined(suspect for each, _ in by_rank for suspect in each)
-        self.suspects = [each for each in self._found if self._leaves_enough([each])]
-        while not self._leaves_enough(self.suspects):
-            self.suspects.pop(0)
+        self.counts: dict[BatchKey, int] = {key: count for _, own in by_rank for key, (count, _) in own.items()}
+        self.layouts: dict[BatchKey, str] = {key: layout for _, own in by_rank for key, (_, layout) in own.items()}
+        """The same for batches whose rows are held alike."""
+        self.suspects = [
+            each for each in _joined(s for own, _ in by_rank for s in own) if not self._fails_by_itself(each)
+        ]
 
     @property
-    def spoils_a_whole_batch(self) -> bool:
-        return any(each.kind == marks.NAN_ROWS.name and not self._leaves_enough([each]) for each in self._found)
+    def rows(self) -> dict[Row, int]:
+        """Those of all suspects, as `Suspect.rows` has them."""
+        rows: dict[Row, int] = {}
+        for row, shared_by in (item for each in self.suspects for item in each.rows.items()):
+            rows[row] = min(shared_by, rows.get(row, shared_by))
+        return rows
 
-    @property
-    def layouts(self) -> list[Site]:
-        """Of the batches that would lose rows."""
-        layouts = {self.shapes[row[:2]][1] for row in rows_in(self.suspects)}
-        return [marks.of_input(self.anchor or "", layout) for layout in sorted(layouts)]
+    def to_blame_for(self, bad: frozenset[Row]) -> list[Suspect]:
+        """The fewest that account for these rows. A trace blames a NaN that the step masks along with a fatal one."""
+        needed = self.suspects
+        for suspect in self.suspects:
+            rest = [each for each in needed if each is not suspect]
+            if all(any(row in each.rows for each in rest) for row in bad):
+                needed = rest
+        return needed
 
-    def plan_for(self, suspects: Iterable[Suspect]) -> Plan:
-        return reduce(or_, (each.plan for each in suspects), NOTHING) | Plan.of(marks.ROWS, self.layouts)
+    def plan_for(self, bad: frozenset[Row]) -> Plan:
+        """What drops these rows."""
+        blamed = self.to_blame_for(bad)
+        plan = marks.dropping(bad) | Plan.of(marks.ROWS, [marks.of_input(self.anchor or "")])
+        plan |= Plan.of(marks.BLAMED_OP, (each.site for each in blamed if each.is_an_op))
+        return plan | Plan.of(marks.BLAMED_INPUT, (each.site for each in blamed if not each.is_an_op))
 
-    def _rows_of(self, batch: Any) -> Rows | None:
-        tensor = dict(named_tensors(batch)).get(self.anchor) if self.anchor is not None else None
-        return Rows(batch, count) if tensor is not None and (count := length_of(tensor)) else None
+    def is_most(self, rows: int) -> bool:
+        return 2 * rows > sum(self.counts.values())
 
-    def _suspects_of(self, culprit: Culprit, rows: Rows, index: int, findings: Findings) -> Iterator[Suspect]:
-        def placed(own: Iterable[int]) -> frozenset[Row]:
-            return frozenset((self._rank, index, row) for row in own)
-
-        if culprit.phase != "input":
-            site = marks.of_culprit(culprit)
-            born = findings.notes.get(Births, {}).get(site) if culprit.phase == "forward" else None
-            bad = placed(in_rows(born or {culprit.shape[0]: set(culprit.samples)} if culprit.shape else {}, rows.count))
-            yield Suspect(culprit.place, marks.BLAMED.name, marks.dropping(bad) | Plan.of(marks.BLAMED, [site]), bad)
-            return
-        path = culprit.input or ""
-        tensor = dict(named_tensors(rows.batch)).get(path)
-        for use, is_bad in CHECKS.items():
-            if tensor is not None and length_of(tensor) == rows.count:
-                plan = Plan.of(use, [marks.of_input(path, rows.layout)])
-                yield Suspect(culprit.place, use.name, plan, placed(rows_of(is_bad(tensor))))
-
-    def _leaves_enough(self, suspects: list[Suspect]) -> bool:
-        """Each batch must keep a row. An op that fails on most rows is at fault itself, and not the rows."""
-        lost = Counter(row[:2] for row in rows_in(suspects))
-        by_ops = rows_in(each for each in suspects if each.is_an_op)
-        total = sum(count for count, _ in self.shapes.values())
-        return 2 * len(by_ops) <= total and all(count < self.shapes[batch][0] for batch, count in lost.items())
+    def _fails_by_itself(self, suspect: Suspect) -> bool:
+        """An op that fails on most rows is at fault itself, and not the rows."""
+        return suspect.is_an_op and self.is_most(len(suspect.rows))
 
 
-def rows_in(suspects: Iterable[Suspect]) -> frozenset[Row]:
-    return frozenset().union(*(each.rows for each in suspects))
+def traced_lineup(inquiry: Inquiry, is_allowed: Callable[[Culprit], bool], widely: bool = False) -> Lineup:
+    """Of the culprits that the latest traced replay has named, or `widely` of every non-finite value that it met.
+
+    A NaN hides an infinity in another row from the trace, since the loss is NaN either way.
+    """
+    rank = inquiry.scene.rank
+    size = len(inquiry.batches)
+    findings = inquiry.findings[rank * size :][:size]
+
+    def find(index: int, rows: Rows) -> Iterator[Suspect]:
+        tensors = dict(named_tensors(rows.batch))
+        for culprit in filter(is_allowed, _accused(findings[index], rows.batch, widely)):
+            if culprit.phase != "input":
+                yield _op_suspect(culprit, findings[index], (rank, index), rows.count)
+            elif culprit.input in tensors and length_of(tensors[culprit.input]) == rows.count:
+                for kind, check in marks.CHECKS.items():
+                    yield input_suspect(culprit.input, kind, check(tensors[culprit.input]), (rank, index))
+        for site, born in findings[index].notes.get(Births, {}).items() if widely else ():
+            yield _born_at(site, in_rows(born, rows.count), (rank, index))
+
+    anchors = (_anchor(batch, each.unmended) for batch, each in zip(inquiry.batches, findings, strict=True))
+    return Lineup(inquiry, anchors, find)
 
 
-def _accused(findings: Findings, batch: Any) -> list[Culprit]:
+def input_suspect(path: str, kind: Use, mask: Tensor, batch: BatchKey) -> Suspect:
+    """`mask` holds the input's bad values. One that every row has, such as an infinity in a mask, singles out none."""
+    shares = mask.sum(0)
+    mask = mask & (shares < len(mask))
+    rows: dict[Row, int] = {}
+    if bad := rows_of(mask):
+        rarest = shares.where(mask[bad], len(mask)).reshape(len(bad), -1).amin(1)
+        rows = {(*batch, row): shared_by for row, shared_by in zip(bad, rarest.tolist(), strict=True)}
+    return Suspect(Culprit("input", path).place, kind, marks.of_input(path), rows)
+
+
+def spoils_a_whole_batch(inquiry: Inquiry) -> bool:
+    """A collective. Whether a blamed input has a NaN in every row of some batch."""
+    blamed = {culprit.input for each in inquiry.findings for culprit in each.unmended}
+    tensors = (each for batch in inquiry.batches for path, each in named_tensors(batch) if path in blamed)
+    return any(inquiry.gather(any(length_of(each) and len(rows_of(each.isnan())) == len(each) for each in tensors)))
+
+
+def _op_suspect(culprit: Culprit, findings: Findings, batch: BatchKey, count: int) -> Suspect:
+    site = marks.of_culprit(culprit)
+    born = findings.notes.get(Births, {}).get(site) if culprit.phase == "forward" else None
+    rows = in_rows(born or {culprit.shape[0]: set(culprit.samples)}, count) if culprit.shape else set()
+    return _born_at(site, rows, batch)
+
+
+def _born_at(site: Site, rows: set[int], batch: BatchKey) -> Suspect:
+    return Suspect(marks.culprit_at(site).place, marks.BLAMED_OP, site, {(*batch, row): len(rows) for row in rows})
+
+
+def _accused(findings: Findings, batch: Any, widely: bool) -> list[Culprit]:
     """A pass that raised has not come to all of its inputs, so then each one that is not finite is a suspect."""
-    tensors = named_tensors(batch) if findings.raised_for_a_nan else ()
+    tensors = named_tensors(batch) if widely or findings.raised_for_a_nan else ()
     return [*findings.unmended, *(Culprit("input", path) for path, each in tensors if not all_finite(each))]
 
 
@@ -129,10 +166,13 @@ def _anchor(batch: Any, culprits: list[Culprit]) -> str | None:
 
 
 def _joined(suspects: Iterable[Suspect]) -> list[Suspect]:
-    """One for each place and kind, in the order in which to do without them: the most rows first, and ops."""
-    groups = defaultdict[tuple[str, str], list[Suspect]](list)
-    for each in suspects:
-        if each.rows:
-            groups[each.place, each.kind].append(each)
-    joined = [Suspect(*key, reduce(or_, (e.plan for e in group)), rows_in(group)) for key, group in groups.items()]
+    """One for each site and kind, in the order in which to clear them: the most rows first, and ops."""
+    groups = defaultdict[tuple[Site, Use], list[Suspect]](list)
+    for suspect in suspects:
+        if suspect.rows:
+            groups[suspect.site, suspect.kind].append(suspect)
+    joined = [
+        replace(group[0], rows={row: shared_by for each in group for row, shared_by in each.rows.items()})
+        for group in groups.values()
+    ]
     return sorted(joined, key=lambda each: (-len(each.rows), not each.is_an_op))

@@ -1,0 +1,120 @@
+"""Watch a forward pass for ops that line up the rows of one part of the batch with those of another.
+
+This spares trials, and may miss any pairing. A tensor counts as holding a part's rows only while that is certain.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+from typing import Any
+from weakref import ReferenceType, ref
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gradguard.diagnosis.invocation import is_pointwise
+from gradguard.state.rows import Path
+from gradguard.tensors import flattened, is_dense
+
+_ELEMENTWISE = frozenset(
+    {"rsub", "rdiv", "rpow", "truediv", "rtruediv", "and", "or", "iadd", "isub", "imul", "idiv", "masked_fill"}
+    | {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "cosine_similarity", "gather"}
+    | {"binary_cross_entropy", "binary_cross_entropy_with_logits"}
+)
+_LABELLED_LOSSES = frozenset({"cross_entropy", "nll_loss"})
+_JOINS = frozenset({"cat", "concat", "concatenate", "stack", "hstack", "column_stack"})
+_RESHAPES = frozenset({"view", "reshape", "flatten", "unflatten"})
+_SORTS = frozenset({"sort", "argsort", "msort", "topk"})
+
+
+class Groups:
+    """The parts of a batch, in groups whose rows are known to belong together."""
+
+    def __init__(self, paths: Iterable[Path]) -> None:
+        self._of = {path: frozenset([path]) for path in paths}
+
+    def of(self, path: Path) -> frozenset[Path]:
+        return self._of[path]
+
+    def join(self, paths: Iterable[Path]) -> None:
+        group = frozenset[Path]().union(*(self._of.get(path, ()) for path in paths))
+        self._of.update(dict.fromkeys(group, group))
+
+    @property
+    def all(self) -> list[frozenset[Path]]:
+        return list(dict.fromkeys(self._of.values()))
+
+
+class Pairing(TorchFunctionMode):
+    """Follows each part's rows through the first dimension of the tensors that are computed from it."""
+
+    def __init__(self, parts: Mapping[Path, Any], count: int) -> None:
+        super().__init__()
+        tensors = {path: part for path, part in parts.items() if is_dense(part)}
+        self.groups = Groups(tensors)
+        self.read: set[Path] = set()
+        """The parts that some op has taken."""
+        self._count = count
+        self._holders: dict[int, tuple[ReferenceType[Tensor], int, Path]] = {}
+        for path, tensor in tensors.items():
+            self._mark(tensor, path)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if outputs := [each for each in flattened(result) if isinstance(each, Tensor)]:
+            operands = [each for each in flattened((args, kwargs)) if isinstance(each, Tensor)]
+            if parts := [part for each in operands if (part := self._part_in(each)) is not None]:
+                self.read.update(parts)
+                self._follow(getattr(function, "__name__", "").strip("_"), operands, outputs)
+        return result
+
+    def _follow(self, op: str, operands: list[Tensor], outputs: list[Tensor]) -> None:
+        aligned = self._aligned(op, operands, outputs[0]) if all(map(is_dense, [*operands, *outputs])) else []
+        parts = [part for each in aligned if (part := self._part_in(each)) is not None]
+        if len(parts) > 1:
+            self.groups.join(parts)
+        length = len(aligned[0]) if parts else 0
+        for output in outputs:
+            self._holders.pop(id(output), None)  # it may be an operand that the op has changed in place
+            if (
+                parts
+                and output.dim()
+                and (len(output) % self._count == 0 if op in _RESHAPES else len(output) == length)
+            ):
+                self._mark(output, parts[0])
+
+    def _aligned(self, op: str, operands: list[Tensor], output: Tensor) -> list[Tensor]:
+        """The operands that the op takes row by row, side by side."""
+        if op in _RESHAPES:
+            return operands[:1]
+        if op in _LABELLED_LOSSES:  # a third operand weighs the classes
+            return operands[:2] if operands[0].dim() > 1 else []
+        if _is_elementwise(op):
+            rank = max(each.dim() for each in operands)
+            length = max(len(each) for each in operands if each.dim() == rank)
+            return [each for each in operands if each.dim() == rank and len(each) == length]
+        holders = [each for each in operands if self._part_in(each) is not None]
+        length = len(holders[0])
+        # Where another dimension has the same size, the op may have put it in the place of the rows.
+        if op in _SORTS or any(len(each) != length or length in each.shape[1:] for each in holders):
+            return []
+        if op in _JOINS:
+            return holders if output.dim() and len(output) == length != len(operands) else []
+        groups = {self.groups.of(part) for each in holders if (part := self._part_in(each)) is not None}
+        others = (each for each in operands if self._part_in(each) is None)
+        return holders if len(groups) == 1 and not any(length in each.shape for each in others) else []
+
+    def _mark(self, tensor: Tensor, part: Path) -> None:
+        self._holders[id(tensor)] = ref(tensor), len(tensor), part
+
+    def _part_in(self, tensor: Tensor) -> Path | None:
+        if (known := self._holders.get(id(tensor))) is None:
+            return None
+        holder, length, part = known
+        return part if holder() is tensor and tensor.shape[:1] == (length,) else None
+
+
+@cache
+def _is_elementwise(op: str) -> bool:
+    return op in _ELEMENTWISE or (bool(op) and is_pointwise(op))
