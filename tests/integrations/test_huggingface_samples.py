@@ -15,11 +15,11 @@ from transformers import Trainer
 
 
 def test_items_are_counted_again_over_the_window():
-    """The first bad sample is dropped in a replay, and the second before the first pass."""
+    """Only the first of the two steps is traced, which is what gives an incident its path."""
     batches, by_hand = (with_features(texts(".. .. .. .."), {2: 1, 5: 4}, each) for each in (False, True))
     trainer = trainer_for(llama(), batches, gradient_accumulation_steps=2)
     incidents = guarded(trainer, PARTIAL).incidents
-    assert [(each.dropped_samples, each.replays > 0) for each in incidents] == [(((0, 1),), True), (((1, 4),), False)]
+    assert [(each.dropped_samples, bool(each.path)) for each in incidents] == [(((0, 1),), True), (((1, 4),), False)]
     assert_same(trainer, trained(trainer_for(llama(), by_hand, gradient_accumulation_steps=2)))
 
 

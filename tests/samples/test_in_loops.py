@@ -1,6 +1,7 @@
 """Bad samples in each loop, on each device, and where the dataset has them."""
 
 import gc
+from dataclasses import asdict
 from pathlib import Path
 
 import bad_rows
@@ -9,13 +10,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 from conformance.loops import LOOPS, Job, Net
-from harness import NAN, fit
+from harness import NAN, fit, loader
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 import gradguard
 from gradguard import GradGuard, GuardedOptimizer
+from gradguard.diagnosis.sites import fingerprint_of
+from gradguard.incident import Site
 
 PARTIAL = {"repair": {"accept": ["exact", "convention", "partial"]}}
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -36,7 +39,6 @@ def test_a_run_equals_the_one_filtered_by_hand(name, device):
     assert [(each.step, each.dropped_samples) for each in incidents] == [
         (step, tuple((0, row) for row in bad)) for step, bad in enumerate(rows) if bad
     ]
-    assert [each.replays > 0 for each in incidents] == [True, False, False]
     assert guarded.guard.swaps == ()
 
 
@@ -112,13 +114,14 @@ def test_each_optimizer_steps_without_the_bad_samples():
     torch.testing.assert_close(module.state_dict(), by_hand.state_dict())
 
 
-def test_a_resumed_run_still_checks_the_input_unless_its_policy_forbids():
+def test_a_resumed_run_needs_no_trace_unless_its_policy_forbids_the_drop():
     fit(Regression(), batches(), GradGuard(PARTIAL)).save_checkpoint("last.ckpt")
-    for policy, expected in ((PARTIAL, ("repaired", False)), (None, ("skipped", True))):
+    for policy, action in ((PARTIAL, "repaired"), (None, "skipped")):
         guard = GradGuard(policy)
         trainer = L.Trainer(callbacks=[guard], max_epochs=2, accelerator="cpu", **QUIET)
         trainer.fit(Regression(), DataLoader(dataset(), batch_size=5), ckpt_path="last.ckpt")
-        assert [(each.action, each.replays > 0) for each in guard.incidents[4:]] == [expected] * 4
+        assert [each.action for each in guard.incidents[4:]] == [action] * 4
+        assert bool(guard.incidents[4].path) == (policy is None)  # only a trace gives one
 
 
 def test_a_reproducer_shows_the_drop_and_accepts_the_fix_by_hand():
@@ -150,9 +153,9 @@ def test_dataset_indices_under_lightning(policy, workers, accumulate):
             return [batch[0] * 2, batch[1]] if accumulate == 3 else batch
 
     def state_after(*callbacks):
-        loader = DataLoader(dataset(), 6, shuffle=True, num_workers=workers, persistent_workers=workers > 0)
+        shuffled = DataLoader(dataset(), 6, shuffle=True, num_workers=workers, persistent_workers=workers > 0)
         options = {"max_epochs": 2, "accumulate_grad_batches": accumulate, "accelerator": "cpu", **QUIET}
-        L.Trainer(callbacks=list(callbacks), **options).fit(Normalizing(), loader)
+        L.Trainer(callbacks=list(callbacks), **options).fit(Normalizing(), shuffled)
         return torch.get_rng_state()
 
     guard = GradGuard(policy)
@@ -168,8 +171,8 @@ def test_a_fit_leaves_loaders_as_they_were():
     assert dict(vars(_BaseDataLoaderIter)) == before
 
 
-def one_ahead(loader):
-    iterator = iter(loader)
+def one_ahead(source):
+    iterator = iter(source)
     current = next(iterator)
     for following in iterator:
         yield current
@@ -198,12 +201,49 @@ def test_dataset_indices_in_a_plain_loop_are_right_or_absent(feed, collate, expe
     assert optimizer.incidents and indices_in(optimizer) == expected
 
 
-def test_a_shuffling_loader_is_evidence_enough_for_a_batch_of_two():
-    for shuffle, action in ((True, "repaired"), (False, "skipped")):
-        guard = GradGuard(PARTIAL)
-        trainer = L.Trainer(callbacks=[guard], max_epochs=1, accelerator="cpu", **QUIET)
-        trainer.fit(Regression(), DataLoader(TensorDataset(*dataset()[:6]), 2, shuffle=shuffle))
-        assert [each.action for each in guard.incidents] == [action]
+def test_a_shuffling_loader_does_not_vouch_for_a_step_that_pairs_its_rows():
+    class Pairing(Regression):
+        def loss(self, x, y):
+            first, second = self.net(x).chunk(2)  # of three rows, the last is broadcast to both others
+            return (first - second).square().mean()
+
+    guard = GradGuard(PARTIAL)
+    trainer = L.Trainer(callbacks=[guard], max_epochs=1, accelerator="cpu", **QUIET)
+    trainer.fit(Pairing(), DataLoader(TensorDataset(*dataset()[:8]), 4, shuffle=True))
+    assert [each.action for each in guard.incidents] == ["skipped"]
+
+
+@pytest.mark.parametrize(("size", "action"), [(8, "skipped"), (6, "repaired")])
+def test_a_second_loaders_batch_keeps_its_rows(size, action):
+    class SemiSupervised(Regression):
+        def training_step(self, batch):
+            (x, y), (unlabelled,) = batch
+            return self.loss(x, y) + self.net(unlabelled).square().mean()
+
+    labelled, unlabelled = TensorDataset(*dataset()[:8]), TensorDataset(torch.randn(size, 3))
+    guard, module, by_hand = GradGuard(PARTIAL), SemiSupervised(), SemiSupervised()
+    trainer = L.Trainer(callbacks=[guard], max_epochs=1, accelerator="cpu", **QUIET)
+    trainer.fit(module, [DataLoader(labelled, 8, shuffle=True), DataLoader(unlabelled, size, shuffle=True)])
+    if action == "repaired":
+        fit(by_hand, [(labelled[[0, 1, 2, 4, 5, 6, 7]], unlabelled[:])])
+    assert [each.action for each in guard.incidents] == [action]
+    torch.testing.assert_close(module.state_dict(), by_hand.state_dict())
+
+
+def test_a_checkpoint_with_the_hints_of_an_earlier_release_loads():
+    fit(Regression(), batches()[1:3], GradGuard(PARTIAL)).save_checkpoint("last.ckpt")
+    checkpoint = torch.load("last.ckpt")
+    (state,) = (each for each in checkpoint["callbacks"].values() if "sites" in each)
+    site = Site("[0]", "<rows of [0], [1]>", 0)
+    uses = ["rows are samples", "drop rows with a NaN", "drop rows with an infinity"]
+    state["sites"] = [{"site": asdict(site), "source": fingerprint_of(site), "uses": uses, "swap": None}]
+    torch.save(checkpoint, "last.ckpt")
+    guard, module, by_hand = GradGuard(PARTIAL), Regression(), Regression()
+    trainer = L.Trainer(callbacks=[guard], max_epochs=2, accelerator="cpu", **QUIET)
+    trainer.fit(module, loader(batches()[:2]), ckpt_path="last.ckpt")
+    fit(by_hand, [*batches()[1:3], *filtered_batches()[:2]])
+    assert [(each.dropped_samples, each.path) for each in guard.incidents] == [(((0, 3),), ())]
+    torch.testing.assert_close(module.state_dict(), by_hand.state_dict())
 
 
 def test_the_example_trains_as_well_as_the_table_cleaned_by_hand():

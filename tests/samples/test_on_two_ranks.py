@@ -27,7 +27,7 @@ def seen(tmp_path_factory):
 @pytest.mark.parametrize("name", ["shuffled", "in order", "accumulating", "sharded"])
 def test_bad_samples_on_one_rank(seen, name):
     torch.testing.assert_close(seen[name]["guarded"], seen[name]["by hand"])
-    assert [(each.rank, each.dropped_samples, each.replays > 0) for each in seen[name]["incidents"]] == [
+    assert [(each.rank, each.dropped_samples, bool(each.path)) for each in seen[name]["incidents"]] == [
         (1, ((0, 1),), True),
         (1, ((0, 2), (0, 3)), False),
     ]

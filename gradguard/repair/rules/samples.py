@@ -14,8 +14,8 @@ from gradguard.repair.samples.arranging import Watching, staging_in
 from gradguard.repair.samples.births import Births
 from gradguard.repair.samples.dropping import dropping_edit
 from gradguard.repair.samples.evidence import Evidence, is_a_graph, require_no_table_of_rows
-from gradguard.repair.samples.fewer_rows import OnFewerRows
 from gradguard.repair.samples.marks import Row
+from gradguard.repair.samples.masks import MaskWatch
 from gradguard.repair.samples.narrowing import Narrowing
 from gradguard.repair.samples.suspects import Lineup, spoils_a_whole_batch, traced_lineup
 from gradguard.repair.samples.trials import Trials
@@ -61,10 +61,7 @@ class Samples(Rule):
         if {LOSS, EXCEPTION}.isdisjoint(inquiry.symptoms):  # under a finite loss, an exact rule may keep every row
             return NOTHING
         lineup = hints.hinted_lineup(inquiry, remembered)
-        if not lineup.suspects:
-            return NOTHING
-        # The finite losses of the other batches must come back in a replay as written, which only a trace lets raise.
-        if len(lineup.counts) > 1 and (EXCEPTION in inquiry.symptoms or LOSS not in inquiry.try_out(NOTHING).symptoms):
+        if not (lineup.suspects and hints.can_spare_the_trace(inquiry, lineup, remembered)):
             return NOTHING
         trials = Trials(inquiry, lineup)
         try:
@@ -87,7 +84,7 @@ class Samples(Rule):
             return Watching(run, staging)
         if run.trace and self.fidelity in run.scene.permissions.anywhere:
             return Births(run)
-        return OnFewerRows(run) if run.plan[marks.ROW] else None
+        return MaskWatch(run) if run.plan[marks.ROW] or run.plan[marks.MASKS] else None
 
     def explain(self) -> str:
         return "some samples are bad and the rest are not, so the step is that of the batch without them"
@@ -146,8 +143,10 @@ def _proven_drop(inquiry: Inquiry, lineup: Lineup) -> Plan:
 def _bad_rows(trials: Trials) -> frozenset[Row]:
     require_no_table_of_rows(trials)
     bad = Narrowing(trials).bad_rows()
+    if not bad:
+        raise Refused(Verdict.UNCLEAR)
     ops = [each for each in trials.lineup.to_blame_for(bad) if each.is_an_op]
-    if not bad or trials.lineup.is_most(sum(any(row in each.rows for each in ops) for row in bad)):
+    if trials.lineup.is_most(sum(any(row in each.rows for each in ops) for row in bad)):
         raise Refused(Verdict.UNCLEAR)
     return bad
 

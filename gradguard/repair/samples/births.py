@@ -7,42 +7,30 @@ from typing import Any
 from gradguard.diagnosis.evidence import rows_of
 from gradguard.diagnosis.graph import Call
 from gradguard.diagnosis.invocation import Invocation
-from gradguard.repair.samples.fewer_rows import OnFewerRows
+from gradguard.repair.samples.masks import MaskWatch
 from gradguard.state.rows import length_of
-from gradguard.tensors import is_dense, is_zero_one, non_finite
+from gradguard.tensors import non_finite
 
 Born = dict[int, set[int]]
 """Of one site: indices in the first dimension, by that dimension's length."""
 
-MET_A_MASK = "a non-finite value was multiplied by a 0/1 mask"
-"""A key of the findings' notes. Where that mask is zero on a later step, an exact rule can keep the row."""
-_PRODUCTS = frozenset({"mul", "rmul", "multiply"})
 
-
-class Births(OnFewerRows):
+class Births(MaskWatch):
     """Leaves each site's `Born` in the findings' notes, under this class."""
 
     def after_call(self, call: Call, invocation: Invocation, result: Any) -> None:
         if self.run.interceptor.recomputing:
             return
-        notes = self.run.findings.notes
-        if _is_masked(invocation):
-            notes[MET_A_MASK] = True
+        super().after_call(call, invocation, result)
         for output in invocation.outputs(result) if "partial" in call.accepted else ():
             if (length := length_of(output)) and (mask := non_finite(output)) is not None:
                 operands = [each.tensor for each in invocation.bad_inputs if each.has_nan]
                 if all(length_of(each) == length for each in operands):
                     rows = set(rows_of(mask)).difference(*(rows_of(each.isnan()) for each in operands))
-                    births = notes.setdefault(Births, {})
+                    births = self.run.findings.notes.setdefault(Births, {})
                     births.setdefault(call.site, {}).setdefault(length, set()).update(rows)
 
 
 def in_rows(born: Born, count: int) -> set[int]:
     """A first dimension that is a multiple of the batch's is taken to be the batch's, flattened with the next."""
     return {index * count // length for length, indices in born.items() if length % count == 0 for index in indices}
-
-
-def _is_masked(invocation: Invocation) -> bool:
-    if invocation.site.op.rstrip("_") not in _PRODUCTS or not invocation.bad_inputs:
-        return False
-    return any(is_dense(each) and not each.requires_grad and is_zero_one(each) for each in invocation.args)

@@ -61,12 +61,12 @@ class Evidence:
         )
 
     def suggests_a_drop(self) -> None:
-        """Enough for a report's advice. Each batch keeps its size, since the policy has not agreed to another."""
+        """Enough for a report's advice. Batches keep their size and their values, as the policy allows no other."""
         self._require_enough_rows()
         usual, shuffled = self._shuffled(self._filled())
         self._require_no_order(self._trials.arranged(usual), shuffled)
-        still = replace(usual, noise=Noise.STILL)
-        self._require_no_totals(still, self._once(still))
+        if self._possible_totals():
+            raise Refused(Verdict.TOTALS)
 
     def _require_enough_rows(self) -> None:
         """A batch that is too small to shuffle is judged by the step's others of its layout."""
@@ -106,13 +106,15 @@ class Evidence:
         raise Refused(Verdict.INDEXED if may_be_sliced else Verdict.ORDERED)
 
     def _require_no_totals(self, still: Arrangement, reference: Callable[[], Trial]) -> None:
+        if totals := self._possible_totals():
+            altered = self._trials.arranged(replace(still, altered=totals))
+            if self._trials.distance(reference(), altered) > 1:
+                raise Refused(Verdict.TOTALS)
+
+    def _possible_totals(self) -> frozenset[Path]:
         deliveries = self._trials.inquiry.scene.deliveries
         own = {path for key, rows in self._own.items() for path in possible_totals(rows, self._kept[key], deliveries)}
-        if not (totals := frozenset[Path]().union(*self._gather(own))):
-            return
-        altered = self._trials.arranged(replace(still, altered=totals))
-        if self._trials.distance(reference(), altered) > 1:
-            raise Refused(Verdict.TOTALS)
+        return frozenset[Path]().union(*self._gather(own))
 
 
 def require_no_table_of_rows(trials: Trials) -> None:

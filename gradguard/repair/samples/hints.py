@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from gradguard.diagnosis.evidence import rows_of
-from gradguard.incident import Culprit
+from gradguard.incident import EXCEPTION, LOSS, Culprit
 from gradguard.ops import all_finite
-from gradguard.repair.plan import NOTHING, Plan, Use
+from gradguard.repair.plan import Plan, Use
 from gradguard.repair.rule import Inquiry
 from gradguard.repair.samples import marks
-from gradguard.repair.samples.births import MET_A_MASK
 from gradguard.repair.samples.dropping import fatal_among, peculiar_to
 from gradguard.repair.samples.marks import Row
+from gradguard.repair.samples.masks import Products
 from gradguard.repair.samples.suspects import Lineup, Suspect, input_suspect
 from gradguard.state.batches import named_tensors
 from gradguard.state.rows import Rows, length_of
@@ -28,9 +28,7 @@ _WIDEST_TABLE = 256
 
 def hints_from(inquiry: Inquiry, lineup: Lineup, bad: frozenset[Row]) -> Plan:
     """For this rank's bad rows. A table is remembered by column, since the step may handle the gaps in another."""
-    if any(each.notes.get(MET_A_MASK) for each in inquiry.findings):
-        return NOTHING
-    hints = NOTHING
+    hints = Plan.of(marks.MASKS, (site for each in inquiry.findings for site in each.notes.get(Products.SITES, ())))
     inputs = [each for each in lineup.to_blame_for(bad) if not each.is_an_op]
     for key, rows in lineup.own.items():
         tensors = dict(named_tensors(rows.batch))
@@ -59,6 +57,20 @@ def hinted_lineup(inquiry: Inquiry, hints: Plan) -> Lineup:
                 yield input_suspect(path, kind, _foreseen(path, tensor, kind, hints), (inquiry.scene.rank, index))
 
     return Lineup(inquiry, (path for batch in inquiry.batches for path, _ in bad_inputs(batch)), find)
+
+
+def can_spare_the_trace(inquiry: Inquiry, lineup: Lineup, hints: Plan) -> bool:
+    """A collective. Replays the step as written where that has something to show, which it has not for most.
+
+    That is whether a mask was meant to remove the NaN, and whether the finite losses of other batches come back.
+    """
+    if not hints[marks.MASKS] and len(lineup.counts) == 1:
+        return True
+    if EXCEPTION in inquiry.symptoms:  # only a traced replay may raise
+        return False
+    as_written = inquiry.try_out(Plan.of(marks.MASKS, hints[marks.MASKS]))
+    is_masked = any(Products.LET_A_NAN_THROUGH in each.notes for each in as_written.findings)
+    return LOSS in as_written.symptoms and not is_masked
 
 
 def explain_all_of(inquiry: Inquiry, lineup: Lineup, bad: frozenset[Row], hints: Plan) -> bool:

@@ -33,9 +33,11 @@ BLAMED_INPUT = _use("holds a bad row")
 NAN_ROWS = _use("drop rows with a NaN", lasts=True)
 INFINITE_ROWS = _use("drop rows with an infinity", lasts=True)
 """At an input that has been blamed, or at a column of it. They drop nothing, and say where a later step looks first."""
+MASKS = Use("may mask a bad row", is_swap=False, needs_replay=True)
+"""At a product that has had such an input's bad value and a 0/1 mask for its factors."""
 TRIAL = _use("arrange the rows for a trial")
 
-USES = (ROWS, ROW, BLAMED_OP, BLAMED_INPUT, NAN_ROWS, INFINITE_ROWS, TRIAL)
+USES = (ROWS, ROW, BLAMED_OP, BLAMED_INPUT, NAN_ROWS, INFINITE_ROWS, MASKS, TRIAL)
 CHECKS = {NAN_ROWS: Tensor.isnan, INFINITE_ROWS: Tensor.isinf}
 
 

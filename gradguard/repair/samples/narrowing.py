@@ -53,7 +53,8 @@ class Narrowing:
         """The rows above suspicion. Where nearly all rows of a batch have a gap, also those with the commonest."""
         every = ((*key, row) for key, count in self._counts.items() for row in range(count))
         clean = [row for row in every if row not in self._shared_by]
-        own, commonest = _by_batch(clean), _by_batch(suspected)
+        own = _by_batch(clean)
+        commonest = _by_batch(suspected)
         short = [key for key in commonest if len(own[key]) < _ENOUGH_TO_START]
         half = [row for key in short for row in commonest[key][: max(self._counts[key] // 2 - len(own[key]), 0)]]
         one = [commonest[key][0] for key in short if not own[key]]

@@ -10,9 +10,11 @@ from functools import cache
 from typing import Any
 from weakref import ReferenceType, ref
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from gradguard import _torch
 from gradguard.diagnosis.invocation import is_pointwise
 from gradguard.state.rows import Path
 from gradguard.tensors import flattened, is_dense
@@ -64,13 +66,14 @@ class Pairing(TorchFunctionMode):
         result = function(*args, **(kwargs or {}))
         if outputs := [each for each in flattened(result) if isinstance(each, Tensor)]:
             operands = [each for each in flattened((args, kwargs)) if isinstance(each, Tensor)]
-            if parts := [part for each in operands if (part := self._part_in(each)) is not None]:
-                self.read.update(parts)
-                self._follow(getattr(function, "__name__", "").strip("_"), operands, outputs)
+            with _torch.without_function_modes():
+                if parts := [part for each in operands if (part := self._part_in(each)) is not None]:
+                    self.read.update(parts)
+                    self._follow(getattr(function, "__name__", "").strip("_"), operands, outputs)
         return result
 
     def _follow(self, op: str, operands: list[Tensor], outputs: list[Tensor]) -> None:
-        aligned = self._aligned(op, operands, outputs[0]) if all(map(is_dense, [*operands, *outputs])) else []
+        aligned = self._aligned(op, operands, outputs[0]) if all(map(_is_regular, [*operands, *outputs])) else []
         parts = [part for each in aligned if (part := self._part_in(each)) is not None]
         if len(parts) > 1:
             self.groups.join(parts)
@@ -113,6 +116,10 @@ class Pairing(TorchFunctionMode):
             return None
         holder, length, part = known
         return part if holder() is tensor and tensor.shape[:1] == (length,) else None
+
+
+def _is_regular(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
 
 
 @cache

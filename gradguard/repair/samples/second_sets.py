@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import combinations
@@ -89,13 +90,15 @@ class SecondSets:
         orders = self._still.orders
         whole = {key: (*order, *sorted(set(range(counts[key])) - set(order))) for key, order in orders.items()}
         try:
-            trial = self._trials.arranged(replace(self._still, apart=side, apart_orders=whole))
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # of sizes that differ, which is this trial's doing
+                trial = self._trials.arranged(replace(self._still, apart=side, apart_orders=whole))
         except Refused:  # some rank has raised, and left the others at a collective
+            if self._trials.inquiry.scene.is_sharded:
+                raise Refused(Verdict.TWO_SETS) from None
             trial = None
         if trial is not None and not any(each.raised for each in seen_in(trial)):
             return self._trials.distance(self._reference(), trial) <= 1
-        if self._trials.inquiry.scene.is_sharded:  # a pass that raised half way leaves the shards unfit for a repair
-            raise Refused(Verdict.TWO_SETS)
         # The step needs one entry a row, then. If all are alike, it cannot matter which ones go.
         parts = (part for rows in self._own for path, part in rows.parts.items() if path in side)
         return all(self._trials.inquiry.gather(all(map(_has_equal_rows, parts))))

@@ -71,8 +71,13 @@ class Lineup:
 
     def to_blame_for(self, bad: frozenset[Row]) -> list[Suspect]:
         """The fewest that account for these rows. A trace blames a NaN that the step masks along with a fatal one."""
+
+        def innocence(suspect: Suspect) -> tuple[int, bool]:
+            """Its gaps in these rows are common ones, or it is an op, which may only have been given an infinity."""
+            return max(suspect.rows.get(row, 0) for row in bad), suspect.is_an_op
+
         needed = self.suspects
-        for suspect in self.suspects:
+        for suspect in sorted(self.suspects, key=innocence, reverse=True):
             rest = [each for each in needed if each is not suspect]
             if all(any(row in each.rows for each in rest) for row in bad):
                 needed = rest
@@ -166,13 +171,12 @@ def _anchor(batch: Any, culprits: list[Culprit]) -> str | None:
 
 
 def _joined(suspects: Iterable[Suspect]) -> list[Suspect]:
-    """One for each site and kind, in the order in which to clear them: the most rows first, and ops."""
+    """One for each site and kind."""
     groups = defaultdict[tuple[Site, Use], list[Suspect]](list)
     for suspect in suspects:
         if suspect.rows:
             groups[suspect.site, suspect.kind].append(suspect)
-    joined = [
+    return [
         replace(group[0], rows={row: shared_by for each in group for row, shared_by in each.rows.items()})
         for group in groups.values()
     ]
-    return sorted(joined, key=lambda each: (-len(each.rows), not each.is_an_op))

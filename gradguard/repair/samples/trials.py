@@ -42,9 +42,12 @@ class Trials:
         """Ranks that exchange rows, as for negatives from all of them, fall out of step when their sizes differ."""
         try:
             with Lockstep(self.inquiry.gather) if self.inquiry.scene.has_peers else nullcontext():
-                return self.inquiry.try_out(plan)
+                trial = self.inquiry.try_out(plan)
         except OutOfStep:
             raise Refused(Verdict.EXCHANGED) from None
+        if self.inquiry.scene.is_sharded and any(each.raised for each in seen_in(trial)):
+            self.require_sound(trial)  # a pass that raised half way leaves the shards unfit for a repair
+        return trial
 
     def fails(self, trial: Trial) -> bool:
         """Whether it has the step's own fault. What is left once the loss is finite may be for another rule."""
