@@ -198,6 +198,7 @@ class Rescue:
             if is_vouched_for and not found.symptoms and rule in rules_in(found.used):
                 self._confirm(found)
             if self._result.repair is not None:
+                self._result.rank = min((row[0] for each in found.findings for row in each.left_out), default=0)
                 return True
         self._tried.clear()
         return False
