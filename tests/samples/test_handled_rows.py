@@ -93,3 +93,11 @@ def test_a_second_input_that_is_to_blame_is_traced_and_named():
     batch["y"][5] = NAN
     incident = run.assert_drops(batch, [2, 5], without(batch, [2, 5]))
     assert "batch['y']" in [each.input for each in incident.culprits]
+
+
+def test_dropout_that_is_switched_on_later_costs_no_step():
+    run = Run(net(dropout := torch.nn.Dropout(0.0)), regression)
+    for dropout.p in (0.0, 0.0, 0.3, 0.3):
+        batch = table(bad=[3])
+        incident = run.assert_drops(batch, [3], without(batch, [3]))
+    assert incident.replays == 2

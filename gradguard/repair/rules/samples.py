@@ -10,7 +10,7 @@ from gradguard.incident import EXCEPTION, LOSS, Culprit
 from gradguard.repair.plan import NOTHING, Plan
 from gradguard.repair.rule import Edit, Hooks, Inquiry, Rule
 from gradguard.repair.samples import hints, marks
-from gradguard.repair.samples.arranging import Watching, staging_in
+from gradguard.repair.samples.arranging import Noise, Watching, staging_in
 from gradguard.repair.samples.births import Births
 from gradguard.repair.samples.dropping import dropping_edit
 from gradguard.repair.samples.evidence import Evidence, is_a_graph, require_no_table_of_rows
@@ -69,7 +69,7 @@ class Samples(Rule):
             if not hints.explain_all_of(inquiry, lineup, bad, remembered):
                 return NOTHING
             plan = lineup.plan_for(bad)
-            Evidence(trials, bad).allows_the_drop(plan)
+            _prove(Evidence(trials, bad, inquiry.scene.memory.get(Noise, True)), plan, inquiry.scene)
         except Refused:
             return NOTHING
         return plan
@@ -132,12 +132,18 @@ def _proven_drop(inquiry: Inquiry, lineup: Lineup) -> Plan:
     try:
         bad = _bad_rows(trials)
         plan = lineup.plan_for(bad)
-        Evidence(trials, bad).allows_the_drop(plan)
+        _prove(Evidence(trials, bad), plan, inquiry.scene)
     except Refused as refusal:
         _keep_for_reports(refusal.verdict, lineup, inquiry.scene)
         raise
     _keep_for_reports(Verdict.SAMPLES, lineup, inquiry.scene)
     return plan | hints.hints_from(inquiry, lineup, bad)
+
+
+def _prove(evidence: Evidence, plan: Plan, scene: Scene) -> None:
+    """Also notes whether the next step had better watch for noise from its first trial on."""
+    evidence.allows_the_drop(plan)
+    scene.memory[Noise] = evidence.needed_the_watch
 
 
 def _bad_rows(trials: Trials) -> frozenset[Row]:

@@ -30,7 +30,11 @@ _FEWEST_TO_SHUFFLE = 3
 class Evidence:
     """Use it on all ranks together. Each method raises `Refused` unless its trials show what it is asked."""
 
-    def __init__(self, trials: Trials, bad: frozenset[Row]) -> None:
+    def __init__(self, trials: Trials, bad: frozenset[Row], expects_noise: bool = True) -> None:
+        """Watching for noise costs time. Unwatched noise can only make a shuffle matter, and so the proof fail."""
+        self.needed_the_watch = False
+        """Whether the proof found noise, or made use of knowing that there is none."""
+        self._noise = Noise.FOLLOWS_ROWS if expects_noise else Noise.AS_DRAWN
         self._trials = trials
         self._gather = trials.inquiry.gather
         self._counts = trials.lineup.counts
@@ -48,7 +52,14 @@ class Evidence:
         usual, shuffled = self._shuffled(self._kept)
         seen = seen_in(shuffled[0])
         still = replace(usual, noise=Noise.STILL)
-        without_noise = self._once(still) if any(each.drew_noise for each in seen) else lambda: shuffled[0]
+        self.needed_the_watch = any(each.drew_noise for each in seen)
+        is_quiet = self._noise is Noise.FOLLOWS_ROWS and not self.needed_the_watch
+
+        @cache
+        def without_noise() -> Trial:
+            self.needed_the_watch = True
+            return shuffled[0] if is_quiet else self._trials.arranged(still)
+
         try:
             self._require_no_totals(still, without_noise)
             SecondSets(self._trials, still, without_noise).rule_out(shuffled[0])
@@ -81,12 +92,9 @@ class Evidence:
         """Copies of good rows make up for the bad."""
         return {key: tuple(islice(cycle(order), self._counts[key])) for key, order in self._kept.items()}
 
-    def _once(self, arrangement: Arrangement) -> Callable[[], Trial]:
-        return cache(lambda: self._trials.arranged(arrangement))
-
     def _shuffled(self, orders: Orders) -> tuple[Arrangement, list[Trial]]:
         """The trials of these rows in other orders, and the arrangement to compare them with."""
-        usual = Arrangement(orders, noise=Noise.FOLLOWS_ROWS)
+        usual = Arrangement(orders, noise=self._noise)
         shuffles = shuffles_for(orders)
         first = self._trials.arranged(replace(usual, shuffles=shuffles[0], watches_pairing=True))
         self._trials.require_sound(first)

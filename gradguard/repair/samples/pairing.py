@@ -58,12 +58,15 @@ class Pairing(TorchFunctionMode):
         self.read: set[Path] = set()
         """The parts that some op has taken."""
         self._count = count
+        self._is_settled = False
         self._holders: dict[int, tuple[ReferenceType[Tensor], int, Path]] = {}
         for path, tensor in tensors.items():
             self._mark(tensor, path)
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
+        if self._is_settled:
+            return result
         if outputs := [each for each in flattened(result) if isinstance(each, Tensor)]:
             operands = [each for each in flattened((args, kwargs)) if isinstance(each, Tensor)]
             with _torch.without_function_modes():
@@ -77,6 +80,7 @@ class Pairing(TorchFunctionMode):
         parts = [part for each in aligned if (part := self._part_in(each)) is not None]
         if len(parts) > 1:
             self.groups.join(parts)
+            self._is_settled = len(self.groups.all) == 1
         length = len(aligned[0]) if parts else 0
         for output in outputs:
             self._holders.pop(id(output), None)  # it may be an operand that the op has changed in place
