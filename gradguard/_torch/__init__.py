@@ -16,6 +16,7 @@ from gradguard._torch.autograd import (
     uses_tf32,
     wrap_backward,
 )
+from gradguard._torch.bounds import CheckedIndices
 from gradguard._torch.dispatch import (
     TorchDispatchMode,
     called_without,
@@ -34,7 +35,7 @@ from gradguard._torch.dispatch import (
     without_function_modes,
 )
 from gradguard._torch.distributed import any_sharded, collective_device, collectives_refused, ddp_kept_local, local_part
-from gradguard._torch.draws import StillDraws
+from gradguard._torch.draws import RowDraws
 from gradguard._torch.formulas import running_node, scanned_dimension
 from gradguard._torch.kernels import kernel_wrapped
 from gradguard._torch.loaders import Delivery, deliveries_told_to
@@ -63,11 +64,12 @@ from gradguard._torch.running_loops import (
 
 __all__ = [
     "BackwardCall",
+    "CheckedIndices",
     "Delivery",
     "Edge",
     "Lockstep",
     "OutOfStep",
-    "StillDraws",
+    "RowDraws",
     "TorchDispatchMode",
     "any_sharded",
     "base_of",

@@ -7,7 +7,7 @@ from typing import Any
 from gradguard.diagnosis.evidence import rows_of
 from gradguard.diagnosis.graph import Call
 from gradguard.diagnosis.invocation import Invocation
-from gradguard.repair.rule import Hooks
+from gradguard.repair.samples.masks import MaskWatch
 from gradguard.state.rows import length_of
 from gradguard.tensors import non_finite
 
@@ -15,13 +15,14 @@ Born = dict[int, set[int]]
 """Of one site: indices in the first dimension, by that dimension's length."""
 
 
-class Births(Hooks):
+class Births(MaskWatch):
     """Leaves each site's `Born` in the findings' notes, under this class."""
 
     def after_call(self, call: Call, invocation: Invocation, result: Any) -> None:
         if self.run.interceptor.recomputing:
             return
-        for output in invocation.outputs(result):
+        super().after_call(call, invocation, result)
+        for output in invocation.outputs(result) if "partial" in call.accepted else ():
             if (length := length_of(output)) and (mask := non_finite(output)) is not None:
                 operands = [each.tensor for each in invocation.bad_inputs if each.has_nan]
                 if all(length_of(each) == length for each in operands):
