@@ -72,7 +72,7 @@ class Rescue:
         self._replayer = replayer = Replayer(window, loop, guard.scene, parameters, loop.scaler)
         self._window, self._scene, self._parameters = replayer.window, replayer.scene, replayer.parameters
         self._result, self._cured, self._refusals = Result(), list[Culprit](), list[str]()
-        self._was_traced = False
+        self._was_traced = self._has_raised = False
         self._tried = set[Hashable]()
         self._remarks: list[str] = []
         self.bookmark: Bookmark | None = None
@@ -141,6 +141,7 @@ class Rescue:
         is_in_some_rows = any(0 < len(each.samples) < each.shape[0] for each in raised.culprits if each.shape)
         if obstacle or raised.is_lost or not is_in_some_rows:
             return raised
+        self._has_raised = True
         found = self.run(look, None, lacked_swaps=False)
         if found.repair is None:
             reason = "; ".join([raised.reason, *self._remarks])
@@ -207,7 +208,8 @@ class Rescue:
         """Whether the step as written gives its finite losses again. A repair that changes them cannot show that."""
         if not any(self._ranks.gather(any(each is not None and all_finite(each) for each in self._first.losses))):
             return True
-        replay = self._as_written or self._replay(self._installed)
+        # Only a trace can tell that a pass raises for a NaN.
+        replay = self._as_written or self._replay(self._installed, traced=self._has_raised)
         return bool(replay.symptoms) and all(self._ranks.gather(may_count(self._first, replay)))
 
     def _search(self) -> Replay:
