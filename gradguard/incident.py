@@ -139,6 +139,8 @@ class Culprit:
     """Under the rule Wider, the smallest function that had to run in a wider type, and that type."""
     emptiness: str = ""
     """On the culprit of a mean over nothing, a phrase such as `the mask is empty`."""
+    is_only_summed: bool = False
+    """Under the rule Empty, whether every result of this op in the step met only sums and constant factors."""
     rows_are_samples: bool | None = None
     """False where the first dimension is known to be something else, such as time."""
     fault: Fault = ""
