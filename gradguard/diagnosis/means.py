@@ -29,6 +29,15 @@ class Emptiness:
     """False where the division comes first, as in `(x * (mask / mask.sum())).sum()`."""
 
 
+def may_be_a_mean(invocation: Invocation) -> bool:
+    name = operation_of(invocation.function).name
+    return name in ("div", "mul") or _is_fused(name)
+
+
+def _is_fused(name: str) -> bool:
+    return name in ("mean", "nanmean") or losses.is_loss(name)
+
+
 class Candidate:
     """A call that may turn out to be such a mean. Make it just before the op runs."""
 
@@ -45,7 +54,7 @@ class Candidate:
     @torch.no_grad()
     def emptiness_of(self, result: Any) -> Emptiness | None:
         name, invocation = self._op.name, self._invocation
-        is_fused = name in ("mean", "nanmean") or losses.is_loss(name)
+        is_fused = _is_fused(name)
         if not (is_fused or len(self._terms) == 2) or not is_dense_float(result) or all_finite(result):
             return None
         if not is_fused:

@@ -48,8 +48,6 @@ class Findings:
     """Such a gradient began at a mended call, at an element that is live and has a finite value."""
     mask_products: Sites = frozenset()
     """Products with a 0/1 mask that let a NaN through to the loss."""
-    empty_means: Plan = NOTHING
-    """What would cure the loss or a buffer of means over nothing."""
     forward_took_a_bad_gradient: bool = False
     """Through `autograd.grad`, so that mending a backward pass may cure the loss."""
     ranges: Ranges = field(default_factory=Ranges)

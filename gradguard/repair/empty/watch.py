@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 from gradguard import _torch
 from gradguard.diagnosis.ledger import Ledger
 from gradguard.diagnosis.operations import operation_of
-from gradguard.repair.empty_flow import Flow
-from gradguard.repair.empty_means import EmptyMean
+from gradguard.repair.empty.flow import Flow
+from gradguard.repair.empty.means import EmptyMean
 from gradguard.repair.scene import Pass
 from gradguard.tensors import floats_in
 

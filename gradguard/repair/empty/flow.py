@@ -6,6 +6,7 @@ the loss. Beside each NaN that has met only sums and constant factors lies the v
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,12 +17,14 @@ from torch import Tensor, UntypedStorage
 
 from gradguard import _torch
 from gradguard.diagnosis.operations import ASSEMBLIES, CONTRACTIONS, REARRANGEMENTS, SUMS, Operation, family
-from gradguard.repair.empty_means import EmptyMean, Reading
+from gradguard.repair.empty.means import EmptyMean, Reading
 from gradguard.tensors import flattened, is_dense, mapped
 
 _ADDITIVE = REARRANGEMENTS | ASSEMBLIES | SUMS | {"add", "sub"}
 _PRODUCTS = CONTRACTIONS | {"mul", "div"}
-_BLIND_TO_VALUES = family("isnan isfinite isinf new_zeros new_ones new_full new_empty")
+_BLIND_TO_VALUES = family("isinf new_zeros new_ones new_full new_empty")
+_NAN_TESTS = family("isnan isfinite")
+_NAN_ABSORBERS = family("nanmean nansum nanmedian nanquantile nan_to_num fmax fmin")
 _READS = family("item tolist")
 _BLIND_READS = family("__float__ __array__ __dlpack__ numpy")
 _DECISIONS = family("__bool__ __int__ __index__ is_nonzero equal allclose")
@@ -34,6 +37,10 @@ class Dependence:
     linear: set[EmptyMean] = field(default_factory=set)
     other: dict[EmptyMean, str] = field(default_factory=dict)
     """Each with the first thing on its way that is no sum and no constant factor."""
+    carried: set[EmptyMean] = field(default_factory=set)
+    """Those among `other` whose NaN may still be in the value."""
+    handled: set[EmptyMean] = field(default_factory=set)
+    """Those that were tested for NaN on the way, or went through an op that leaves NaN out."""
     is_summed: bool = False
     """Until it is, these are a mean's weights, and their product with learned terms is the mean itself."""
     as_zero: Tensor | None = None
@@ -46,10 +53,20 @@ class Dependence:
     def add(self, more: Dependence) -> None:
         self.linear |= more.linear
         self.other = more.other | self.other
+        self.carried |= more.carried
+        self.handled |= more.handled
         self.is_summed |= more.is_summed
 
     def spoil(self, how: str) -> None:
-        self.other, self.linear, self.as_zero = dict.fromkeys(self.linear, how) | self.other, set(), None
+        self.other = dict.fromkeys(self.linear, how) | self.other
+        self.carried |= self.linear
+        self.linear = set()
+        self.as_zero = None
+
+    def meet_a_test_for_nan(self) -> None:
+        for mean in self.means:
+            mean.is_tested = True
+        self.handled |= self.linear | self.carried
 
 
 class Flow:
@@ -65,13 +82,22 @@ class Flow:
 
     def dependence_of(self, value: Any) -> Dependence:
         if isinstance(value, Reading):
-            return Dependence(other=dict.fromkeys(value.means, "it leaves the graph through `item` and comes back"))
+            other = dict.fromkeys(value.means, "it leaves the graph through `item` and comes back")
+            return Dependence(other=other, carried=set(value.means) if math.isnan(value) else set())
         held = self._held.get(value.untyped_storage()) if is_dense(value) else None
         if held is None:
             return Dependence()
         # Only the NaNs among several means are empty, but once one is 0 it cannot be told from the rest.
-        linear = held.linear if value.isnan().any() else {mean for mean in held.linear if mean.is_counted}
-        return Dependence(set(linear), dict(held.other), held.is_summed and bool(linear))
+        has_nan = bool(value.isnan().any())
+        linear = {mean for mean in held.linear if has_nan or mean.is_counted}
+        carried = set(held.carried) if has_nan else set()
+        return Dependence(linear, dict(held.other), carried, set(held.handled), held.is_summed and bool(linear))
+
+    def dependence_of_all(self, values: Iterable[Any]) -> Dependence:
+        found = Dependence()
+        for value in values:
+            found.add(self.dependence_of(value))
+        return found
 
     def as_zero(self, value: Any) -> Any:
         """A copy, with the means counted as 0."""
@@ -96,8 +122,15 @@ class Flow:
             for leaf in leaves:
                 found.add(each := self.dependence_of(leaf))
                 carriers += [leaf] * bool(each.linear)
-            if how := _nonlinearity(op, leaves, kwargs, carriers, found.is_summed):
+            is_a_test = op.name in _NAN_TESTS or (op.name in ("eq", "ne") and leaves[0] is leaves[-1])
+            if is_a_test or op.name in _NAN_ABSORBERS:
+                found.meet_a_test_for_nan()
+            if is_a_test:  # which tells nothing of the value, so a branch on it is no doubt
+                found = Dependence(handled=found.handled)
+            elif how := _nonlinearity(op, leaves, kwargs, carriers, found.is_summed):
                 found.spoil(how)
+            if op.name in _NAN_ABSORBERS:
+                found.carried = set()
             copies = mapped(self.as_zero, (args, kwargs)) if found.linear else None
         found.is_summed |= bool(found.linear) and (op.name in SUMS or op.name in CONTRACTIONS)
         is_edit = op.in_place or bool(kwargs.get("inplace"))
@@ -122,7 +155,7 @@ class Flow:
                         self._write(output, found, value)
             return result
 
-        return finish if found.means else None
+        return finish if found.means or found.handled else None
 
     def count_as_zero(self, only: Iterable[Tensor] | None = None) -> None:
         """Put the values in place, unseen by autograd: everywhere, or in these and in means' weights."""
@@ -184,6 +217,4 @@ def _read(name: str, means: frozenset[EmptyMean], result: Any) -> Any:
     for mean in means:
         mean.was_read |= name in _READS or name in _BLIND_READS
         mean.decides |= name in _DECISIONS or (name in _READS and not are_floats)
-        if name in _BLIND_READS:
-            mean.note_a_blind_read()
     return Reading.of(result, means) if name in _READS else result

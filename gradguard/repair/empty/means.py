@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from gradguard import _torch
 from gradguard.diagnosis.graph import Call, Tape, made_since
 from gradguard.diagnosis.invocation import Invocation
 from gradguard.diagnosis.means import Emptiness
@@ -32,8 +31,8 @@ class EmptyMean:
     """Whether it has become 0. Until then it is NaN, and the pass is the user's own."""
     decides: bool = False
     """Whether Python code has compared it, or branched on it."""
-    read_at: int | None = None
-    """The number of the next node when it was first read in a way that cannot be followed."""
+    is_tested: bool = False
+    """Whether it has met an op that treats NaN in a way of its own."""
     was_read: bool = False
 
     @staticmethod
@@ -53,9 +52,6 @@ class EmptyMean:
             for node in self.nodes:
                 node.register_hook(partial(_cut, self.emptiness.mask, self.in_base))
         self.is_counted = True
-
-    def note_a_blind_read(self) -> None:
-        self.read_at = _torch.next_node_number() if self.read_at is None else self.read_at
 
 
 def _cut(empty: Tensor, in_base: Tensor | None, gradients: Gradients, _: Gradients) -> Gradients:
@@ -84,13 +80,8 @@ class Reading(float):
         reading.means = means
         return reading
 
-    def __float__(self) -> float:
-        for mean in self.means:
-            mean.note_a_blind_read()
-        return super().__float__()
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return float, (super().__float__(),)
+        return float, (float(self),)
 
     __hash__ = float.__hash__
 
