@@ -17,7 +17,6 @@ from gradguard.repair.empty.marks import Attribute, Occurrence
 from gradguard.repair.empty.means import EmptyMean
 from gradguard.repair.empty.zeroing import Zeroing
 from gradguard.repair.scene import Pass
-from gradguard.tensors import is_dense_float
 
 
 @dataclass
@@ -35,6 +34,13 @@ class Verdict:
     """Whether the loss depends on its being NaN, through `nanmean` or the like."""
 
 
+@dataclass(frozen=True)
+class HasOtherNans:
+    """The key of a note that a call's result is not finite even without its empty elements."""
+
+    occurrence: Occurrence
+
+
 class Following(Zeroing):
     def __init__(self, run: Pass) -> None:
         super().__init__(run)
@@ -44,6 +50,10 @@ class Following(Zeroing):
         if mean and not mean.is_counted:
             self._verdicts[mean] = Verdict(occurrence, mean.emptiness.phrase, call.accepted)
             self.watch.found = mean, result
+        if not self.run.trace and not all_finite(
+            result.detach().masked_fill(mean.emptiness.mask, 0) if mean else result
+        ):
+            self.run.findings.notes[HasOtherNans(occurrence)] = True
 
     def judge(self, roots: list[Tensor]) -> None:
         found = self.flow.dependence_of_all(roots)
@@ -51,7 +61,6 @@ class Following(Zeroing):
         for mean, verdict in self._verdicts.items():
             verdict.is_handled |= mean in found.handled
             verdict.doubt = verdict.doubt or self._doubt(mean, found, roots, is_cured)
-        self._doubt_those_in_buffers()
         has_doubts = any(each.doubt for each in self._verdicts.values())
         for mean, verdict in self._verdicts.items():
             verdict.is_needed |= bool(verdict.doubt) or (mean in found.linear and (is_cured or has_doubts))
@@ -97,7 +106,7 @@ class Following(Zeroing):
     def _doubt_those_in_buffers(self) -> None:
         model = self.run.scene.model
         state = (*model.buffers(), *model.parameters()) if self._verdicts else ()
-        for tensor in filter(is_dense_float, state):
+        for tensor in state:
             for mean in self.flow.dependence_of(tensor).means:
                 if mean.is_counted or not all_finite(tensor):
                     self._verdicts[mean].is_needed = True

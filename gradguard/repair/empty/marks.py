@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from gradguard.incident import Fidelity, Frame, Site
 from gradguard.repair.plan import Use
 
+Callers = tuple[Frame, ...]
+
 
 def _for_one_step(name: str, intercepts: bool = False) -> Use:
     return Use(name, intercepts, is_swap=False, changes_values=True, needs_replay=True, lasts=False)
@@ -26,6 +28,8 @@ COUNT_CALL = _for_one_step("empty_call")
 """At an `Occurrence`: it is 0 from the start."""
 ASSUME_CALL = _for_one_step("empty_call_anyway")
 """The same, although its value matters."""
+ALL_EMPTY = _for_one_step("empty_throughout")
+"""At an `Occurrence`: this step's trial has shown that each of its NaNs is over nothing, so no terms need be kept."""
 DISTURB = _for_one_step("empty_state")
 """At an `Attribute`: start from other numbers, to see whether the step depends on it."""
 SILENCE = _for_one_step("empty_beside_a_fault")
@@ -33,7 +37,7 @@ SILENCE = _for_one_step("empty_beside_a_fault")
 OTHER_USES = _for_one_step("empty_with_other_uses")
 """A finding: some result of the site meets more than sums, so a 0 in the source could change the step."""
 
-USES = (KEPT, ASSUMED, FOLLOW, COUNT_CALL, ASSUME_CALL, DISTURB, SILENCE, OTHER_USES)
+USES = (KEPT, ASSUMED, FOLLOW, COUNT_CALL, ASSUME_CALL, ALL_EMPTY, DISTURB, SILENCE, OTHER_USES)
 LASTING = {COUNT_CALL: KEPT, ASSUME_CALL: ASSUMED}
 FIDELITIES: dict[Use, Fidelity] = {COUNT_CALL: "convention", ASSUME_CALL: "approximate"}
 
@@ -42,7 +46,7 @@ FIDELITIES: dict[Use, Fidelity] = {COUNT_CALL: "convention", ASSUME_CALL: "appro
 class Occurrence(Site):
     """One call at a site. It names the same call in each batch of a step, and on each rank."""
 
-    callers: tuple[Frame, ...] = ()
+    callers: Callers = ()
     number: int = 0
     """How many calls came there from those callers earlier in the pass."""
 

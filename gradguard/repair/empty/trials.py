@@ -13,7 +13,7 @@ from contextlib import nullcontext
 from gradguard._torch import Lockstep, OutOfStep
 from gradguard.incident import GRADIENTS, Site
 from gradguard.repair.empty import marks
-from gradguard.repair.empty.following import Verdict
+from gradguard.repair.empty.following import HasOtherNans, Verdict
 from gradguard.repair.empty.marks import Attribute
 from gradguard.repair.empty.zeroing import IS_AMBIGUOUS
 from gradguard.repair.findings import Findings
@@ -50,7 +50,7 @@ class Proof:
         counted = _needed_in(late.findings)
         if not (counted or self._assumed) or set(late.symptoms) - {GRADIENTS}:
             raise Refused
-        plan = self._assumed | _zeros(marks.COUNT_CALL, counted)
+        plan = self._assumed | _zeros(marks.COUNT_CALL, counted) | _wholly_empty(late, counted)
         doubt = self._doubt(late, plan, counted)
         if doubt is None:
             return plan
@@ -134,6 +134,12 @@ def _needed_in(findings: Iterable[Findings]) -> list[Verdict]:
 def _zeros(use: Use, verdicts: Sequence[Verdict]) -> Plan:
     calls = [each.occurrence for each in verdicts]
     return Plan.of(use, calls) | Plan.of(marks.LASTING[use], (each.site for each in calls))
+
+
+def _wholly_empty(late: Trial, verdicts: Sequence[Verdict]) -> Plan:
+    calls = [each.occurrence for each in verdicts]
+    mixed = {call for call in calls for each in late.findings if HasOtherNans(call) in each.notes}
+    return Plan.of(marks.ALL_EMPTY, set(calls) - mixed)
 
 
 def _names_of(attributes: Iterable[Site]) -> str:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -13,15 +13,15 @@ from torch.autograd.graph import Node
 from gradguard import _torch
 from gradguard.diagnosis.graph import Call
 from gradguard.diagnosis.invocation import Invocation
-from gradguard.diagnosis.means import Candidate, may_be_a_mean
+from gradguard.diagnosis.means import Candidate, Emptiness, may_be_a_mean
 from gradguard.diagnosis.sites import Context
 from gradguard.diagnosis.survey import Gradients
-from gradguard.incident import Frame, Site
+from gradguard.incident import Site
 from gradguard.ops import all_finite
 from gradguard.repair.backward import Backward
 from gradguard.repair.empty import marks
 from gradguard.repair.empty.attributes import disturbed
-from gradguard.repair.empty.marks import Occurrence
+from gradguard.repair.empty.marks import Callers, Occurrence
 from gradguard.repair.empty.means import EmptyMean
 from gradguard.repair.empty.watch import Watch
 from gradguard.repair.plan import Use
@@ -42,8 +42,13 @@ class Zeroing(Hooks):
         self.watch = Watch(run, self.judge)
         self.flow = self.watch.flow
         self._sites = run.plan[marks.KEPT] | run.plan[marks.ASSUMED] | run.plan[marks.FOLLOW]
-        self._calls = Counter[tuple[Site, tuple[Frame, ...]]]()
-        self._candidate: Candidate | None = None
+        is_plain = not (run.trace or run.plan[marks.FOLLOW] or run.plan[marks.ASSUME_CALL])
+        self._keeps_terms = not (is_plain and run.plan[marks.COUNT_CALL] <= run.plan[marks.ALL_EMPTY])
+        self._calls = Counter[tuple[Site, Callers]]()
+        self._outer_frames = len(_callers())
+        """Those around the pass, which differ from one replay to the next."""
+        self._emptiness_of: Callable[[Tensor], Emptiness | None] | None = None
+        """Set during a call that may be a mean."""
         self._zeroed = defaultdict[Site, list[tuple[Tensor, Tensor]]](list)
         """For a checkpoint to repeat: each result's NaNs, and those of them that became 0."""
         self._spared = defaultdict[Site, list[Tensor]](list)
@@ -61,7 +66,8 @@ class Zeroing(Hooks):
     @contextmanager
     def around(self) -> Iterator[None]:
         try:
-            with disturbed(self.run.scene.model, self.run.plan[marks.DISTURB]), self.watch:
+            watch = self.watch if self._keeps_terms else nullcontext()
+            with disturbed(self.run.scene.model, self.run.plan[marks.DISTURB]), watch:
                 yield
             with self.run.interceptor.paused():
                 self.conclude()
@@ -72,20 +78,24 @@ class Zeroing(Hooks):
     def before_call(self, invocation: Invocation) -> None:
         run = self.run
         is_wanted = (run.trace or invocation.site in self._sites) and may_be_a_mean(invocation)
-        is_new = is_wanted and not run.interceptor.recomputing
-        self._candidate = Candidate(invocation, self.watch.ledger) if is_new else None
+        if not is_wanted or run.interceptor.recomputing:
+            self._emptiness_of = None
+        elif self._keeps_terms:
+            self._emptiness_of = Candidate(invocation, self.watch.ledger).emptiness_of
+        else:
+            self._emptiness_of = _all_nans_of
 
     @_torch.without_dispatch_modes()  # selective checkpointing counts the ops that it sees
     def after_call(self, call: Call, invocation: Invocation, result: Any) -> None:
-        candidate = self._candidate
-        self._candidate = None
+        emptiness_of = self._emptiness_of
+        self._emptiness_of = None
         if self.run.interceptor.recomputing:
             return self._repeat(call.site, result)
-        if candidate is None or not is_dense_float(result):
+        if emptiness_of is None or not is_dense_float(result):
             return
         occurrence = self._occurrence_at(call.site)
-        emptiness = candidate.emptiness_of(result)
-        mean = emptiness and EmptyMean.made_by(call, invocation, result, emptiness)
+        emptiness = emptiness_of(result)
+        mean = EmptyMean.made_by(call, invocation, result, emptiness) if emptiness else None
         if mean and self.run.trace:
             self.run.trace.note_emptiness(call, invocation, mean.emptiness.phrase)
         if mean and (use := self._granted(occurrence, call)):
@@ -100,7 +110,7 @@ class Zeroing(Hooks):
                 _silence(node)
 
     def _occurrence_at(self, site: Site) -> Occurrence:
-        callers = Context(None, {}).stack()
+        callers = _callers()[: -self._outer_frames or None]
         number = self._calls[site, callers]
         self._calls[site, callers] += 1
         return Occurrence(**vars(site), callers=callers, number=number)
@@ -129,6 +139,14 @@ class Zeroing(Hooks):
                 if any(nans.equal(each) for each in self._spared[site]):
                     self.run.findings.notes[IS_AMBIGUOUS] = True
                 result.data.masked_fill_(empty, 0)
+
+
+def _callers() -> Callers:
+    return Context(None, {}).stack()
+
+
+def _all_nans_of(result: Tensor) -> Emptiness | None:
+    return None if all_finite(result) else Emptiness("", result.isnan())
 
 
 def _silence(node: Node) -> None:
