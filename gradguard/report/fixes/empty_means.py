@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 
-from gradguard.incident import Incident
+from gradguard.incident import Culprit, Incident
 from gradguard.report.fixes.calls import Op
 from gradguard.report.fixes.edits import Edit
 from gradguard.report.fixes.helpers import Helper
@@ -14,8 +14,13 @@ from gradguard.report.fixes.wrapping import through_helper
 _OVER_A_COUNT = Helper(
     "_mean_or_zero",
     '''def {name}(total, count):
-    """A total over its count. A mean over nothing is 0."""
-    return total / ({torch}.where(count != 0, count, 1) if {torch}.is_tensor(count) else count or 1)
+    """A total over its count. 0 / 0 is 0, with no gradient. Any other total over 0 is still infinite."""
+    quotient = total / (count + (count == 0))
+    if not {torch}.is_tensor(quotient):
+        return total / count
+    has_no_count = {torch}.as_tensor(count == 0, device=quotient.device)
+    factor = {torch}.where(has_no_count, {torch}.where(quotient == 0, 0, {torch}.inf), 1)
+    return quotient * factor.to(quotient.dtype)
 ''',
     saves_operands=True,
 )
@@ -43,7 +48,7 @@ _OVER_LABELS = Helper(
 )
 
 
-def as_zero(source: Source, op: Op | None, incident: Incident) -> list[Edit]:
+def as_zero(source: Source, op: Op | None, culprit: Culprit, incident: Incident) -> list[Edit]:
     if incident.fidelity != "convention":
         raise NoFix("the mean's value matters, so only you can say what it should be over nothing")
     helper = _helper_for(op) if op else None
@@ -52,6 +57,8 @@ def as_zero(source: Source, op: Op | None, incident: Incident) -> list[Edit]:
     function = source.function_of(op.node)
     if isinstance(function, ast.FunctionDef) and source.mention_counts[function.name] > 1:
         raise NoFix("the mean has several callers, and its value may matter to some")
+    if not culprit.is_only_summed:
+        raise NoFix("the line is not shown to give only means that are summed, so a 0 could change another")
     return through_helper(source, op, helper, pass_op=helper is not _OVER_A_COUNT)
 
 

@@ -24,7 +24,10 @@ WHERE_FINITE = Helper(
     with {torch}.no_grad():
         result = op(*operands, **options)
     finite = result.isfinite()
-    safe = [{torch}.where(finite, x, x.new_ones(())) if {torch}.is_tensor(x) else x for x in operands]
+    safe = [
+        {torch}.where(finite, x, x.new_ones(())) if {torch}.is_tensor(x) and (x.dim() or x.requires_grad) else x
+        for x in operands
+    ]
     return {torch}.where(finite, op(*safe, **options).to(result.dtype), result)
 ''',
 )
@@ -45,6 +48,9 @@ POWER_FLAT_AT_ZERO = Helper(
     """`base ** exponent`, with no gradient where the base is zero and the slope infinite."""
     with {torch}.no_grad():
         result = base**exponent
+    if not {torch}.is_tensor(result):
+        return result
+    base = base if {torch}.is_tensor(base) else result.new_tensor(base)
     regular = result.isfinite() & ((base != 0) | (exponent >= 1))
     return {torch}.where(regular, ({torch}.where(regular, base, 1) ** exponent).to(result.dtype), result)
 ''',
@@ -55,6 +61,8 @@ MASKED_PRODUCT = Helper(
     '''def {name}(a, b):
     """A product with a 0/1 mask, which is 0 where the mask is, even if the other factor is NaN or infinite."""
     product = a * b
+    if not {torch}.is_tensor(product):
+        return product
     return product.masked_fill(product.isnan() & ((a == 0) | (b == 0)), 0)
 ''',
     saves_operands=True,
@@ -104,6 +112,6 @@ SOFTPLUS = Helper(
     "_softplus",
     '''def {name}(x):
     """`log(1 + exp(x))`. For real floats, it does not overflow."""
-    return {torch}.nn.functional.softplus(x) if x.is_floating_point() else x.exp().log1p()
+    return {torch}.nn.functional.softplus(x, threshold=40) if x.is_floating_point() else x.exp().log1p()
 ''',
 )

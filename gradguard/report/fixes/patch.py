@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 
-from gradguard.incident import Fix, Incident, Site
+from gradguard.incident import Culprit, Fix, Incident, Site
 from gradguard.report.fixes.edits import Edit, Editor, on_one_line
 from gradguard.report.fixes.helpers import Helper
 from gradguard.report.fixes.hunks import hunks
@@ -55,12 +55,7 @@ def suggest(incident: Incident) -> Fix | None:
 
 def build_patch(incidents: Sequence[Incident], root: Path) -> Patch:
     """One diff for every site that can be fixed, with paths relative to `root`."""
-    live = {
-        site_of(culprit)
-        for incident in incidents
-        for culprit in incident.culprits
-        if culprit.rule == "dropped" or (culprit.rule is None and _skipped_with_a_finite_loss(incident))
-    }
+    live = {site_of(culprit) for incident in incidents for culprit in incident.culprits if _mattered(culprit, incident)}
     # Detailed incidents first: the others cannot be checked against the source, and mostly repeat them.
     distinct: dict[tuple[object, ...], Incident] = {}
     for incident in sorted(incidents, key=lambda each: not any(culprit.excerpt for culprit in each.culprits)):
@@ -113,9 +108,12 @@ class _PatchBuilder:
         return patch
 
 
-def _skipped_with_a_finite_loss(incident: Incident) -> bool:
-    """A gradient dropped wrongly on such a step would leave no sign."""
-    return incident.action == "skipped" and "loss" not in incident.symptoms
+def _mattered(culprit: Culprit, incident: Incident) -> bool:
+    """Whether a patch there could have got this step wrong, and left no sign."""
+    if culprit.emptiness:
+        return incident.action == "skipped" or (culprit.rule == "empty" and not culprit.is_only_summed)
+    is_silent = incident.action == "skipped" and "loss" not in incident.symptoms
+    return culprit.rule == "dropped" or (culprit.rule is None and is_silent)
 
 
 def _fault(incident: Incident) -> tuple[object, ...]:

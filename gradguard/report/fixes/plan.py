@@ -12,6 +12,7 @@ from gradguard.report.fixes.calls import Op, op_at, plain_name
 from gradguard.report.fixes.edits import Edit
 from gradguard.report.fixes.masks import mask_for
 from gradguard.report.fixes.scope import Scope, names_bound_by
+from gradguard.report.fixes.sentinels import INFINITY_TESTS, NAN_TESTS, require_no_reliance
 from gradguard.report.fixes.source import NoFix, Source
 from gradguard.report.fixes.stable_forms import stable_form
 from gradguard.report.fixes.wrapping import through_helper
@@ -35,7 +36,7 @@ def site_of(culprit: Culprit) -> Site:
 
 
 class Planner:
-    """`live` holds the sites at which some step's singular elements mattered under a finite loss."""
+    """`live` holds the sites at which some step's singular elements mattered under a finite loss, or its mean did."""
 
     def __init__(self, incident: Incident, open_source: Callable[[str], Source], live: Container[Site] = ()) -> None:
         self._incident, self._open, self._live = incident, open_source, live
@@ -76,7 +77,7 @@ class Planner:
     def _without_a_repair(self, culprit: Culprit) -> Rewrite:
         source, node, op = self._locate(culprit)
         if op and (edits := identities.in_log_space(source, op)):
-            return _shown_at_the_first(source, edits)
+            return self._stable(source, edits, culprit)
         # Under a policy that tries no repair, a NaN that never reached the loss was most likely discarded.
         untried = self._incident.action != "skipped" and self._incident.symptoms == ("gradients",)
         mask = mask_for(source, op) if op and untried and culprit.phase == "forward" else None
@@ -88,29 +89,40 @@ class Planner:
         if culprit.rule == "wider":
             source, node, _ = self._locate(culprit)
             if edits := stable_form(source, node):
-                return [_shown_at_the_first(source, edits)]
+                return [self._stable(source, edits, culprit)]
             raise NoFix(f"no stable form of it is known: compute {culprit.widened}")
         if culprit.rule == "empty":
-            source, node, op = self._locate(culprit)
-            return [Rewrite(source, node, tuple(empty_means.as_zero(source, op, self._incident)))]
+            return [self._as_zero(culprit)]
         if culprit.rule not in ("discarded", "planted", "immaterial"):
             raise NoFix(f"the rule {str(culprit.rule).title()} does not say how the source should read")
         source, node, op = self._locate(culprit)
         selection = self._selection(source, node, culprit) if culprit.rule == "discarded" else None
-        product = op_at(source, selection) if _is_not_finite(culprit) or selection is node else None
-        rewrites = []
+        # Only where the repair itself put a 0 in the product. Another product's NaN is for later code to discard.
+        product = op_at(source, node) if selection is node else None
         if product and product.name == "mul":
+            require_no_reliance(source, node, culprit, NAN_TESTS, self._open)
             edits = through_helper(source, product, helpers.MASKED_PRODUCT, pass_op=False)
-            rewrites.append(Rewrite(source, product.node, tuple(edits)))
-            if selection is node:
-                return rewrites
+            return [Rewrite(source, node, tuple(edits))]
         if op is not None:
             edits = self._edits(source, op, culprit, selection)
         else:
             edits = guards.around_a_module(source, node, culprit) if isinstance(node, ast.Call) else []
         if not edits:
             raise NoFix(f"no rewrite of `{culprit.op}` is known to be right for these operands")
-        return [Rewrite(source, node, tuple(edits)), *rewrites]
+        return [Rewrite(source, node, tuple(edits))]
+
+    def _as_zero(self, culprit: Culprit) -> Rewrite:
+        source, node, op = self._locate(culprit)
+        edits = empty_means.as_zero(source, op, culprit, self._incident)
+        if site_of(culprit) in self._live:
+            raise NoFix("on another step that mean could not simply count as 0")
+        require_no_reliance(source, node, culprit, NAN_TESTS, self._open)
+        return Rewrite(source, node, tuple(edits))
+
+    def _stable(self, source: Source, edits: list[Edit], culprit: Culprit) -> Rewrite:
+        """A stable form is finite where the formula was not. Its last edit replaces the logarithm."""
+        require_no_reliance(source, _node_of(source, edits[-1]), culprit, INFINITY_TESTS, self._open)
+        return Rewrite(source, _node_of(source, edits[0]), tuple(edits))
 
     def _selection(self, source: Source, node: ast.AST, culprit: Culprit) -> ast.AST:
         site = culprit.discarded_by
@@ -136,7 +148,7 @@ class Planner:
         # The remaining rewrites stop the gradient at every singular element, without asking who reads it.
         if site_of(culprit) in self._live:
             raise NoFix("on another step its singular elements did matter")
-        if culprit.rule == "immaterial" and _serves_several_callers(source, op):
+        if culprit.rule != "discarded" and _serves_several_callers(source, op):
             raise NoFix("the operand comes from several callers, and some may need this gradient")
         return (
             guards.by_the_domain(source, op, culprit, twice)
@@ -146,12 +158,6 @@ class Planner:
             or guards.by_rows(source, op, culprit)
             or guards.by_points(source, op, culprit)
         )
-
-
-def _is_not_finite(culprit: Culprit) -> bool:
-    """Whether the op's result or an operand is, and not only its slope."""
-    words = ("nan", "inf", "-inf")
-    return culprit.phase == "forward" or any(each.removeprefix("holds ") in words for each in culprit.operands)
 
 
 def _serves_several_callers(source: Source, op: Op) -> bool:
@@ -168,6 +174,5 @@ def _assigned_names(source: Source, scope: Scope) -> set[str]:
     return {name for node in own for name, _ in names_bound_by(node) if source.function_of(node) is scope.root}
 
 
-def _shown_at_the_first(source: Source, edits: list[Edit]) -> Rewrite:
-    shown = next(each for each in source.parents if isinstance(each, ast.expr) and source.span(each) == edits[0].span)
-    return Rewrite(source, shown, tuple(edits))
+def _node_of(source: Source, edit: Edit) -> ast.expr:
+    return next(each for each in source.parents if isinstance(each, ast.expr) and source.span(each) == edit.span)

@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradguard.report.fixes.calls import Op
+from gradguard.report.fixes.calls import Op, number_in
 from gradguard.report.fixes.edits import TORCH, Edit, Local, Part, joined
 from gradguard.report.fixes.helpers import Helper
 from gradguard.report.fixes.source import NoFix, Source, Span
@@ -65,6 +65,7 @@ def through_helper(source: Source, op: Op, helper: Helper, pass_op: bool = True)
     copy = ".clone()" if op.in_place and helper.saves_operands else ""
     arguments: list[Part]
     if isinstance(node, ast.AugAssign):
+        _require_a_tensor(source, node)
         arguments = [f"{_edited_name(op)}{copy}, ", _after(source, b"=", node.target, end), ")"]
     elif isinstance(node, ast.BinOp):
         sign = _OPERATOR_SIGN.match(source.text, source.span(node.left).end)
@@ -88,6 +89,24 @@ def _edited_name(op: Op) -> str:
     if not isinstance(op.operands[0], ast.Name):
         raise NoFix("the op works in place on something that would be evaluated twice")
     return op.operands[0].id
+
+
+def _require_a_tensor(source: Source, edit: ast.AugAssign) -> None:
+    """After `total = 0` and a loop that did not run, `total /= count` works and `total.copy_` does not."""
+    for mention in source.scope_of(edit).mentions.get(ast.unparse(edit.target), ()):
+        if isinstance(mention.ctx, ast.Store):
+            statement = source.statement_of(mention)
+            if isinstance(statement, ast.Assign | ast.AnnAssign) and _may_be_a_number(statement.value):
+                raise NoFix("the op works in place on something that may be a Python number")
+
+
+def _may_be_a_number(value: ast.expr | None) -> bool:
+    if isinstance(value, ast.Tuple):
+        return any(map(_may_be_a_number, value.elts))
+    if isinstance(value, ast.IfExp):
+        return _may_be_a_number(value.body) or _may_be_a_number(value.orelse)
+    is_a_builtin_sum = isinstance(value, ast.Call) and getattr(value.func, "id", None) == "sum"
+    return is_a_builtin_sum or (value is not None and number_in(value) is not None)
 
 
 def _after(source: Source, sign: bytes, node: ast.AST, end: int) -> Span:
