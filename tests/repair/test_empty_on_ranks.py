@@ -1,5 +1,6 @@
 """The rule Empty in two real gloo processes, under DDP with accumulation. Only the second rank's mask is empty."""
 
+import math
 import multiprocessing
 
 import torch
@@ -20,9 +21,28 @@ class Net(nn.Linear):
         return errors.mean() + (errors * mask).sum() / mask.sum().clamp(min=least)
 
 
-def train(rank, guarded, **options):
+def damped(loss):
+    """Takes another branch with 0 than with NaN."""
+    return loss / 10 if float(loss.detach()) > 0 else loss
+
+
+def exchanged(loss):
+    """With 0, the rank that has the empty mask makes a collective of its own."""
+    if math.isfinite(loss.item()):
+        dist.all_reduce(torch.zeros(1))
+    return loss
+
+
+def raising(loss):
+    if math.isfinite(loss.item()):
+        raise ZeroDivisionError
+    return loss
+
+
+def train(rank, guarded, twist=None, without=(), **options):
+    """`twist` changes the loss of the last empty batch. The steps in `without` are left out."""
     torch.manual_seed(0)
-    model, passes = DistributedDataParallel(Net(3, 2), **options), []
+    model = DistributedDataParallel(Net(3, 2), **options)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     optimizer = GuardedOptimizer(optimizer, model) if guarded else optimizer
     torch.manual_seed(rank)
@@ -31,25 +51,33 @@ def train(rank, guarded, **options):
         def closure(step=step, window=window):
             def batch(index):
                 mask = torch.full((5,), not (rank and (step, index) in EMPTY_AT))
-                (loss := model(window[index], mask, int(not guarded)) / 2).backward()
+                loss = model(window[index], mask, int(not guarded)) / 2
+                loss = twist(loss) if twist and rank and (step, index) == max(EMPTY_AT) else loss
+                loss.backward()
                 return loss.detach()
 
-            passes.append(step)
             optimizer.zero_grad()
             with model.no_sync():
                 first = batch(0)
             return first + batch(1)
 
-        optimizer.step(closure)
-    return model.state_dict(), passes.count(2), getattr(optimizer, "incidents", ())
+        if step not in without:
+            optimizer.step(closure)
+    return model.state_dict(), getattr(optimizer, "incidents", ())
 
 
 def check(rank, folder):
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     for options in ({}, {"find_unused_parameters": True}):
-        weights, passes, incidents = train(rank, guarded=True, **options)
+        weights, incidents = train(rank, guarded=True, **options)
         assert_close(weights, train(rank, guarded=False, **options)[0])
-        assert ([(each.step, each.fidelity, each.rank) for each in incidents], passes) == ([(1, "convention", 1)], 1)
+        assert [(each.step, each.fidelity, each.rank) for each in incidents] == [(1, "convention", 1)]
+        expected = train(rank, guarded=False, without=[2], **options)[0]
+        for twist, reason in ((damped, "another way"), (exchanged, "different collectives"), (raising, "raises")):
+            weights, incidents = train(rank, guarded=True, twist=twist, **options)
+            assert [each.action for each in incidents] == ["repaired", "skipped"]
+            assert reason in incidents[1].reason, incidents[1].reason
+            assert_close(weights, expected)
     dist.destroy_process_group()
 
 
