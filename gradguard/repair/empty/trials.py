@@ -10,10 +10,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 
-from gradguard._torch import Lockstep, OutOfStep
+from gradguard._torch import OutOfStep
 from gradguard.incident import GRADIENTS, Site
 from gradguard.repair.empty import marks
 from gradguard.repair.empty.following import HasOtherNans, Verdict
+from gradguard.repair.empty.in_step import in_step
 from gradguard.repair.empty.marks import Attribute
 from gradguard.repair.empty.zeroing import IS_AMBIGUOUS
 from gradguard.repair.findings import Findings
@@ -102,7 +103,7 @@ class Proof:
         """A 0 may send one rank down a branch of its own, or make it raise."""
         inquiry = self._inquiry
         try:
-            with Lockstep(inquiry.gather) if inquiry.scene.has_peers else nullcontext():
+            with in_step(inquiry.gather) if inquiry.scene.has_peers else nullcontext():
                 trial = inquiry.try_out(plan)
         except OutOfStep:
             error = None
