@@ -72,12 +72,13 @@ def check(rank, folder):
         weights, incidents = train(rank, guarded=True, **options)
         assert_close(weights, train(rank, guarded=False, **options)[0])
         assert [(each.step, each.fidelity, each.rank) for each in incidents] == [(1, "convention", 1)]
-        expected = train(rank, guarded=False, without=[2], **options)[0]
-        for twist, reason in ((damped, "another way"), (exchanged, "different collectives"), (raising, "raises")):
-            weights, incidents = train(rank, guarded=True, twist=twist, **options)
-            assert [each.action for each in incidents] == ["repaired", "skipped"]
-            assert reason in incidents[1].reason, incidents[1].reason
-            assert_close(weights, expected)
+    expected = train(rank, guarded=False, without=[2])[0]
+    for twist, reason in ((damped, "another way"), (exchanged, "different collectives"), (raising, "raises")):
+        # With this option even a trial reduces the gradients, so a rank that strays does the most harm.
+        weights, incidents = train(rank, guarded=True, twist=twist, find_unused_parameters=True)
+        assert [each.action for each in incidents] == ["repaired", "skipped"]
+        assert reason in incidents[1].reason, incidents[1].reason
+        assert_close(weights, expected)
     dist.destroy_process_group()
 
 

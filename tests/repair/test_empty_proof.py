@@ -11,6 +11,8 @@ from masked_means import APPROXIMATE, Case
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from gradguard.repair.rules import rule_named
+
 
 def zero(c):
     return 0 * c.y.sum()
@@ -101,6 +103,10 @@ def test_a_later_step_is_counted_on_the_swap_and_a_new_site_is_reported():
     outcome = guarded.step(lambda: c.rows().sum() + c.mean())
     assert {each.emptiness for each in outcome.incident.culprits} >= {"the mask is empty in places"}
     assert_close(outcome.gradient, plain_gradient(c.model, lambda: c.rows(1).sum()))
+
+
+def test_checkpoints_keep_the_names_that_they_have_always_stored():
+    assert [use.name for use in rule_named("empty").uses if use.lasts] == ["empty", "empty_anyway"]
 
 
 KEPT_ROWS = [0, 2, 3]
