@@ -27,6 +27,12 @@ def call_site(op: str) -> Site:
     return _site_at(op, frame.f_code.co_filename, frame.f_code, frame.f_lasti) if frame else Site(op, "<unknown>", 0)
 
 
+def calling_lines() -> tuple[tuple[str, int], ...]:
+    """The files and line numbers of a `Context`'s stack, at a fraction of its cost."""
+    own = (frame for frame in _frames() if not _belongs_to(frame, _NEVER_A_SITE + _TRAINING_LOOPS))
+    return tuple((frame.f_code.co_filename, frame.f_lineno) for frame in own)
+
+
 class Context:
     """The stack and the running module at one moment. Source lines are read only on demand."""
 
