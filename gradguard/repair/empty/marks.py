@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gradguard.incident import Fidelity, Frame, Site
+from gradguard.incident import Fidelity, Site
 from gradguard.repair.plan import Use
 
-Callers = tuple[Frame, ...]
+Callers = tuple[tuple[str, int], ...]
+"""The lines on the stack, each as its file and its number."""
 
 
 def _for_one_step(name: str, intercepts: bool = False) -> Use:

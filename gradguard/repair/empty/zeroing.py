@@ -14,7 +14,7 @@ from gradguard import _torch
 from gradguard.diagnosis.graph import Call
 from gradguard.diagnosis.invocation import Invocation
 from gradguard.diagnosis.means import Candidate, Emptiness, may_be_a_mean
-from gradguard.diagnosis.sites import Context
+from gradguard.diagnosis.sites import calling_lines
 from gradguard.diagnosis.survey import Gradients
 from gradguard.incident import Site
 from gradguard.ops import all_finite
@@ -45,7 +45,7 @@ class Zeroing(Hooks):
         is_plain = not (run.trace or run.plan[marks.FOLLOW] or run.plan[marks.ASSUME_CALL])
         self._keeps_terms = not (is_plain and run.plan[marks.COUNT_CALL] <= run.plan[marks.ALL_EMPTY])
         self._calls = Counter[tuple[Site, Callers]]()
-        self._outer_frames = len(_callers())
+        self._outer_frames = len(calling_lines())
         """Those around the pass, which differ from one replay to the next."""
         self._emptiness_of: Callable[[Tensor], Emptiness | None] | None = None
         """Set during a call that may be a mean."""
@@ -110,7 +110,7 @@ class Zeroing(Hooks):
                 _silence(node)
 
     def _occurrence_at(self, site: Site) -> Occurrence:
-        callers = _callers()[: -self._outer_frames or None]
+        callers = calling_lines()[: -self._outer_frames or None]
         number = self._calls[site, callers]
         self._calls[site, callers] += 1
         return Occurrence(**vars(site), callers=callers, number=number)
@@ -139,10 +139,6 @@ class Zeroing(Hooks):
                 if any(nans.equal(each) for each in self._spared[site]):
                     self.run.findings.notes[IS_AMBIGUOUS] = True
                 result.data.masked_fill_(empty, 0)
-
-
-def _callers() -> Callers:
-    return Context(None, {}).stack()
 
 
 def _all_nans_of(result: Tensor) -> Emptiness | None:
