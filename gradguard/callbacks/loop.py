@@ -20,6 +20,7 @@ from gradguard.engine.step import GuardedStep
 from gradguard.incident import GuardWarning
 from gradguard.patching import wrapped
 from gradguard.state.edited_weights import SavedWeight
+from gradguard.state.python.code import UserCode
 from gradguard.state.snapshots import Saved, SavedBuffer, Snapshot
 from gradguard.state.window import ModelState
 
@@ -107,9 +108,9 @@ class LightningLoop(Loop):
         trainer = self._trainer
         state = ModelState(trainer.lightning_module, self._logged.save)
         state.finder.code.adopt(trainer.lightning_module)
-        self.roots = [
-            each for each in (*trainer.callbacks, trainer.datamodule) if state.finder.code.defines(type(each))
-        ]
+        own = [each for each in (*trainer.callbacks, trainer.datamodule) if state.finder.code.defines(type(each))]
+        state.finder.distant = own
+        self.roots = [each for each in own if _has_a_hook_in_the_pass(each, state.finder.code)]
         return state
 
     @property
@@ -155,7 +156,7 @@ class LightningLoop(Loop):
 
     def _excuse_users_hooks(self) -> None:
         """A skip has taken back what `training_step` left on the module, which a hook may count on finding."""
-        for owner in (self._trainer.lightning_module, *self.roots):
+        for owner in (self._trainer.lightning_module, *self.state.finder.distant):
             if callable(getattr(owner, "on_train_batch_end", None)):
                 _wrap(self._until_batch_end, owner, "on_train_batch_end", _excused_with_a_warning)
 
@@ -201,6 +202,13 @@ class LightningLoop(Loop):
 def callbacks_of_kind(trainer: Any, name: str) -> list[Any]:
     """By name, since each namespace has a class of its own, and an old release may have none."""
     return [each for each in trainer.callbacks if any(kind.__name__ == name for kind in type(each).__mro__)]
+
+
+def _has_a_hook_in_the_pass(callback: Any, code: UserCode) -> bool:
+    hooks = (
+        getattr(callback, name, None) for name in ("on_before_zero_grad", "on_before_backward", "on_after_backward")
+    )
+    return any(callable(each) and code.defines(each) for each in hooks)
 
 
 def _wrap(stack: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -24,7 +24,7 @@ class Loop(ABC):
     number: int
     """Of the step that is about to be taken."""
     scaler: GradScaler | None = None
-    roots: Iterable[Any] = ()
+    roots: Sequence[Any] = ()
     """What a pass runs besides the model, such as a closure or callbacks. The state that they reach is rewound too."""
     hands_over_closure = False
     """Whether the optimizer is given a closure, and so can do things around it."""

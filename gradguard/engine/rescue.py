@@ -191,6 +191,9 @@ class Rescue:
         """Try what earlier steps needed, with the same proof but no trace. Returns whether that repaired the step."""
         # Its own refusals, since the search that follows a failure knows more.
         inquiry = replace(self._inquiry(self._installed, Replay([], [], symptoms, False)), refusals=[])
+        # First where it surely takes a replay, or that would come between a rule's trials and the verifier.
+        if LOSS in symptoms and not self._first_pass_returns():
+            return False
         for rule in (each for each in rules_in(self._remembered) if each.fidelity in self._accepted):
             if not (new := reduce(or_, self._ranks.gather(rule.recall(inquiry, self._remembered)))):
                 continue

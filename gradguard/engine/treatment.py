@@ -115,10 +115,11 @@ class Treatment:
         )
         incident = replace(incident, dropped_samples=dropped_in(found.findings))
         self._step.counted, is_own_incident = found.findings, not found.repair or incident.dropped_samples
-        if self._guard.history.install(found.repair, found.findings, incident) or is_own_incident:
+        is_news = self._guard.history.install(found.repair, found.findings, incident)
+        if is_news or is_own_incident:
             gradients = rescue.own_gradients or [parameter.grad for parameter in self._step.parameters]
             outcome.incident = self._with_reproducer(incident, gradients)
-        if found.repair.swapped:
+        if is_news:
             self._guard.frozen.suspect(self._step.parameters, rescue.bookmark.gradients.values, incident.place)
 
     def _obstacle(self) -> str | None:

@@ -160,7 +160,7 @@ class PlainLoop(Loop):
     def _save_buffers(self, parameters: list[Tensor]) -> None:
         try:
             buffers = self._tree.snapshot(reviews_shelf=self._steps <= _STEPS_TO_REVIEW).buffers
-            attributes = self._tree.finder.attributes()
+            attributes = self._tree.finder.snapshot((), modules_only=True)
         except Exception as error:
             warn_of(repr(error))
             buffers, attributes = [], NO_STATE

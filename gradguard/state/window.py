@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -105,7 +105,7 @@ class Window:
         is_watched = watches_weights and state.windows_to_watch >= 0 and state.begin_window()
         self.start = start or self.snapshot(is_watched)
         self.python = PythonRecord(state.finder, is_thorough=is_watched)
-        self.roots: Iterable[Any] = ()
+        self.roots: Sequence[Any] = ()
         """What the passes run besides the model."""
         self.losses: list[Loss] = []
         self.microbatches: list[Microbatch] = []
@@ -123,7 +123,7 @@ class Window:
             self.error = repr(error)
             return Snapshot(())
 
-    def open(self, record: Any, roots: Iterable[Any], optimizer_came_first: bool) -> None:
+    def open(self, record: Any, roots: Sequence[Any], more_follow: bool, optimizer_came_first: bool) -> None:
         """Call just before a batch first runs. An optimizer that came first may have moved the weights for it."""
         changes = None
         if self._after_last is not None:
@@ -132,7 +132,7 @@ class Window:
             changes = Snapshot(map(SavedWeight, self.state.edited_weights))
         self.roots = roots
         try:
-            self.python.open(roots)
+            self.python.open(roots, is_alone=not (more_follow or self.microbatches))
             if self._checksums is not None and not self.microbatches:
                 self._checksums.add(self.python.start.tensors_to_check())
         except Exception as error:

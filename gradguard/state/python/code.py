@@ -30,6 +30,7 @@ class UserCode:
 
     def __init__(self) -> None:
         self._packages: set[str] = set()
+        self._foreign: dict[type, frozenset[str]] = {}
         self._variables: dict[Hashable, tuple[list[Variable], list[FunctionType]]] = {}
 
     def adopt(self, step: Any) -> None:
@@ -42,6 +43,12 @@ class UserCode:
         """Takes a function, a class or a module."""
         name = value.__name__ if isinstance(value, ModuleType) else value.__module__
         return is_local(name) or _package_of(name) in self._packages
+
+    def is_stateless(self, value: Any) -> bool:
+        """Whether it is a function that names no variable and holds none, as most losses and activations are."""
+        if type(value) is not FunctionType:
+            return inspect.isbuiltin(value)
+        return not (_holds_state(value) or any(self.reach_of(value)))
 
     def reach_of(self, start: FunctionType | type) -> tuple[list[Variable], list[FunctionType]]:
         """The variables that this code names, through all that it calls, and the functions that hold state there."""
@@ -92,7 +99,9 @@ class UserCode:
 
     def foreign_attributes(self, kind: type) -> frozenset[str]:
         """Those of an instance that the libraries among its base classes manage."""
-        return _attributes_set_by(tuple(each for each in kind.__mro__ if not self.defines(each)))
+        if kind not in self._foreign:
+            self._foreign[kind] = _attributes_set_by(tuple(each for each in kind.__mro__ if not self.defines(each)))
+        return self._foreign[kind]
 
 
 def framework_attributes(module: Any) -> frozenset[str]:

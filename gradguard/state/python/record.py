@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -48,12 +48,12 @@ class PythonRecord:
     def start(self) -> PythonState:
         return self._passes[0].before if self._passes else NO_STATE
 
-    def open(self, roots: Iterable[Any]) -> None:
+    def open(self, roots: Sequence[Any], is_alone: bool) -> None:
+        """Call before a first pass. `is_alone` says that the window has no other."""
         if self._passes:
             self._passes[-1].before_next = self._passes[-1].before.again(may_wait=False)
-        self._passes.append(
-            _Pass(self._finder.snapshot(roots, Depth.LEARNING if self._is_thorough else Depth.ORDINARY))
-        )
+        depth = Depth.LEARNING if self._is_thorough else Depth.ORDINARY if is_alone else Depth.WITH_LAYERS
+        self._passes.append(_Pass(self._finder.snapshot(roots, depth)))
 
     def close(self, may_wait: bool = True) -> None:
         """Call when the latest pass is over, unless the step is healthy and ends with it."""

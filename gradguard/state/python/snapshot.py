@@ -21,7 +21,8 @@ class PythonState:
     """Most are never read, so modules' attributes are held as bare copies, and become pieces on demand."""
 
     def __init__(self, pieces: list[Piece], namespaces: list[Namespace], copies: list[dict[str, Any]]) -> None:
-        self._pieces = pieces
+        self.found = pieces
+        """All but the attributes of the model's modules."""
         self._namespaces = namespaces
         self._copies = copies
         self.uncopied: list[Piece] = []
@@ -32,16 +33,16 @@ class PythonState:
     @cached_property
     def pieces(self) -> list[Piece]:
         pairs = zip(self._namespaces, self._copies, strict=True)
-        return [*(Attributes(*namespace, copy) for namespace, copy in pairs), *self._pieces]
+        return [*(Attributes(*namespace, copy) for namespace, copy in pairs), *self.found]
 
     def again(self, may_wait: bool = True) -> PythonState:
         """The same objects as they are now, whether or not the step can still reach them."""
         copies = [attributes.copy() for attributes, _, _ in self._namespaces]
-        pieces = [each.again_if_changed() if may_wait else each.again() for each in self._pieces]
+        pieces = [each.again_if_changed() if may_wait else each.again() for each in self.found]
         return PythonState(pieces, self._namespaces, copies)
 
     def on_modules(self) -> PythonState:
-        return PythonState([each for each in self._pieces if each.place.is_on_module], self._namespaces, self._copies)
+        return PythonState([each for each in self.found if each.place.is_on_module], self._namespaces, self._copies)
 
     def changes(self, later: PythonState | None = None) -> list[Change]:
         """Until now, or until a state that `again` gave."""
@@ -52,9 +53,9 @@ class PythonState:
 
     def changes_on_the_host(self, later: PythonState | None) -> Iterator[Change]:
         """Without tensors' values, which it would take a wait for their device to compare."""
-        for index, before in enumerate(self._pieces):
+        for index, before in enumerate(self.found):
             if not isinstance(before, TensorCopy):
-                yield from before.changes_until(later._pieces[index] if later else before.again())
+                yield from before.changes_until(later.found[index] if later else before.again())
 
     def restore(self) -> None:
         undo(self.changes())
@@ -65,7 +66,7 @@ class PythonState:
         return piece is not None and piece.can_undo(change)
 
     def copied_tensors(self) -> Iterator[Tensor]:
-        return (each.owner for each in self._pieces if isinstance(each, TensorCopy))
+        return (each.owner for each in self.found if isinstance(each, TensorCopy))
 
     def tensors_to_check(self) -> dict[Tensor, Place]:
         """Those in which an edit through `.data` would leave no trace. A huge one outside a module is a data set."""

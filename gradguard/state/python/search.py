@@ -1,0 +1,214 @@
+"""Follow references from a step to the Python state that it can reach, and save each piece as its kind needs."""
+
+from __future__ import annotations
+
+import argparse
+import threading
+from collections import deque
+from collections.abc import Iterable, Iterator
+from functools import lru_cache, partial
+from itertools import islice, repeat
+from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, Dataset
+
+from gradguard import _torch
+from gradguard.state.python import pieces
+from gradguard.state.python.code import framework_attributes, is_a_wrapper
+from gradguard.state.python.pieces import Piece, Place
+from gradguard.state.python.snapshot import PythonState
+from gradguard.tensors import is_dense
+
+if TYPE_CHECKING:
+    from gradguard.state.python.finder import Finder
+
+ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), torch.dtype, torch.device, torch.Size, object})
+_NEVER_REWOUND = (Optimizer, Dataset, DataLoader, threading.Thread, BaseException)
+_SHARED_WITH_THREADS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Thread)
+
+_SMALL_BYTES, _THOROUGH_BYTES = 2**18, 2**26
+_MOST_BYTES_OUTSIDE = 2**28
+"""Anything larger that is on no module is a data set, which a step may edit through a slice. It is never copied."""
+_SHORT, _WRITTEN_LENGTH, _THOROUGH_LENGTH = 2**10, 2**16, 2**20
+"""A container up to this length is copied: always, if steps write to it, and in a thorough snapshot."""
+_FEW, _FEW_ON_A_MODULE = 8, 32
+"""The items of a container up to this length are looked into."""
+_MOST_OBJECTS = 5000
+
+OUTSIDE = Place(None, "", False)
+
+
+class Search:
+    """Breadth first, so that a limit cuts off what is furthest from the step."""
+
+    def __init__(self, finder: Finder, state: PythonState, is_thorough: bool, is_learning: bool) -> None:
+        """What it finds is added to `state`."""
+        self._code = finder.code
+        self._written = finder.written
+        self._missed = finder.missed
+        self._weights_memory = finder.weights_memory
+        self._passed_over = finder.passed_over
+        self._is_thorough = is_thorough
+        self._is_learning = is_learning
+        self._seen: dict[Any, Any] = {}
+        self._pending = deque[tuple[Any, Place]]()
+        self._state = state
+
+    def run(self, starts: Iterable[tuple[Any, Place]]) -> None:
+        pending, seen = self._pending, self._seen
+        pending += starts
+        limit = len(seen) + _MOST_OBJECTS
+        while pending and len(seen) < limit:
+            value, place = pending.popleft()
+            if id(value) not in seen and id(value) not in self._passed_over:
+                seen[id(value)] = value
+                self._visit(value, place)
+        pending.clear()
+
+    def _visit(self, value: Any, place: Place) -> None:
+        kind = type(value)  # not `isinstance`, which a proxy can answer by running code
+        if kind is FunctionType:
+            self._function(value)
+        elif issubclass(kind, Tensor):
+            self._tensor(value, place)
+        elif issubclass(kind, dict | list | tuple | deque | set):
+            self._container(value, place)
+        elif issubclass(kind, type):
+            self._variables_of(value)
+        elif issubclass(kind, nn.Module):
+            self._module(value, place)
+        elif kind is MethodType:
+            self._pending += (value.__self__, place), (value.__func__, place)
+        elif kind is partial:
+            self._follow({"func": value.func, "args": value.args, **value.keywords}.items(), place)
+        elif kind is np.ndarray:
+            self._array(value, place)
+        elif kind in pieces.STREAMS:
+            self._state.found.append(pieces.Stream(value, place))
+        elif issubclass(kind, LRScheduler):
+            self._state.schedulers.append(value)
+        elif kind in (SimpleNamespace, argparse.Namespace) or self._code.defines(kind):
+            self._object(value, place)
+        elif issubclass(kind, Iterator):
+            self._state.found.append(pieces.Stamp(value, place))
+
+    def _follow(self, named: Iterable[tuple[Any, Any]], place: Place) -> None:
+        for name, value in named:
+            if type(value) not in ATOMS:
+                self._pending.append((value, Place(place, name if type(name) is str else None, place.is_on_module)))
+
+    def _function(self, function: FunctionType) -> None:
+        if not self._code.defines(function):
+            self._follow([(None, vars(function).get("__wrapped__"))], OUTSIDE)
+            return
+        self._variables_of(function)
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            self._variable(pieces.Attribute(cell, Place(None, name, False), "cell_contents"))
+        if function.__defaults__:
+            names = function.__code__.co_varnames[: function.__code__.co_argcount]
+            self._follow(zip(reversed(names), reversed(function.__defaults__), strict=False), OUTSIDE)
+        if function.__kwdefaults__:
+            self._follow(function.__kwdefaults__.items(), OUTSIDE)
+        if vars(function):
+            self._attributes(vars(function), Place(None, function.__name__, False), frozenset())
+
+    def _variables_of(self, code: FunctionType | type) -> None:
+        variables, functions = self._code.reach_of(code)
+        for owner, name in variables:
+            kind = pieces.Item if type(owner) is dict else pieces.Attribute
+            self._variable(kind(owner, Place(None, name, False), name))
+        for function in functions:
+            self._pending.append((function, OUTSIDE))
+
+    def _variable(self, piece: Piece) -> None:
+        if (key := piece.key) not in self._seen:
+            self._seen[key] = piece
+            self._state.found.append(piece)
+            if type(piece.value) not in ATOMS:
+                self._pending.append((piece.value, piece.place))
+
+    def _tensor(self, tensor: Tensor, place: Place) -> None:
+        if tensor.requires_grad or not is_dense(tensor) or tensor.is_quantized or tensor.is_inference():
+            return
+        if tensor.data_ptr() in self._weights_memory:  # another name for a weight, which an optimizer may move
+            return
+        is_near = place.is_on_module and type(tensor) is Tensor  # a frozen weight is rarely written
+        if self._is_worth_a_copy(tensor.nbytes, place) or (is_near and tensor.nbytes <= _SMALL_BYTES):
+            self._state.found.append(pieces.TensorCopy(tensor, place))
+            return
+        self._state.uncopied.append(stamp := pieces.Stamp(tensor, place))
+        is_copied = self._is_learning and tensor.nbytes <= (_THOROUGH_BYTES if is_near else _SMALL_BYTES)
+        self._state.found.append(pieces.TensorCopy(tensor, place) if is_copied else stamp)
+
+    def _array(self, array: np.ndarray, place: Place) -> None:
+        fits = array.nbytes <= (_THOROUGH_BYTES if self._is_thorough else _SMALL_BYTES)
+        if array.flags.writeable and not array.dtype.hasobject and (fits or self._is_worth_a_copy(array.nbytes, place)):
+            self._state.found.append(pieces.ArrayCopy(array, place))
+
+    def _is_worth_a_copy(self, size: int, place: Place) -> bool:
+        return place in self._written and (place.is_on_module or size <= _MOST_BYTES_OUTSIDE)
+
+    def _container(self, container: Any, place: Place) -> None:
+        length = len(container)
+        is_a_dict = isinstance(container, dict)
+        if not isinstance(container, tuple):
+            self._state.found.append(self._copy_of(container, place))
+        is_few = length <= (_FEW_ON_A_MODULE if place.is_on_module or is_a_dict else _FEW)
+        if is_few or self._is_thorough or Place(place, None, place.is_on_module) in self._written:
+            items = [*islice(dict.values(container) if is_a_dict else container, _MOST_OBJECTS)]
+            self._follow(zip(container if is_a_dict and is_few else repeat(None), items, strict=False), place)
+
+    def _copy_of(self, container: Any, place: Place) -> Piece:
+        limit = _THOROUGH_LENGTH if self._is_thorough else _WRITTEN_LENGTH if place in self._written else _SHORT
+        if len(container) <= limit or place in self._missed:
+            return (pieces.Table if isinstance(container, dict) else pieces.Contents)(container, place)
+        self._state.uncopied.append(
+            stamp := (pieces.Tail if isinstance(container, list) else pieces.Stamp)(container, place)
+        )
+        return stamp
+
+    def _module(self, module: nn.Module, place: Place) -> None:
+        """One that is no part of the model, such as a teacher or a loss with a running centre."""
+        place = Place(place.parent, place.name, True)
+        self._follow(module.named_children(), place)
+        self._follow(module.named_parameters(recurse=False), place)
+        if type(buffers := _torch.own_buffers(module)) is dict and buffers:  # TorchScript has a table of its own
+            self._attributes(buffers, place, frozenset())
+        if not is_a_wrapper(module):
+            self._attributes(vars(module), place, framework_attributes(module))
+            self._pending.append((type(module), OUTSIDE))
+
+    def _object(self, value: Any, place: Place) -> None:
+        kind: Any = type(value)
+        attributes = getattr(value, "__dict__", {})
+        if issubclass(kind, _NEVER_REWOUND) or any(type(each) in _SHARED_WITH_THREADS for each in attributes.values()):
+            return
+        if place is OUTSIDE:
+            place = place_of_a_root(value)
+        if type(attributes) is dict and hasattr(value, "__dict__"):
+            self._attributes(attributes, place, self._code.foreign_attributes(kind))
+        for name in _slots_of(kind):
+            self._variable(pieces.Attribute(value, Place(place, name, place.is_on_module), name))
+        self._pending.append((kind, OUTSIDE))
+
+    def _attributes(self, attributes: dict[str, Any], place: Place, ignored: frozenset[str]) -> None:
+        self._state.found.append(pieces.Attributes(attributes, place, ignored))
+        self._follow(((name, attributes[name]) for name in attributes if name not in ignored), place)
+
+
+@lru_cache(maxsize=1024)
+def _slots_of(kind: Any) -> list[str]:
+    """None for a frozen dataclass, or any class that has its own say in how they are set."""
+    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
+    is_plain = kind.__setattr__ is object.__setattr__
+    return [name for name, member in members if is_plain and type(member) is MemberDescriptorType]
+
+
+def place_of_a_root(value: Any) -> Place:
+    return Place(None, type(value).__name__, False)
