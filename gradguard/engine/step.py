@@ -118,10 +118,12 @@ class GuardedStep:
 
     def take(self, update: Callable[..., Any], *args: Any) -> Any:
         """Run the optimizer's step, which must `check` before it uses the gradients, and `end`. Returns its result."""
-        state = self.loop.state
-        self._is_in_an_own_optimizer = self.loop.hands_over_closure and may_act_around_its_closure(self.optimizer)
+        state = self.window.state
+        is_own = self.loop.hands_over_closure and may_act_around_its_closure(self.optimizer)
+        self._is_in_an_own_optimizer = is_own
         # LBFGS has moved the weights by its second closure call, so only a copy can undo its step. So may any other.
-        is_untried, state.is_new = self._is_in_an_own_optimizer and state.is_new, False
+        is_untried = is_own and state.is_new
+        state.is_new = False
         if self.guard.closures_repeat or is_untried or isinstance(self.optimizer, LBFGS):
             self._weights = SavedWeights(self.optimizer)
             self._lower_rates()  # it reads them before it calls the closure

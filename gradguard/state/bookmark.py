@@ -53,7 +53,7 @@ class Bookmark:
         self._lost += [each.before.place for each in changes]
         finder.missed.update(self._lost)
         strays = self.stray_writes.found()
-        finder.strays.update(strays)
+        finder.learn_strays(strays)
         names = [*(f"`{place}`" for place in self._lost), *(f"a tensor at {line}" for line in strays.values())]
         record.is_torn = bool(names)
         return next(iter(names), None)

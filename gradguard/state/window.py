@@ -151,7 +151,8 @@ class Window:
         versions, self._versions = self._versions, None
         if versions is None:  # another optimizer has stepped since
             return
-        self._noting_errors(self.python.learn)
+        if self.python.can_teach:
+            self._noting_errors(self.python.learn)
         if (checksums := self._checksums) is not None:
             self._checksums = None
             with suppress(torch.OutOfMemoryError):

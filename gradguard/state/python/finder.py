@@ -8,9 +8,9 @@ ordinary ones: the first few steps take one, and so does each bad step.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from enum import IntEnum, auto
+from enum import Enum, auto
 from typing import Any
-from weakref import WeakSet
+from weakref import ref
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -24,16 +24,22 @@ from gradguard.state.python.search import ATOMS, OUTSIDE, Search, place_of_a_roo
 from gradguard.state.python.snapshot import Namespace, PythonState, holds_tensors
 from gradguard.tensors import is_dense
 
+_SETTINGS = frozenset({"_hparams", "_hparams_initial", "config"})
+"""Nearly every model has such an attribute, and nearly no step writes to it. It counts once one has."""
 _STRAY = Place(None, "a tensor that the step writes", False)
 
 
-class Depth(IntEnum):
+class Depth(Enum):
     ORDINARY = auto()
     WITH_LAYERS = auto()
     """Also the settings of torch's own layers, which a hook may change between a step's batches."""
     THOROUGH = auto()
     LEARNING = auto()
     """Thorough, and with copies of the tensors that a step may yet turn out to write."""
+
+
+_ORDINARY = Depth.ORDINARY
+_THOROUGH = (Depth.THOROUGH, Depth.LEARNING)
 
 
 class Finder:
@@ -46,7 +52,7 @@ class Finder:
         """Where steps have been seen to write, and the places on the way there."""
         self.missed: set[Place] = set()
         """Those of them for want of which a step was skipped. They are worth a copy even if that is slow."""
-        self.strays: WeakSet[UntypedStorage] = WeakSet()
+        self._strays: set[ref[UntypedStorage]] = set()
         """The memory of tensors that steps write, and that no search finds."""
         self.survey_model()
 
@@ -56,6 +62,7 @@ class Finder:
         self._own: list[Namespace] = []
         self._layers: list[Namespace] = []
         self._attributes: list[tuple[dict[str, Any], str, Place]] = []
+        self._settings: list[tuple[dict[str, Any], str, Place]] = []
         for path, module in modules.items():
             if not (is_metric(module) or is_a_wrapper(module)):
                 self._survey_module(module, Place(None, path or type(module).__name__, True))
@@ -78,27 +85,31 @@ class Finder:
             return
         self._own.append((attributes, place, ignored))
         for name in sorted(attributes.keys() - ignored - {"training"}):
-            if not self.code.is_stateless(attributes[name]):
-                self._attributes.append((attributes, name, Place(place, name, True)))
+            own = Place(place, name, True)
+            if name in _SETTINGS and own not in self.written:
+                self._settings.append((attributes, name, own))
+            elif not self.code.is_stateless(attributes[name]):
+                self._attributes.append((attributes, name, own))
 
     def snapshot(self, roots: Sequence[Any], depth: Depth = Depth.ORDINARY, modules_only: bool = False) -> PythonState:
         """`roots` are what the step runs besides the model, such as its closure."""
-        if depth >= Depth.THOROUGH or [*map(len, self._dicts)] != self._sizes:
+        is_thorough = depth in _THOROUGH
+        if is_thorough or [*map(len, self._dicts)] != self._sizes:
             self.survey_model()
-        namespaces = self._own if depth is Depth.ORDINARY else self._own + self._layers
+        namespaces = self._own if depth is _ORDINARY else self._own + self._layers
         state = PythonState([], namespaces, [*map(dict.copy, self._dicts[: len(namespaces)])])
-        values = [
-            (value, place)
-            for attributes, name, place in self._attributes
-            if type(value := attributes.get(name)) not in ATOMS
-        ]
-        roots = () if modules_only else (*roots, *self._roots, *(self.distant if depth >= Depth.THOROUGH else ()))
+        values = []
+        for attributes, name, place in self._attributes + self._settings if is_thorough else self._attributes:
+            if type(value := attributes.get(name)) not in ATOMS:
+                values.append((value, place))
+        roots = () if modules_only else (*roots, *self._roots, *(self.distant if is_thorough else ()))
         if values or roots:
-            search = Search(self, state, depth >= Depth.THOROUGH, depth is Depth.LEARNING)
+            search = Search(self, state, is_thorough, depth is Depth.LEARNING)
             search.run(values)  # first, so that what is on a module counts as on it however else it is reached
             search.run((root, OUTSIDE) for root in roots)
-        if self.strays and not modules_only:
-            state.found += [pieces.TensorCopy(_bytes_of(each), _STRAY) for each in self.strays]
+        if self._strays and not modules_only:
+            memories = filter(None, (each() for each in self._strays))
+            state.found += [pieces.TensorCopy(_bytes_of(each), _STRAY) for each in memories]
         return state
 
     def hooks(self) -> PythonState:
@@ -110,6 +121,9 @@ class Finder:
             place = change.before.place
             # What is added to a list can be taken off without a copy, so there only the way to it matters.
             self.learn(place.parent if change.only_appends and place.name is not None else place)
+
+    def learn_strays(self, memories: Iterable[UntypedStorage]) -> None:
+        self._strays = {*(each for each in self._strays if each() is not None), *map(ref, memories)}
 
     def learn(self, place: Place | None) -> None:
         """Copy what is at this place in each snapshot from now on."""

@@ -32,7 +32,7 @@ class _Pass:
 class PythonRecord:
     """Of one window."""
 
-    __slots__ = ("_finder", "_is_thorough", "_passes", "_replays", "is_torn", "must_run_again")
+    __slots__ = ("_finder", "_is_thorough", "_passes", "_replays", "can_teach", "is_torn", "must_run_again")
 
     def __init__(self, finder: Finder, is_thorough: bool) -> None:
         self._finder = finder
@@ -41,6 +41,8 @@ class PythonRecord:
         self._replays = 0
         self.must_run_again = False
         """Whether the latest replay lacked a held write that only that replay has revealed."""
+        self.can_teach = is_thorough
+        """Whether `learn` has anything to look at."""
         self.is_torn = False
         """Whether some write cannot be taken back. The others then stay too, so that they still fit together."""
 
@@ -53,7 +55,9 @@ class PythonRecord:
         if self._passes:
             self._passes[-1].before_next = self._passes[-1].before.again(may_wait=False)
         depth = Depth.LEARNING if self._is_thorough else Depth.ORDINARY if is_alone else Depth.WITH_LAYERS
-        self._passes.append(_Pass(self._finder.snapshot(roots, depth)))
+        before = self._finder.snapshot(roots, depth)
+        self._passes.append(_Pass(before))
+        self.can_teach |= bool(before.uncopied)
 
     def close(self, may_wait: bool = True) -> None:
         """Call when the latest pass is over, unless the step is healthy and ends with it."""
