@@ -14,7 +14,9 @@ from torch import Tensor
 from gradguard import _torch
 from gradguard.incident import Site
 from gradguard.ops import all_finite
-from gradguard.tensors import flattened, floats_in, is_dense_float, mapped
+from gradguard.tensors import flattened, floats_in, is_dense, is_dense_float, mapped
+
+_TRANSPARENT = frozenset({"BackwardHookFunction.apply", "_DDPSink.apply", "RegisterPostBackwardFunction.apply"})
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,34 @@ def bad_values(tensors: list[Tensor]) -> list[BadValue]:
     if all_finite(tensors):
         return []
     return [BadValue(t, bool(t.isnan().any()), bool(t.isinf().any())) for t in tensors if not all_finite(t)]
+
+
+@dataclass(slots=True)
+class Heard:
+    """A call that is about to run, at a price that every call can pay: no value is read."""
+
+    op: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    tensors: list[Tensor]
+    """Its operands."""
+    target: Tensor | None
+    """The operand that it overwrites."""
+
+    @staticmethod
+    def of(op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Heard:
+        tensors = [each for each in flattened((args, kwargs)) if isinstance(each, Tensor)]
+        target = _overwritten(op, args, kwargs)
+        return Heard(op, function, args, kwargs, tensors, target if is_dense(target) else None)
+
+    def outputs(self, result: Any) -> list[Any]:
+        return flattened(result) if self.target is None else [self.target]
+
+    @property
+    def is_transparent(self) -> bool:
+        """Whether it is one of torch's own `Function`s, which return their operands' values."""
+        return self.op in _TRANSPARENT
 
 
 class Invocation:
@@ -63,6 +93,10 @@ def is_pointwise(op: str) -> bool:
 
 
 def edited_in_place(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    in_place = op == "setitem" or kwargs.get("inplace") or (op.endswith("_") and op != "requires_grad_")
-    target = args[0] if in_place and args else kwargs.get("out")
+    target = _overwritten(op, args, kwargs)
     return target if is_dense_float(target) else None
+
+
+def _overwritten(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    in_place = op == "setitem" or kwargs.get("inplace") or (op.endswith("_") and op != "requires_grad_")
+    return args[0] if in_place and args else kwargs.get("out")

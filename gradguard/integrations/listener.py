@@ -149,7 +149,7 @@ class Listener:
             register_optimizer_step_pre_hook(self._before_any_step)
         self._served, self._wanted = ref(loop, self._let_go), wanted
         try:
-            self._patches.enter_context(self._ear.opened(None if wanted[2] else wanted[0].ops))
+            self._patches.enter_context(self._ear.opened(None if wanted[2] else wanted[0].heard_ops))
             self._next_session()
         except Exception as error:
             self.stop()
@@ -192,7 +192,7 @@ class Listener:
             self._current_session()  # a stand-in for a function must be in place before the function is looked up
 
     def call(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not torch.is_grad_enabled() or op.startswith(_NO_OPS):
+        if op.startswith(_NO_OPS):
             return function(*args, **kwargs)
         if self._session is not None and self._session.calls > _MOST_CALLS and not self._ear.recomputing:
             self._next_session()

@@ -30,6 +30,8 @@ class Use(NamedTuple):
     """False if it holds for one step's replays only, and is never installed."""
     looks_back: bool = True
     """False if its proof needs nothing of a pass before the first site with a non-finite value or slope."""
+    hears_all: bool = False
+    """Whether its proof needs every call of the pass, and not only those at the plan's sites."""
 
 
 MEND = Use("mend", looks_back=False)
@@ -99,6 +101,11 @@ class Plan:
     @cached_property
     def ops(self) -> frozenset[str]:
         return frozenset(site.op for site in self.calls)
+
+    @cached_property
+    def heard_ops(self) -> frozenset[str] | None:
+        """The ops whose calls an untraced pass must be told of. None means all."""
+        return None if any(use.hears_all for use in self.uses) else self.ops
 
     @cached_property
     def swapped(self) -> tuple[Site, ...]:

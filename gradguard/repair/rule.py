@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from gradguard.diagnosis.graph import Call
-from gradguard.diagnosis.invocation import Invocation
+from gradguard.diagnosis.invocation import Heard, Invocation
 from gradguard.incident import Cause, Culprit, Fidelity
 from gradguard.repair.backward import Backward
 from gradguard.repair.findings import Findings
@@ -85,6 +85,10 @@ class Hooks:
 
     def around(self) -> AbstractContextManager[object] | None:
         """A context for the whole pass."""
+        return None
+
+    def overhear(self, heard: Heard) -> Callable[[Any], None] | None:
+        """Gets every call before it runs, if the pass is traced or some use `hears_all`. May ask for the result."""
         return None
 
     def before_call(self, invocation: Invocation) -> None:
