@@ -113,6 +113,21 @@ class BackwardCall:
         )
 
 
+def in_a_pass_of_its_own(work: Callable[[], Any]) -> Any:
+    """For calling a node from within a backward pass, in which a checkpoint gives out each saved tensor only once."""
+    results = []
+    leaf = torch.zeros((), device="cpu", requires_grad=True)
+    leaf.register_hook(lambda _: results.append(work()))
+    BackwardCall((leaf,), (leaf.detach(),), True, False, (), True, True).run()
+    return results[0]
+
+
+def fitted_to(edge: Edge, gradient: Tensor) -> Tensor:
+    """What the engine makes of a result of `run_node` on its way, but for the precision."""
+    slot = edge[0]._input_metadata[edge[1]]
+    return (gradient if slot.dtype.is_complex else gradient.real).sum_to_size(slot.shape)
+
+
 def edge_of(value: Any) -> Edge:
     """Takes a tensor or a `GradientEdge`."""
     edge = get_gradient_edge(value) if isinstance(value, Tensor) else value

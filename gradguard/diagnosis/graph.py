@@ -17,10 +17,12 @@ from torch.autograd.graph import Node
 
 from gradguard import _torch
 from gradguard._torch import BackwardCall, Edge
+from gradguard.diagnosis.recording import Entry
 from gradguard.incident import Fidelity, Site
 from gradguard.tensors import non_finite
 
 _COLLECTIVE = re.compile("c10d|CppNode|AllReduce|AllGather|AllToAll|ReduceScatter|WaitTensor", re.IGNORECASE)
+_HAS_A_WORKSPACE = re.compile("Rnn|Lstm|Gru")
 _TENSOR_FLOAT_EPSILON = 2.0**-10
 
 
@@ -32,6 +34,8 @@ class Call:
     under_checkpoint: bool = field(default_factory=_torch.saved_tensors_are_hooked)
     is_mask_product: bool = False
     """Whether it multiplied a NaN by the zero of a 0/1 mask."""
+    entry: Entry | None = None
+    """How to evaluate it again, if a rule may need that."""
 
 
 class Tape:
@@ -64,14 +68,14 @@ def leaf_of(node: Node) -> Tensor | None:
     return None if _torch.is_python_node(node) else getattr(node, "variable", None)
 
 
-def may_communicate(node: Node) -> bool:
-    """Whether running a node on one rank alone could hang the others."""
-    return _torch.is_python_node(node) or _is_collective(node.name())
+def has_side_effects(node: Node) -> bool:
+    """Whether running a node once more could leave a mark: in the user's state, another rank or its own workspace."""
+    return _torch.is_python_node(node) or _writes_or_communicates(node.name())
 
 
 @cache
-def _is_collective(name: str) -> bool:
-    return bool(_COLLECTIVE.search(name))
+def _writes_or_communicates(name: str) -> bool:
+    return bool(_COLLECTIVE.search(name) or _HAS_A_WORKSPACE.search(name))
 
 
 class Graph:
@@ -98,10 +102,6 @@ class Graph:
             # FSDP computes with gathered copies, which the optimizer never sees.
             return tuple(leaf for leaf in present.values() if isinstance(leaf, nn.Parameter))
         return tuple(parameter for parameter in parameters if id(parameter) in present)
-
-    @property
-    def may_communicate(self) -> bool:
-        return any(map(may_communicate, self.nodes))
 
     @cached_property
     def dtypes(self) -> set[torch.dtype]:

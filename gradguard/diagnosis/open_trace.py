@@ -12,7 +12,7 @@ from torch.autograd.graph import Node
 
 from gradguard import _torch
 from gradguard.diagnosis.evidence import gather
-from gradguard.diagnosis.graph import Call, Graph, may_communicate
+from gradguard.diagnosis.graph import Call, Graph, has_side_effects
 from gradguard.diagnosis.invocation import BadValue
 from gradguard.diagnosis.quick_sites import QuickContext
 from gradguard.diagnosis.survey import Gradients, Survey
@@ -103,7 +103,7 @@ class ScaledSurvey(Survey):
     @torch.no_grad()
     def _overflows(self, node: Node, gradients: Gradients, cotangents: Gradients) -> bool:
         assert self._scale is not None
-        if self._can_rerun and not may_communicate(node):
+        if self._can_rerun and not has_side_effects(node):
             scale = self._scale.item()
             try:
                 return all_finite(

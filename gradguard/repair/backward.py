@@ -11,7 +11,7 @@ from torch.autograd.graph import Node
 
 from gradguard import _torch
 from gradguard._torch import BackwardCall
-from gradguard.diagnosis.graph import Graph, may_communicate
+from gradguard.diagnosis.graph import Graph, has_side_effects
 from gradguard.incident import Fidelity
 from gradguard.ops import all_finite
 from gradguard.repair.mending import Fill, MendingPass
@@ -33,17 +33,8 @@ class Backward:
         nodes = set() if self._run.findings.errors else set(filter(self._may_be_singular, self.nodes_at(MEND)))
         return nodes if nodes and all_finite([r for r in self.request.roots if isinstance(r, Tensor)]) else set()
 
-    @property
-    def communicates(self) -> bool:
-        """Whether running it on this rank alone could hang the others."""
-        scene = self._run.scene
-        return scene.has_peers and (
-            scene.is_sharded or self._run.interceptor.saw_checkpoint or self.graph.may_communicate
-        )
-
-    def mending(self, fills: Mapping[str, Fill], graph: Graph | None = None, explain: bool = False) -> MendingPass:
-        """Hooks for this pass, or for another over the same nodes."""
-        return MendingPass(graph or self.graph, self._run.tape, self._run.inert, self.swapped, fills, explain)
+    def mending(self, fills: Mapping[str, Fill], explain: bool) -> MendingPass:
+        return MendingPass(self.graph, self._run.tape, self._run.inert, self.swapped, fills, explain)
 
     def nodes_at(self, use: Use, fidelity: Fidelity | None = None) -> set[Node]:
         """Those made at the plan's sites for this use, where the policy accepts this fidelity, or with None any."""
@@ -51,16 +42,16 @@ class Backward:
         return {n for n, c in calls if c.site in sites and (fidelity in c.accepted if fidelity else c.accepted)}
 
     def can_run(self, node: Node) -> bool:
-        """By itself, and on this rank alone."""
-        if not self._run.scene.has_peers:
-            return True
+        """By itself and on this rank alone, without leaving a mark."""
+        interceptor = self._run.interceptor
         call = self._run.tape.calls.get(node)
-        recomputes = call.under_checkpoint if call else self._run.interceptor.saw_checkpoint
-        return not may_communicate(node) and not (recomputes and self._run.scene.is_sharded)
+        recomputes = call.under_checkpoint if call else interceptor.saw_checkpoint
+        cannot_recompute = self._run.scene.is_sharded or interceptor.backward_runs_once
+        return not has_side_effects(node) and not (recomputes and cannot_recompute)
 
     def _may_be_singular(self, node: Node) -> bool:
         """Tries the node alone, unless running it twice could have side effects or recompute a block."""
-        if self._run.scene.is_sharded or may_communicate(node) or self._run.tape.calls[node].under_checkpoint:
+        if self._run.scene.is_sharded or has_side_effects(node) or self._run.tape.calls[node].under_checkpoint:
             return True
         try:
             with torch.no_grad():

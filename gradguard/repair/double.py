@@ -19,6 +19,10 @@ def run_in_double(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     return op(*args, **kwargs)
 
 
+def widened(tensor: Tensor) -> Tensor:
+    return in_double(tensor if has_double(tensor.device) else tensor.cpu())
+
+
 def has_double(device: torch.device) -> bool:
     try:
         torch.empty(1, dtype=torch.float64, device=device)

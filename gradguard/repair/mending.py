@@ -5,7 +5,7 @@ An element is dead when its cotangent is zero by selection, or when a rule has s
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -88,14 +88,6 @@ class MendingPass:
         """Swapped nodes whose live values are finite and whose gradient is not."""
         self.lost_discards = LostDiscards(graph, tape)
         self.error: Exception | None = None
-
-    def start_only_from(self, seeds: Sequence[Tensor | None]) -> None:
-        """Take the zeros of these seeds as dead, as for a pass that follows a few elements alone."""
-        seeded: set[Edge] = set()
-        for root, seed in zip(self._graph.roots, seeds, strict=True):
-            if seed is not None:
-                self._flows[root].live = (seed != 0) if root not in seeded else union(self._flows[root].live, seed != 0)
-                seeded.add(root)
 
     @contextmanager
     def hooked(self) -> Iterator[None]:

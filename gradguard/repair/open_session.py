@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
 
@@ -37,6 +39,7 @@ from gradguard.tensors import floats_in
 
 _LOADING = frozenset({"getitem", "stack", "cat", "to", "clone", "float", "tensor", "as_tensor", "split", "pin_memory"})
 _SMOOTH = frozenset({"add", "sub", "mul", "neg", "relu", "gelu", "clone"})
+_carried: WeakKeyDictionary[Interceptor, dict[type, Any]] = WeakKeyDictionary()
 
 
 def rules_that_need_a_replay() -> set[Rule]:
@@ -57,7 +60,7 @@ class OpenSession(Session):
     findings: OpenFindings
 
     def __init__(self, plan: Plan, scene: Scene, interceptor: Interceptor, trace: OpenTrace | None) -> None:
-        super().__init__(plan, scene, [], trace, interceptor=interceptor)
+        super().__init__(plan, scene, [], trace, interceptor=interceptor, carried=_carried.setdefault(interceptor, {}))
         self.findings = self._run.findings = OpenFindings(is_traced=trace is not None)
         self.calls, self._own_checks = 0, None
         for rule in rules_that_need_a_replay():
@@ -89,17 +92,19 @@ class OpenSession(Session):
         """A stack ends in the training loop, and not in whatever started that."""
         return [replace(each, stack=tuple(f for f in each.stack if f not in self._callers)) for each in culprits]
 
-    def call(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _examined(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not torch.is_grad_enabled():
+            return function(*args, **kwargs)
         self.calls += 1
         if self._trace is None:
-            return super().call(op, function, args, kwargs)
+            return super()._examined(op, function, args, kwargs)
         context = self._trace.context_of(op)
         if op in self._run.plan.ops and context.site in self._run.plan.calls:
-            return super().call(op, function, args, kwargs)
+            return super()._examined(op, function, args, kwargs)
         if self.interceptor.recomputing or self.findings.errors:
             return function(*args, **kwargs)
         if self._saw_bad_values and not all_finite(floats_in((args, kwargs))):
-            return super().call(op, function, args, kwargs)
+            return super()._examined(op, function, args, kwargs)
         first_node = _torch.next_node_number()
         result = function(*args, **kwargs)
         try:

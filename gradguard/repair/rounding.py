@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gradguard import _torch
-from gradguard.diagnosis.graph import Graph, removed_afterwards
-from gradguard.diagnosis.survey import Gradients
+from gradguard.ops import all_finite
 from gradguard.tensors import Noise, floats_in, is_dense_float, mapped
 
 _ULPS, _MOST_JITTER = 64, 1 / 16
@@ -52,44 +50,38 @@ def _without_nan(value: Any) -> Any:
     return torch.where(value.isnan(), 0, value) if is_dense_float(value) else value
 
 
-class Residue:
-    """Gradients, and how far each of their elements has moved under `Jitter`."""
+class FiniteTerms(_torch.TorchDispatchMode):
+    """Leaves out of a backward formula each term that is not finite, so that it hides no other in a sum.
 
-    def __init__(self, gradients: Gradients) -> None:
-        dense = {index: each.to_dense() for index, each in enumerate(gradients) if each is not None}
-        self._values = {index: each for index, each in dense.items() if each.count_nonzero()}
-        self._moves = {index: torch.zeros_like(each.abs()) for index, each in self._values.items()}
+    For probes only. In the real pass such a term is dead, or has a proof of its own, or stays NaN.
+    """
 
-    def add(self, shaken: Gradients) -> None:
-        for index, value in self._values.items():
-            if (other := shaken[index]) is not None:
-                move = (other.to_dense() - value).abs().nan_to_num_(0, 0, 0)
-                self._moves[index] = self._moves[index].maximum(move)
-
-    @property
-    def is_small(self) -> bool:
-        return all(self._moves[i].max() >= _MARGIN * value.abs().max() for i, value in self._values.items())
-
-    @property
-    def is_only_rounding(self) -> bool:
-        """Element by element too, or one element's rounding would excuse a neighbour's true gradient."""
-        pairs = ((self._moves[index], value) for index, value in self._values.items())
-        return self.is_small and all((_MARGIN * moves >= value.abs()).all() for moves, value in pairs)
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.is_view or _torch.mutated_arguments(op, args, kwargs):
+            return op(*args, **kwargs)
+        result = op(*args, **kwargs)
+        if all_finite(floats_in(result)):
+            return result
+        if torch.Tag.pointwise in op.tags:
+            return mapped(_finite, result)
+        finite_args, finite_kwargs = mapped(_finite, (tuple(args), kwargs))
+        return op(*finite_args, **finite_kwargs)
 
 
-class FadingWatch:
-    """In float16 a gradient can become zero by underflow after a few small factors, which shows nothing."""
+def _finite(value: Any) -> Any:
+    return torch.where(value.isfinite(), value, 0) if is_dense_float(value) else value
 
-    has_faded = False
 
-    @contextmanager
-    def watching(self, graph: Graph) -> Iterator[None]:
-        with removed_afterwards() as handles:
-            if torch.float16 in graph.dtypes:
-                handles += [node.register_prehook(self._look) for node in graph.nodes]
-            yield
+def is_only_rounding(gradient: Tensor, *shaken: Tensor) -> bool:
+    """Whether a gradient is zero, or is dwarfed by how far it moves under `Jitter`.
 
-    def _look(self, cotangents: Gradients) -> None:
-        with _torch.without_dispatch_modes():
-            sizes = [float(each.abs().max()) for each in floats_in(cotangents) if each.numel()]
-        self.has_faded |= any(0 < size < torch.finfo(torch.float16).tiny for size in sizes)
+    Element by element too, or one element's rounding would excuse a neighbour's true gradient.
+    """
+    if not gradient.count_nonzero():
+        return True
+    sizes = gradient.abs()
+    moves = torch.zeros_like(sizes)
+    for other in shaken:
+        moves = moves.maximum((other - gradient).abs().nan_to_num_(0, 0, 0))
+    return bool(moves.max() >= _MARGIN * sizes.max() and (_MARGIN * moves >= sizes).all())

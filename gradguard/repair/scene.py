@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
@@ -19,6 +19,8 @@ from gradguard.repair.permissions import Permissions
 from gradguard.repair.plan import Plan
 from gradguard.repair.preinstall import GridCheck
 from gradguard.repair.registry import Registry
+
+_Knowledge = TypeVar("_Knowledge")
 
 
 @dataclass(frozen=True)
@@ -54,3 +56,15 @@ class Pass:
     inert: Inert = field(default_factory=dict)
     mended: dict[Call, Birth] = field(default_factory=dict)
     """The calls to report as mended, if the pass is traced."""
+    carried: dict[type, Any] = field(default_factory=dict)
+    """What it knows of tensors. A plain loop's passes share it, since one may use what the last has made."""
+
+    @property
+    def hears_all(self) -> bool:
+        return self.trace is not None or self.plan.heard_ops is None
+
+    def lasting(self, kind: type[_Knowledge]) -> _Knowledge:
+        """The one instance of this class among what is carried."""
+        if kind not in self.carried:
+            self.carried[kind] = kind()
+        return self.carried[kind]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard._torch import BackwardCall
-from gradguard.diagnosis.graph import may_communicate
+from gradguard.diagnosis.graph import has_side_effects
 from gradguard.diagnosis.interception import Interceptor
 from gradguard.diagnosis.invocation import edited_in_place
 from gradguard.diagnosis.sites import call_site
@@ -91,7 +91,7 @@ def _is_surely_regular(result: Any, first_node: int) -> bool:
         while pending:
             if (node := pending.pop()) is None or not first_node <= (number := _torch.node_number(node)) < end:
                 continue
-            if may_communicate(node):
+            if has_side_effects(node):
                 return False
             # Any finite cotangent shows a singular slope, zero included.
             values += _torch.run_node_now(node, [result] if node is last else _torch.unit_cotangents(node))

@@ -17,7 +17,7 @@ from gradguard.diagnosis import raised
 from gradguard.diagnosis.culprits import Birth, by_call, merged, name_culprits
 from gradguard.diagnosis.graph import Call, Graph, made_since
 from gradguard.diagnosis.interception import Interceptor
-from gradguard.diagnosis.invocation import Invocation
+from gradguard.diagnosis.invocation import Heard, Invocation
 from gradguard.diagnosis.own_checks import OwnChecks
 from gradguard.diagnosis.path import path_of
 from gradguard.diagnosis.sites import call_site
@@ -51,12 +51,16 @@ class Session:
         trace: Trace | None = None,
         is_replay: bool = False,
         interceptor: Interceptor | None = None,
+        carried: dict[type, Any] | None = None,
     ) -> None:
         """With an `interceptor`, its handler passes the calls on, and nobody calls `run`."""
-        self.interceptor = interceptor or Interceptor(self, None if trace else plan.ops)
+        self.interceptor = interceptor or Interceptor(self, None if trace else plan.heard_ops)
         self._run = Pass(plan, scene, parameters, self.interceptor, trace, is_replay)
+        if carried is not None:
+            self._run.carried = carried
         self.findings, self._tape = self._run.findings, self._run.tape
         self._hooks = {rule.name: hooks for rule in RULES if (hooks := rule.apply(self._run))}
+        self._hears_all = self._run.hears_all
         self._unmended: dict[Call, Birth] = {}
         self._untraced: list[Culprit] = []
         self._losses: list[Tensor] = []
@@ -102,6 +106,7 @@ class Session:
         tape, run = self._tape, self._run
         for holder in (tape.calls, tape.bad_outputs, run.inert, run.mended, self._hooks, self._losses, self._route):
             holder.clear()
+        run.carried.clear()
         if run.trace:
             run.trace.outermost = None  # a frame keeps its callers' variables alive
         run.trace = self._refused = self._own_checks = None
@@ -118,6 +123,23 @@ class Session:
         return [] if value is None else [value]
 
     def call(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._hears_all or self.findings.errors:
+            return self._examined(op, function, args, kwargs)
+        waiting = []
+        with self._contained(), self._unseen():
+            heard = Heard.of(op, function, args, kwargs)
+            waiting = [told for hooks in self._hooks.values() if (told := hooks.overhear(heard))]
+        result = self._examined(op, function, args, kwargs)
+        if waiting:
+            with self._contained(), self._unseen():
+                for tell in waiting:
+                    tell(result)
+        return result
+
+    def _examined(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs the call, with a close look at its values if it is traced or at a site of the plan."""
+        if not (self._run.trace or op in self._run.plan.ops):
+            return function(*args, **kwargs)
         site, invocation = call_site(op), None
         if self._run.trace or site in self._run.plan.calls:
             with self._contained(), self._unseen():

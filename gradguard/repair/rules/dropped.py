@@ -37,7 +37,7 @@ class Dropped(Rule):
 
 class _Dropping(Hooks):
     def before_backward(self, backward: Backward) -> Fill | None:
-        if not backward.swapped or self.run.findings.needs_all_ranks:  # a replay may yet prove something better
+        if not backward.swapped:
             return None
         allowed = backward.nodes_at(_DROP, Dropped.fidelity)
 

@@ -1,0 +1,231 @@
+"""Record the calls of a forward pass that depend on a leaf, so that they can be evaluated again at another point.
+
+The recording holds the calls, their constants and the leaves. Of the activations it keeps only the outputs of the
+latest layers, so that an evaluation seldom has to begin at the first one.
+"""
+
+from __future__ import annotations
+
+import re
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import count
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradguard import _torch
+from gradguard.diagnosis.invocation import Heard
+from gradguard.state.random_streams import RandomStreams
+from gradguard.tensors import flattened, is_dense, mapped
+
+_LAYER = re.compile(r"linear$|conv|matmul|mm$|einsum|embedding|lstm|gru|rnn_|multi_head_attention")
+_DRAW = re.compile(r"dropout|attention|rand|normal_?$|uniform|bernoulli|multinomial|gumbel|rrelu|lstm|gru|rnn_")
+_READS_THE_GRADIENT = frozenset({"register_hook", "retain_grad"})
+_READERS = "gradguard readers"
+
+
+@dataclass(eq=False, repr=False, slots=True)
+class Value:
+    """A tensor of the pass."""
+
+    maker: Entry | None
+    """None for a leaf, a constant, or the result of a call that was not heard."""
+    index: int
+    """Among its maker's results."""
+    seed: int
+    """The same for two values that the same calls made from the same tensors."""
+    requires_grad: bool
+    moves: bool = True
+    """Whether it depends on a leaf, even if only through `detach` or a comparison."""
+    has_unheard_maker: bool = False
+    kept: Tensor | None = None
+    version: int = 0
+
+    def keep(self, tensor: Tensor) -> None:
+        self.kept = tensor.detach()
+        self.version = _torch.version(self.kept)
+
+    @property
+    def is_at_hand(self) -> bool:
+        return self.kept is not None and is_dense(self.kept) and _torch.version(self.kept) == self.version
+
+    def __repr__(self) -> str:
+        return f"<{self.seed}>"
+
+
+@dataclass(eq=False)
+class Entry:
+    """A call, with a `Value` in place of each tensor."""
+
+    order: int
+    op: str
+    function: Callable[..., Any] | None
+    """None if it cannot run again without the user's code, which may have side effects."""
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    operands: list[Value]
+    edits: list[Entry]
+    """The latest calls that wrote to its operands' memory."""
+    has_grad: bool
+    streams: RandomStreams | None = None
+    edges: list[tuple[int, int] | None] = field(default_factory=list)
+    """Only at a site of the plan: for each operand that a node made, that node's number and which output it is."""
+    shields_its_operands: bool = False
+    """Whether a later layer leaves the kept values behind this call alone."""
+
+    def forget(self) -> None:
+        self.function = None
+        self.arguments = (), {}
+        self.operands = []
+        self.edits = []
+
+
+class Recording:
+    def __init__(self) -> None:
+        self._values = WeakIdKeyDictionary()
+        self._edits: WeakKeyDictionary[UntypedStorage, Entry] = WeakKeyDictionary()
+        self._numbers = count()
+        self._entries: WeakSet[Entry] = WeakSet()
+        self._older_entries: WeakSet[Entry] = WeakSet()
+
+    def begin_a_pass(self) -> None:
+        """A backward pass may reach the graph of the pass before. Older calls go, or a running total would hold all."""
+        for entry in list(self._older_entries):
+            entry.forget()
+        self._older_entries = self._entries
+        self._entries = WeakSet()
+
+    def value_of(self, tensor: Tensor) -> Value:
+        value = self._values.get(tensor)
+        if value is not None and (value.maker is not None or self._is_current(value, tensor)):
+            return value
+        needs_grad = tensor.requires_grad
+        value = Value(None, 0, next(self._numbers), needs_grad, needs_grad, tensor.grad_fn is not None)
+        if is_dense(tensor):
+            value.keep(tensor)
+        self._values[tensor] = value
+        return value
+
+    def edits_of(self, tensors: list[Tensor]) -> list[Entry]:
+        if not self._edits:
+            return []
+        latest = (self._edits.get(each.untyped_storage()) for each in tensors if is_dense(each))
+        return [entry for entry in latest if entry is not None]
+
+    def before(self, heard: Heard, is_at_a_site: bool) -> Entry | None:
+        """None for a call on constants alone."""
+        if heard.op in _READS_THE_GRADIENT:
+            _note_reader(heard.tensors[0])
+            return None
+        if not any(map(self._moves, heard.tensors)):
+            return None
+        if (target := heard.target) is not None:
+            if target.requires_grad and target.is_leaf:  # a weight's edit makes it a new leaf
+                return None
+            self._save_from_edit(target)
+        arguments = mapped(self._stand_in, (heard.args, heard.kwargs))
+        operands = [each for each in flattened(arguments) if isinstance(each, Value)]
+        function = _repeatable(heard) if len(operands) == len(heard.tensors) else None
+        edits = self.edits_of(heard.tensors)
+        entry = Entry(next(self._numbers), heard.op, function, arguments, operands, edits, torch.is_grad_enabled())
+        if _matches(_DRAW, heard.op):
+            entry.streams = RandomStreams({each.device for each in heard.tensors if not each.is_cpu}, ())
+        if is_at_a_site:
+            entry.edges = [*map(_numbered_edge, heard.tensors)]
+            entry.shields_its_operands = True
+        self._entries.add(entry)
+        return entry
+
+    def after(self, entry: Entry, heard: Heard, result: Any) -> None:
+        if heard.target is not None:
+            self._edits[heard.target.untyped_storage()] = entry
+            return
+        if heard.op == "requires_grad_":
+            self._values[result] = Value(entry, 0, self.value_of(result).seed, result.requires_grad)
+            return
+        outputs = [(index, each) for index, each in enumerate(flattened(result)) if isinstance(each, Tensor)]
+        if not outputs:
+            return
+        ends_a_layer = entry.function is None or _is_layer(heard)
+        if ends_a_layer:
+            _release_behind(entry)
+        seed = zlib.crc32(f"{entry.op}{entry.arguments}".encode()) if entry.function else entry.order
+        for index, output in outputs:
+            if any(output is each for each in heard.tensors):  # as `contiguous` may return
+                continue
+            value = self._values[output] = Value(entry, index, seed + index, output.requires_grad)
+            if ends_a_layer and is_dense(output) and not _torch.saved_tensors_are_hooked():
+                value.keep(output)
+
+    def _moves(self, tensor: Tensor) -> bool:
+        return tensor.requires_grad or ((value := self._values.get(tensor)) is not None and value.moves)
+
+    def _stand_in(self, argument: Any) -> Any:
+        return self.value_of(argument) if isinstance(argument, Tensor) else argument
+
+    def _is_current(self, value: Value, tensor: Tensor) -> bool:
+        """Of a value with no maker: whether the tensor has changed only through recorded calls."""
+        if value.kept is None or not is_dense(tensor) or (value.moves and tensor.untyped_storage() in self._edits):
+            return True
+        is_same_memory = value.kept.untyped_storage() is tensor.untyped_storage()
+        return is_same_memory and value.is_at_hand and value.requires_grad == tensor.requires_grad
+
+    def _save_from_edit(self, target: Tensor) -> None:
+        value = self.value_of(target)
+        value.moves = True
+        if value.kept is not None and value.is_at_hand and target.untyped_storage() not in self._edits:
+            value.keep(value.kept.clone())
+
+
+def is_read_at(edge: _torch.Edge) -> bool:
+    """Whether the user's code sees the gradient there, through a hook or `retain_grad`."""
+    node: Any = edge[0]
+    return edge[1] in node.metadata.get(_READERS, ())
+
+
+def _note_reader(tensor: Tensor) -> None:
+    node: Any = tensor.grad_fn
+    if node is not None:
+        node.metadata.setdefault(_READERS, set()).add(tensor.output_nr)
+
+
+def _numbered_edge(tensor: Tensor) -> tuple[int, int] | None:
+    return None if tensor.grad_fn is None else (_torch.node_number(tensor.grad_fn), tensor.output_nr)
+
+
+def _repeatable(heard: Heard) -> Callable[..., Any] | None:
+    if heard.is_transparent:
+        return _tensors_among
+    has_own_stream = isinstance(heard.kwargs.get("generator"), torch.Generator)
+    return None if heard.op.endswith(".apply") or has_own_stream else heard.function
+
+
+def _tensors_among(*arguments: Any) -> list[Tensor]:
+    return [each for each in arguments if isinstance(each, Tensor)]
+
+
+def _is_layer(heard: Heard) -> bool:
+    return _matches(_LAYER, heard.op) and any(isinstance(each, nn.Parameter) for each in heard.tensors)
+
+
+@cache
+def _matches(pattern: re.Pattern[str], op: str) -> bool:
+    return bool(pattern.search(op))
+
+
+def _release_behind(layer: Entry) -> None:
+    """Let go of the outputs of the layers that feed this one."""
+    pending = [] if layer.shields_its_operands else [layer]
+    while pending:
+        entry = pending.pop()
+        entry.shields_its_operands = True  # so that no call is walked twice
+        for value in entry.operands:
+            if value.maker is not None:
+                value.kept = None
+                if not value.maker.shields_its_operands:
+                    pending.append(value.maker)

@@ -1,0 +1,145 @@
+"""Evaluate recorded calls again, on copies, in float64, at a point a small step from the real one.
+
+No hook and no `autograd.Function` of the user's runs, and nothing of the real pass is written to.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradguard.diagnosis.recording import Entry, Value
+from gradguard.repair.double import widened
+from gradguard.tensors import Noise, flattened, in_double, is_dense_float, mapped
+
+_NARROWING = frozenset({"float", "half", "bfloat16"})
+
+
+class NotRepeatable(Exception):
+    """Some call that is needed was not heard or is the user's own, or an operand of it is gone."""
+
+
+class Excerpt:
+    """The calls that some values depend on, and the inputs at which those begin.
+
+    Each input is moved by itself, so none may be computed from anything else in the excerpt.
+    """
+
+    def __init__(self, values: list[Value], edits: list[Entry], stops_at_layers: bool) -> None:
+        self._stops_at_layers = stops_at_layers
+        self._computed: set[Value] = set()
+        self._calls: set[Entry] = set()
+        self.inputs: set[Value] = set()
+        self._add(values, edits)
+        while dependent := self._dependent_inputs():
+            self._computed |= dependent
+            self.inputs -= dependent
+            self._add(dependent, [])
+        self.calls = sorted(self._calls, key=lambda entry: entry.order)
+
+    @property
+    def stops_short(self) -> bool:
+        """Whether some input could be computed from earlier ones."""
+        return any(each.maker is not None and each.maker.function is not None for each in self.inputs)
+
+    def _add(self, values: Iterable[Value], edits: list[Entry]) -> None:
+        pending = [*edits, *self._makers_needed_for(values)]
+        while pending:
+            entry = pending.pop()
+            if entry.function is None:
+                raise NotRepeatable
+            if entry not in self._calls:
+                self._calls.add(entry)
+                pending += [*entry.edits, *self._makers_needed_for(entry.operands)]
+
+    def _makers_needed_for(self, values: Iterable[Value]) -> list[Entry]:
+        makers = []
+        for value in values:
+            maker = value.maker
+            may_be_input = maker is None or maker.function is None or self._stops_at_layers
+            if may_be_input and value.is_at_hand and value not in self._computed:
+                self.inputs.add(value)
+            elif maker is None:
+                raise NotRepeatable
+            else:
+                makers.append(maker)
+        return makers
+
+    def _dependent_inputs(self) -> set[Value]:
+        earlier: set[Entry] = set()
+        pending = [each.maker for each in self.inputs if each.maker is not None]
+        while pending:
+            if (entry := pending.pop()) not in earlier:
+                earlier.add(entry)
+                pending += _sources_of(entry)
+        moved = {each for each in self.inputs if each.requires_grad}
+        dependent = set(self._calls)
+        for entry in sorted(earlier, key=lambda entry: entry.order):
+            if not (moved.isdisjoint(entry.operands) and dependent.isdisjoint(_sources_of(entry))):
+                dependent.add(entry)
+        return {each for each in self.inputs if each.maker in dependent}
+
+
+def _sources_of(entry: Entry) -> list[Entry]:
+    return [*entry.edits, *(each.maker for each in entry.operands if each.maker is not None)]
+
+
+class Evaluation:
+    """An excerpt's values at one point. `step` is a share of each input's size, along one fixed random direction."""
+
+    def __init__(self, excerpt: Excerpt, step: float, has_grad: bool) -> None:
+        self._has_grad = has_grad
+        self._results: dict[Entry, list[Any]] = {}
+        self._inputs: dict[Value, Tensor] = {}
+        self.leaves: list[Tensor] = []
+        """In the same order at each point."""
+        for value in sorted(excerpt.inputs, key=lambda value: (value.seed, id(value))):
+            self._inputs[value] = self._moved(value, step)
+
+    def __getitem__(self, value: Value) -> Tensor:
+        if value in self._inputs:
+            return self._inputs[value]
+        assert value.maker is not None
+        return self._results[value.maker][value.index]
+
+    def run(self, entry: Entry) -> list[Any]:
+        """Call in the excerpt's order. Returns the results."""
+        function = Tensor.double if entry.op in _NARROWING else entry.function
+        assert function is not None
+        args, kwargs = mapped(self._argument, entry.arguments)
+        if entry.streams is not None:
+            entry.streams.restore()
+        with torch.set_grad_enabled(self._has_grad and entry.has_grad):
+            results = flattened(function(*args, **kwargs))
+        if entry.op == "requires_grad_" and results[0].requires_grad and results[0].is_leaf:
+            self.leaves.append(results[0])
+        self._results[entry] = results
+        return results
+
+    def _argument(self, argument: Any) -> Any:
+        return self[argument] if isinstance(argument, Value) else in_double(argument)
+
+    def _moved(self, value: Value, step: float) -> Tensor:
+        assert value.kept is not None
+        copy = widened(value.kept).clone()
+        if not (value.requires_grad and is_dense_float(copy)):
+            return copy
+        if step and copy.numel():
+            copy += step * _direction(copy, value.seed)
+        if not self._has_grad:
+            return copy
+        self.leaves.append(copy.requires_grad_())
+        with torch.enable_grad():
+            return copy.clone()  # which a call may edit in place
+
+
+def _direction(tensor: Tensor, seed: int) -> Tensor:
+    """Of each element's own size. A zero has none, and takes that of its neighbours."""
+    if tensor.is_complex():
+        return torch.view_as_complex(_direction(torch.view_as_real(tensor.resolve_conj()).contiguous(), seed))
+    sizes = tensor.abs().nan_to_num_(0, 0, 0)
+    usual = float(sizes.mean()) or 1.0
+    return sizes.masked_fill_(sizes == 0, usual) * Noise(seed).signed_like(tensor)
