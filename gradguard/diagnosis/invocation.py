@@ -44,20 +44,17 @@ class Heard:
     """Its operands."""
     target: Tensor | None
     """The operand that it overwrites."""
+    runs_as: Callable[..., Any]
+    """`function`, unless a rule has wrapped it."""
 
     @staticmethod
     def of(op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Heard:
         tensors = [each for each in flattened((args, kwargs)) if isinstance(each, Tensor)]
         target = _overwritten(op, args, kwargs)
-        return Heard(op, function, args, kwargs, tensors, target if is_dense(target) else None)
+        return Heard(op, function, args, kwargs, tensors, target if is_dense(target) else None, function)
 
     def outputs(self, result: Any) -> list[Any]:
         return flattened(result) if self.target is None else [self.target]
-
-    @property
-    def is_transparent(self) -> bool:
-        """Whether it is one of torch's own `Function`s, which return their operands' values."""
-        return self.op in _TRANSPARENT
 
 
 class Invocation:
@@ -90,6 +87,11 @@ def is_pointwise(op: str) -> bool:
     if packet is None or not hasattr(packet, "overloads"):
         return False
     return any(torch.Tag.pointwise in getattr(packet, overload).tags for overload in packet.overloads())
+
+
+def runs_the_users_code(op: str) -> bool:
+    """Whether this is an `autograd.Function`, other than those of torch's that only return their operands."""
+    return op.endswith(".apply") and op not in _TRANSPARENT
 
 
 def edited_in_place(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:

@@ -20,7 +20,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradguard import _torch
-from gradguard.diagnosis.invocation import Heard
+from gradguard.diagnosis.invocation import Heard, runs_the_users_code
 from gradguard.state.random_streams import RandomStreams
 from gradguard.tensors import flattened, is_dense, mapped
 
@@ -199,10 +199,9 @@ def _numbered_edge(tensor: Tensor) -> tuple[int, int] | None:
 
 
 def _repeatable(heard: Heard) -> Callable[..., Any] | None:
-    if heard.is_transparent:
-        return _tensors_among
-    has_own_stream = isinstance(heard.kwargs.get("generator"), torch.Generator)
-    return None if heard.op.endswith(".apply") or has_own_stream else heard.function
+    if runs_the_users_code(heard.op) or heard.kwargs.get("generator") is not None:
+        return None
+    return _tensors_among if heard.op.endswith(".apply") else heard.function
 
 
 def _tensors_among(*arguments: Any) -> list[Tensor]:

@@ -59,10 +59,6 @@ class Pass:
     carried: dict[type, Any] = field(default_factory=dict)
     """What it knows of tensors. A plain loop's passes share it, since one may use what the last has made."""
 
-    @property
-    def hears_all(self) -> bool:
-        return self.trace is not None or self.plan.heard_ops is None
-
     def lasting(self, kind: type[_Knowledge]) -> _Knowledge:
         """The one instance of this class among what is carried."""
         if kind not in self.carried:

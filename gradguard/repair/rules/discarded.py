@@ -7,24 +7,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
-from weakref import WeakSet
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from gradguard.diagnosis.culprits import Birth
 from gradguard.diagnosis.graph import Call
-from gradguard.diagnosis.invocation import Invocation, is_pointwise
-from gradguard.incident import Culprit
+from gradguard.diagnosis.invocation import Heard, Invocation
+from gradguard.incident import Culprit, Site
+from gradguard.ops import all_finite
+from gradguard.repair.backward import Backward
+from gradguard.repair.factors import Factors
+from gradguard.repair.masked_nans import MaskedNaNs, Product
 from gradguard.repair.plan import MEND, Plan, Use
 from gradguard.repair.rule import Hooks, Inquiry, Rule
 from gradguard.repair.scene import Pass
-from gradguard.tensors import is_dense, is_zero_one
 
-_MASK_PRODUCTS = Use("mask_products", changes_values=True, looks_back=False)
+_MASK_PRODUCTS = Use("mask_products", changes_values=True, hears_all=True)
 _PRODUCTS = frozenset({"mul", "mul_", "rmul", "multiply", "multiply_"})
-_MASK_ALGEBRA = frozenset({"mul", "add", "sub", "where", "masked_fill", "clamp", "clone", "minimum", "maximum"})
 
 
 class Discarded(Rule):
@@ -49,41 +49,57 @@ class Discarded(Rule):
 
 
 class _MaskProducts(Hooks):
-    @cached_property
-    def _computed_zeros(self) -> WeakSet[UntypedStorage]:
-        return WeakSet()
+    def __init__(self, run: Pass) -> None:
+        super().__init__(run)
+        self._factors = run.lasting(Factors)
+        self._nans = run.lasting(MaskedNaNs)
+        self._mended_sites: set[Site] = set()
+
+    def overhear(self, heard: Heard) -> None:
+        if not self.run.interceptor.recomputing:
+            heard.runs_as = self._nans.following(heard)
 
     def after_call(self, call: Call, invocation: Invocation, result: Any) -> None:
-        run, unwanted = self.run, self._let_through(invocation, result)
+        unwanted = self._let_through(invocation, result)
         call.is_mask_product = unwanted is not None
-        if unwanted is not None and call.site in run.plan[_MASK_PRODUCTS] and call.accepted:
-            result.data.masked_fill_(unwanted, 0)  # unseen by autograd: a product's backward does not read its result
-            if not run.interceptor.recomputing:
-                run.findings.note(_MASK_PRODUCTS, call.site, Discarded.fidelity, unwanted)
-                run.mended[call] = Birth(unwanted, Discarded.name, call.site)
-        if run.trace and not run.interceptor.recomputing:
-            self._note_computed_zeros(invocation, invocation.outputs(result))
-
-    def _note_computed_zeros(self, invocation: Invocation, outputs: list[Tensor]) -> None:
-        """`sin(t * angle)` is all zeros when each angle is. It looks like an empty mask, but is a factor of a limit."""
-        op = invocation.site.op.rstrip("_")
-        constants = [output for output in outputs if not output.requires_grad]
-        if not constants:
+        if unwanted is None or call.site not in self.run.plan[_MASK_PRODUCTS] or not call.accepted:
             return
-        inherited = any(tensor.untyped_storage() in self._computed_zeros for tensor in invocation.inputs)
-        if inherited or (invocation.inputs and is_pointwise(op) and op not in _MASK_ALGEBRA):
-            self._computed_zeros.update(each.untyped_storage() for each in constants if not each.any())
+        if not self.run.interceptor.recomputing:
+            self._mended_sites.discard(call.site)
+            self._nans.start(Product(call, unwanted), result)
+        elif call.site in self._mended_sites:
+            result.data.masked_fill_(unwanted, 0)  # unseen by autograd: a product's backward does not read its result
+
+    def before_backward(self, backward: Backward) -> None:
+        roots = [each for each in backward.request.roots if isinstance(each, Tensor)]
+        products = self._nans.products_in(roots)
+        if not products or not all_finite([*map(self._nans.as_masked, roots)]):
+            return
+        if objection := self._objection(products):
+            self.run.findings.refusals.append(objection)
+            return
+        self._nans.mend(products)
+        for product in products:
+            site = product.call.site
+            self._mended_sites.add(site)
+            self.run.findings.note(_MASK_PRODUCTS, site, Discarded.fidelity, product.unwanted)
+            if self.run.trace and product.call in self.run.trace.records:
+                self.run.mended[product.call] = Birth(product.unwanted, Discarded.name, site)
+
+    def _objection(self, products: frozenset[Product]) -> str | None:
+        if op := min((each.seen_by for each in products if each.seen_by), default=None):
+            return f"a mask multiplies the NaN by zero, but `{op}` would give another result for a true zero"
+        sites = {each.call.site for each in products}
+        others = (each for each in self._nans.products if each not in products and not each.is_mended)
+        if any(each.call.under_checkpoint and each.call.site in sites for each in others):
+            return "a checkpointed block multiplies NaNs by a mask, and only some of them reach this loss"
+        return None
 
     def _let_through(self, invocation: Invocation, result: Any) -> Tensor | None:
         """The NaNs in a product that its 0/1 mask was meant to remove."""
         if invocation.site.op not in _PRODUCTS or not invocation.bad_inputs:
             return None
         for factor in (*invocation.args, *invocation.kwargs.values()):
-            if self._is_mask(factor) and (unwanted := result.isnan() & (factor == 0)).any():
+            if self._factors.is_mask(factor) and (unwanted := result.isnan() & (factor == 0)).any():
                 return unwanted
         return None
-
-    def _is_mask(self, factor: Any) -> bool:
-        if not is_dense(factor) or factor.requires_grad or factor.untyped_storage() in self._computed_zeros:
-            return False
-        return is_zero_one(factor)

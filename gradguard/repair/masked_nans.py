@@ -1,0 +1,167 @@
+"""Follow the NaNs that a product with a 0/1 mask was meant to remove, through the rest of the forward pass.
+
+They stay NaN, so the user's code sees what it would without the guard. Beside each lies the value that it would have had
+if the mask had given 0. Those values are put in place only at a backward pass from a loss that is still NaN, and only if
+no kernel on the way could tell the difference, as those of `nanmean`, `nan_to_num`, `isnan` and `max` can.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from gradguard import _torch
+from gradguard.diagnosis.graph import Call
+from gradguard.diagnosis.invocation import Heard
+from gradguard.tensors import flattened, floats_in, is_dense, is_dense_float, mapped
+
+_FOR_THE_LOG = frozenset({"float", "format", "repr", "tolist"})
+_ULPS = 16
+
+
+@dataclass(eq=False)
+class Product:
+    call: Call
+    unwanted: Tensor
+    """Its NaNs at the mask's zeros."""
+    seen_by: str | None = None
+    """The first op whose result shows whether they were NaN or 0."""
+    is_mended: bool = False
+
+
+@dataclass
+class _Held:
+    values: Tensor
+    """For a whole storage: what its NaNs would have been. It is NaN itself where they would have stayed."""
+    products: frozenset[Product]
+
+
+class MaskedNaNs:
+    def __init__(self) -> None:
+        self._held: WeakKeyDictionary[UntypedStorage, _Held] = WeakKeyDictionary()
+        self.products: WeakSet[Product] = WeakSet()
+
+    def start(self, product: Product, result: Tensor) -> None:
+        self.products.add(product)
+        self.hold(result, self.as_masked(result).masked_fill_(product.unwanted, 0), frozenset([product]))
+
+    def following(self, heard: Heard) -> Callable[..., Any]:
+        """What to run for a call: its own function, with each kernel followed if an operand has such NaNs."""
+        function = heard.function
+        if not (self._held and self.products_in(heard.tensors)):
+            return function
+        if heard.op in _FOR_THE_LOG and function is not Tensor.float:
+            return function
+
+        @wraps(function)
+        def followed(*args: Any, **kwargs: Any) -> Any:
+            with _Follower(self, heard.op):
+                return function(*args, **kwargs)
+
+        return followed
+
+    def products_in(self, values: Any) -> frozenset[Product]:
+        found: frozenset[Product] = frozenset()
+        for tensor in floats_in(values):
+            if (held := self._held.get(tensor.untyped_storage())) and tensor.detach().isnan().any():
+                found |= held.products
+        return found
+
+    def as_masked(self, value: Any) -> Any:
+        """A copy, as it would be if the masks had given 0."""
+        if not is_dense(value):
+            return value
+        value = value.detach()
+        held = self._held.get(value.untyped_storage())
+        if held is None or held.values.dtype is not value.dtype:
+            return value.clone()
+        return torch.where(value.isnan(), _part_of(held.values, value), value)
+
+    def hold(self, tensor: Tensor, as_masked: Tensor, products: frozenset[Product]) -> None:
+        storage = tensor.untyped_storage()
+        if storage not in self._held:
+            length = storage.nbytes() // tensor.element_size()
+            self._held[storage] = _Held(as_masked.new_full((length,), torch.nan), products)
+        held = self._held[storage]
+        held.products |= products
+        _part_of(held.values, tensor).copy_(as_masked)
+
+    def mend(self, products: frozenset[Product]) -> None:
+        """Put the values in place, unseen by autograd: in the loss, in what backward has saved, and in any buffer."""
+        for storage, held in list(self._held.items()):
+            if held.products <= products:
+                values = held.values.new_empty(0).set_(storage)
+                values.copy_(torch.where(values.isnan(), held.values, values))
+                del self._held[storage]
+        for product in products:
+            product.is_mended = True
+
+
+class _Follower(_torch.TorchDispatchMode):
+    """Kernels and not calls, since a call saves tensors for backward that it never returns."""
+
+    def __init__(self, nans: MaskedNaNs, op: str) -> None:
+        super().__init__()
+        self._nans = nans
+        self._op = op
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with _torch.without_dispatch_modes(), _torch.without_function_modes():
+            products = self._nans.products_in((args, kwargs)) if _reads_values(op) else frozenset()
+            as_masked = self._run_as_masked(op, args, kwargs) if products else None
+        returned = op(*args, **kwargs)
+        if products:
+            with _torch.without_dispatch_modes(), _torch.without_function_modes():
+                self._compare(_results(op, args, kwargs, returned), as_masked, products)
+        return returned
+
+    def _run_as_masked(self, op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
+        if torch.Tag.nondeterministic_seeded in op.tags or op.namespace != "aten":
+            return None
+        try:
+            args, kwargs = mapped(self._nans.as_masked, (tuple(args), kwargs))
+            return _results(op, args, kwargs, op(*args, **kwargs))
+        except RuntimeError:  # the user's own call may well succeed
+            return None
+
+    def _compare(self, results: list[Any], as_masked: list[Any] | None, products: frozenset[Product]) -> None:
+        if as_masked is None or not all(map(_differ_only_at_nans, results, as_masked)):
+            for product in products:
+                product.seen_by = product.seen_by or self._op
+            return
+        for result, other in zip(results, as_masked, strict=True):
+            if is_dense_float(result) and result.isnan().any():
+                self._nans.hold(result, other, products)
+
+
+def _reads_values(op: Any) -> bool:
+    name = op.overloadpacket.__name__
+    only_aliases = op.is_view or torch.Tag.inplace_view in op.tags or name == "_unsafe_view"
+    return not (only_aliases or name.endswith("_like") or name.startswith("new_"))
+
+
+def _results(op: Any, args: Any, kwargs: dict[str, Any], returned: Any) -> list[Any]:
+    return flattened(_torch.mutated_arguments(op, args, kwargs) or returned)
+
+
+def _differ_only_at_nans(result: Any, as_masked: Any) -> bool:
+    if not isinstance(result, Tensor):
+        return bool(result == as_masked)
+    if not is_dense(result) or result.shape != as_masked.shape:
+        return False
+    if not is_dense_float(result):
+        return result.equal(as_masked)
+    # A copy may be laid out otherwise, and so be summed in another order.
+    is_close = torch.isclose(result, as_masked, rtol=_ULPS * torch.finfo(result.dtype).eps, atol=0)
+    return bool((is_close | result.isnan()).all())
+
+
+def _part_of(whole: Tensor, view: Tensor) -> Tensor:
+    return whole.as_strided(view.shape, view.stride(), view.storage_offset())
