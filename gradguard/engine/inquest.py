@@ -15,8 +15,8 @@ from gradguard.repair.plan import NOTHING, Plan, Use
 from gradguard.replays.reasons import Reason
 from gradguard.replays.replayer import Replay
 
-_FOLLOW = Use("followed", is_swap=False)
-"""A call that infinities came through, which the rules must see before it runs."""
+_FOLLOW = Use("followed", is_swap=False, hears_all=True)
+"""A candidate, or a call that infinities came through. What a proof will need to hear is not yet known."""
 _NOT_TRACED = "with no closure the step cannot be replayed, so the next {} steps are traced in case the fault returns"
 _NEXT_TIME = "the step cannot be replayed, but the next such fault is mended if a rule can prove that right"
 _NOT_SEEN = "no traced op made the non-finite value"
@@ -71,7 +71,7 @@ class Inquest(Rescue):
         left_out = rules_that_need_a_replay()
         proposed = self._proposal(hopeful, left_out) if self._accepted and self._is_allowed() else NOTHING
         if proposed:
-            proposed |= Plan.of(_FOLLOW, (site for each in passes for site in each.met_infinities))
+            proposed |= Plan.of(_FOLLOW, proposed.calls.union(*(each.met_infinities for each in passes)))
         is_refuted = not proposed and LOSS not in look.symptoms
         failed = wait.candidates - wait.candidates.without(inquiry.carriers) if is_refuted else NOTHING
         wait.after_naming(result.culprits, proposed, failed, is_only_the_loss)

@@ -102,6 +102,7 @@ class Listener:
         self._served: Callable[[], Listening | None] = lambda: None
         self._wanted: tuple[Plan, Scene, bool] | None = None
         self._session: OpenSession | None = None
+        self._carried: dict[type, Any] = {}
         self._is_installed = self._watches_steps = self._has_warned = False
 
     def add(self, loop: Listening) -> None:
@@ -137,6 +138,7 @@ class Listener:
         if self._session is not None:
             self._end_session()
         self._served, self._wanted = lambda: None, None
+        self._carried = {}
 
     def reset(self) -> None:
         """The loops that have stepped so far are done, unless they step again."""
@@ -169,7 +171,7 @@ class Listener:
             plan, scene, is_traced = self._wanted
             try:
                 trace = OpenTrace(scene.model, len(loop.passes.losses)) if is_traced else None
-                self._session = OpenSession(plan, scene, self._ear, trace)
+                self._session = OpenSession(plan, scene, self._ear, trace, self._carried)
             except Exception as error:
                 self._wanted = None
                 warn_of(repr(error))

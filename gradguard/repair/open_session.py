@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -39,7 +38,6 @@ from gradguard.tensors import floats_in
 
 _LOADING = frozenset({"getitem", "stack", "cat", "to", "clone", "float", "tensor", "as_tensor", "split", "pin_memory"})
 _SMOOTH = frozenset({"add", "sub", "mul", "neg", "relu", "gelu", "clone"})
-_carried: WeakKeyDictionary[Interceptor, dict[type, Any]] = WeakKeyDictionary()
 
 
 def rules_that_need_a_replay() -> set[Rule]:
@@ -59,8 +57,10 @@ class OpenSession(Session):
 
     findings: OpenFindings
 
-    def __init__(self, plan: Plan, scene: Scene, interceptor: Interceptor, trace: OpenTrace | None) -> None:
-        super().__init__(plan, scene, [], trace, interceptor=interceptor, carried=_carried.setdefault(interceptor, {}))
+    def __init__(
+        self, plan: Plan, scene: Scene, interceptor: Interceptor, trace: OpenTrace | None, carried: dict[type, Any]
+    ) -> None:
+        super().__init__(plan, scene, [], trace, interceptor=interceptor, carried=carried)
         self.findings = self._run.findings = OpenFindings(is_traced=trace is not None)
         self.calls, self._own_checks = 0, None
         for rule in rules_that_need_a_replay():
