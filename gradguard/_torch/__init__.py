@@ -3,6 +3,7 @@
 from gradguard._torch.autograd import (
     BackwardCall,
     Edge,
+    accumulation_refused,
     cotangent_dtypes,
     edge_of,
     fitted_to,
@@ -71,6 +72,7 @@ __all__ = [
     "OutOfStep",
     "StillDraws",
     "TorchDispatchMode",
+    "accumulation_refused",
     "any_sharded",
     "base_of",
     "called_without",

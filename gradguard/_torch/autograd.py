@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, _engine_run_backward, get_gradient_edge
+
+from gradguard.patching import patched
 
 next_node_number = torch._C._autograd._get_sequence_nr
 
@@ -106,12 +109,6 @@ class BackwardCall:
             accumulate_grad=self.accumulate_grad,
         )
 
-    def as_probe(self, inputs: tuple[Any, ...]) -> BackwardCall:
-        """The same pass, returning its gradients and leaving the graph and `.grad` as they are."""
-        return replace(
-            self, keep_graph=True, create_graph=False, inputs=inputs, allow_unreachable=True, accumulate_grad=False
-        )
-
 
 def in_a_pass_of_its_own(work: Callable[[], Any]) -> Any:
     """For calling a node from within a backward pass, in which a checkpoint gives out each saved tensor only once."""
@@ -120,6 +117,18 @@ def in_a_pass_of_its_own(work: Callable[[], Any]) -> Any:
     leaf.register_hook(lambda _: results.append(work()))
     BackwardCall((leaf,), (leaf.detach(),), True, False, (), True, True).run()
     return results[0]
+
+
+def accumulation_refused() -> AbstractContextManager[None]:
+    """Makes `backward` raise on the way in. `autograd.grad` still runs."""
+    plain = torch.autograd._engine_run_backward
+
+    def run_backward(*args: Any, **kwargs: Any) -> Any:
+        if kwargs["accumulate_grad"]:
+            raise RuntimeError("it calls `backward` itself, so a trial would add to the gradients")
+        return plain(*args, **kwargs)
+
+    return patched(torch.autograd, "_engine_run_backward", run_backward)
 
 
 def fitted_to(edge: Edge, gradient: Tensor) -> Tensor:

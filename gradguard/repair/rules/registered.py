@@ -9,7 +9,7 @@ from functools import wraps
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradguard._torch import collectives_refused
 from gradguard.incident import Culprit
@@ -19,8 +19,8 @@ from gradguard.repair.plan import Plan, Use
 from gradguard.repair.registry import Target
 from gradguard.repair.rule import Hooks, Inquiry, Rule
 from gradguard.repair.scene import Pass, Scene
+from gradguard.repair.unmarked import unmarked
 from gradguard.state.random_streams import RandomStreams
-from gradguard.state.replaying import replaying
 from gradguard.tensors import Noise, flattened, floats_in, is_dense, is_dense_float, mapped
 
 _REPLACE = Use("registered", intercepts=False, changes_values=True)
@@ -83,7 +83,7 @@ class _StandIns(Hooks):
             try:
                 with interceptor.paused(), collectives_refused(), scene.grids.muted():
                     accepted = target.fidelity in scene.permissions.here(target.site)
-                    trial = _proven_need(target, args, kwargs) if accepted else None
+                    trial = _proven_need(target, scene.model, args, kwargs) if accepted else None
             except Exception as error:
                 self.run.findings.refusals.append(f"the replacement of {target.path} could not be used: {error}")
                 trial = None
@@ -105,17 +105,19 @@ class _StandIns(Hooks):
             self.run.findings.rules[target.site].add(Registered.name)
 
 
-def _proven_need(target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Tensor] | None:
+def _proven_need(
+    target: Target, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, Tensor] | None:
     """The target's outputs and its bad gradient's mask, if this call needs the replacement and may have it."""
     operands = floats_in((args, kwargs))
     if not any(each.requires_grad for each in operands):
         return None
     if not all_finite(operands) and any(each.isnan().any() for each in operands):
         return None  # the fault is upstream, and a replacement might hide it
-    expected, bad = _tried(target.original, args, kwargs)
+    expected, bad = _tried(target.original, model, args, kwargs)
     if bad is None:
         return None
-    outputs, still_bad = _tried(target.replacement, args, kwargs)
+    outputs, still_bad = _tried(target.replacement, model, args, kwargs)
     if still_bad is not None:
         raise ValueError("its gradient is not finite either")
     if not _reproduces(outputs, expected):
@@ -123,7 +125,9 @@ def _proven_need(target: Target, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     return expected, bad
 
 
-def _tried(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Tensor | None]:
+def _tried(
+    function: Callable[..., Any], model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, Tensor | None]:
     """The outputs on copies of the operands, and the mask of a gradient that is not finite. Leaves no trace."""
     leaves: list[Tensor] = []
 
@@ -137,7 +141,7 @@ def _tried(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str
     streams = RandomStreams({each.device for each in floats_in((args, kwargs)) if not each.is_cpu}, ())
     try:
         # Hooks of its own keep the trial out of a checkpoint's count of saved tensors.
-        with replaying(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        with unmarked(model), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
             args, kwargs = mapped(copied, (args, kwargs))
             result = function(*args, **kwargs)
             moving = [each for each in floats_in(result) if each.requires_grad]
