@@ -8,19 +8,20 @@ from __future__ import annotations
 
 import re
 import zlib
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import count
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradguard import _torch
-from gradguard.diagnosis.invocation import Heard, runs_the_users_code
+from gradguard.diagnosis.invocation import Heard, is_pointwise, runs_the_users_code
 from gradguard.state.random_streams import RandomStreams
 from gradguard.tensors import flattened, is_dense, mapped
 
@@ -28,9 +29,13 @@ _LAYER = re.compile(r"linear$|conv|matmul|mm$|einsum|embedding|lstm|gru|rnn_|mul
 _DRAW = re.compile(r"dropout|attention|rand|normal_?$|uniform|bernoulli|multinomial|gumbel|rrelu|lstm|gru|rnn_")
 _READS_THE_GRADIENT = frozenset({"register_hook", "retain_grad"})
 _READERS = "gradguard readers"
+_MOST_KEPT = 8
+_MOST_ENTRIES = 50_000
+
+_Layout = tuple[object, ...]
 
 
-@dataclass(eq=False, repr=False, slots=True)
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Value:
     """A tensor of the pass."""
 
@@ -43,7 +48,8 @@ class Value:
     requires_grad: bool
     moves: bool = True
     """Whether it depends on a leaf, even if only through `detach` or a comparison."""
-    has_unheard_maker: bool = False
+    is_activation: bool = False
+    """Whether it depends on some node of the graph, and not on leaves alone."""
     kept: Tensor | None = None
     version: int = 0
 
@@ -54,6 +60,10 @@ class Value:
     @property
     def is_at_hand(self) -> bool:
         return self.kept is not None and is_dense(self.kept) and _torch.version(self.kept) == self.version
+
+    @property
+    def has_unheard_maker(self) -> bool:
+        return self.maker is None and self.requires_grad and self.is_activation
 
     def __repr__(self) -> str:
         return f"<{self.seed}>"
@@ -86,29 +96,38 @@ class Entry:
 
 
 class Recording:
+    """A call lives as long as some tensor that depends on it."""
+
     def __init__(self) -> None:
         self._values = WeakIdKeyDictionary()
+        self._views: WeakKeyDictionary[UntypedStorage, dict[_Layout, ref[Value]]] = WeakKeyDictionary()
         self._edits: WeakKeyDictionary[UntypedStorage, Entry] = WeakKeyDictionary()
-        self._numbers = count()
+        self._weights: WeakSet[UntypedStorage] = WeakSet()
         self._entries: WeakSet[Entry] = WeakSet()
-        self._older_entries: WeakSet[Entry] = WeakSet()
+        self._kept: deque[ref[Value]] = deque()
+        self._numbers = count()
 
-    def begin_a_pass(self) -> None:
-        """A backward pass may reach the graph of the pass before. Older calls go, or a running total would hold all."""
-        for entry in list(self._older_entries):
-            entry.forget()
-        self._older_entries = self._entries
-        self._entries = WeakSet()
+    def note_weights(self, weights: Iterable[Tensor]) -> None:
+        """So that `weight.data` is known even before the weight itself is used."""
+        for weight in weights:
+            if weight.requires_grad and not nn.parameter.is_lazy(weight):
+                self.value_of(weight)
 
     def value_of(self, tensor: Tensor) -> Value:
         value = self._values.get(tensor)
         if value is not None and (value.maker is not None or self._is_current(value, tensor)):
             return value
-        needs_grad = tensor.requires_grad
-        value = Value(None, 0, next(self._numbers), needs_grad, needs_grad, tensor.grad_fn is not None)
+        if value is None and (source := self._source_of_data(tensor)):
+            entry = Entry(next(self._numbers), "detach", Tensor.detach, ((source,), {}), [source], [], False)
+            value = self._values[tensor] = Value(entry, 0, source.seed, False, is_activation=source.is_activation)
+            return value
+        has_maker = tensor.grad_fn is not None
+        value = Value(None, 0, next(self._numbers), tensor.requires_grad, tensor.requires_grad, has_maker)
         if is_dense(tensor):
             value.keep(tensor)
-        self._values[tensor] = value
+            if isinstance(tensor, nn.Parameter):
+                self._weights.add(tensor.untyped_storage())
+        self._register(tensor, value)
         return value
 
     def edits_of(self, tensors: list[Tensor]) -> list[Entry]:
@@ -118,16 +137,14 @@ class Recording:
         return [entry for entry in latest if entry is not None]
 
     def before(self, heard: Heard, is_at_a_site: bool) -> Entry | None:
-        """None for a call on constants alone."""
+        """None for a call that need not be recorded."""
         if heard.op in _READS_THE_GRADIENT:
             _note_reader(heard.tensors[0])
             return None
-        if not any(map(self._moves, heard.tensors)):
+        if not self._is_wanted(heard):
             return None
-        if (target := heard.target) is not None:
-            if target.requires_grad and target.is_leaf:  # a weight's edit makes it a new leaf
-                return None
-            self._save_from_edit(target)
+        if heard.target is not None:
+            self._save_from_edit(heard.target)
         arguments = mapped(self._stand_in, (heard.args, heard.kwargs))
         operands = [each for each in flattened(arguments) if isinstance(each, Value)]
         function = _repeatable(heard) if len(operands) == len(heard.tensors) else None
@@ -138,17 +155,18 @@ class Recording:
         if is_at_a_site:
             entry.edges = [*map(_numbered_edge, heard.tensors)]
             entry.shields_its_operands = True
-        self._entries.add(entry)
+        self._count(entry)
         return entry
 
     def after(self, entry: Entry, heard: Heard, result: Any) -> None:
+        is_activation = any(each.is_activation for each in entry.operands)
         if heard.target is not None:
             self._edits[heard.target.untyped_storage()] = entry
-            return
-        if heard.op == "requires_grad_":
-            self._values[result] = Value(entry, 0, self.value_of(result).seed, result.requires_grad)
+            self.value_of(heard.target).is_activation |= is_activation
             return
         outputs = [(index, each) for index, each in enumerate(flattened(result)) if isinstance(each, Tensor)]
+        if heard.op != "requires_grad_":  # any other call that returns its operand has left it as it was
+            outputs = [(index, each) for index, each in outputs if not any(each is own for own in heard.tensors)]
         if not outputs:
             return
         ends_a_layer = entry.function is None or _is_layer(heard)
@@ -156,14 +174,45 @@ class Recording:
             _release_behind(entry)
         seed = zlib.crc32(f"{entry.op}{entry.arguments}".encode()) if entry.function else entry.order
         for index, output in outputs:
-            if any(output is each for each in heard.tensors):  # as `contiguous` may return
-                continue
-            value = self._values[output] = Value(entry, index, seed + index, output.requires_grad)
+            needs_grad = output.requires_grad
+            value = Value(entry, index, seed + index, needs_grad, is_activation=is_activation or needs_grad)
+            self._register(output, value)
             if ends_a_layer and is_dense(output) and not _torch.saved_tensors_are_hooked():
-                value.keep(output)
+                self._keep_for_now(value, output)
+
+    def _is_wanted(self, heard: Heard) -> bool:
+        """Calls on constants are not. Nor are validation and weight averaging, which would hold much memory."""
+        target = heard.target
+        if target is not None and (isinstance(target, nn.Parameter) or target.untyped_storage() in self._weights):
+            return False
+        if torch.is_grad_enabled() and any(each.requires_grad for each in heard.tensors):
+            return True
+        moving = [each for each in heard.tensors if self._moves(each)]
+        values = [*map(self.value_of, moving)]
+        if any(each.is_activation for each in values):
+            return True
+        if target is not None:
+            return any(each is target for each in moving)
+        are_weights = all(is_dense(each) and each.untyped_storage() in self._weights for each in moving)
+        return bool(moving) and (is_pointwise(heard.op) or not are_weights)
 
     def _moves(self, tensor: Tensor) -> bool:
-        return tensor.requires_grad or ((value := self._values.get(tensor)) is not None and value.moves)
+        if tensor.requires_grad:
+            return True
+        value = self._values.get(tensor) or self._source_of_data(tensor)
+        return value is not None and value.moves
+
+    def _register(self, tensor: Tensor, value: Value) -> None:
+        self._values[tensor] = value
+        if value.requires_grad and is_dense(tensor):
+            self._views.setdefault(tensor.untyped_storage(), {})[_layout_of(tensor)] = ref(value)
+
+    def _source_of_data(self, tensor: Tensor) -> Value | None:
+        """`x.data` is no call, and is known only by its memory."""
+        if tensor.requires_grad or not is_dense(tensor) or not (views := self._views.get(tensor.untyped_storage())):
+            return None
+        source = views.get(_layout_of(tensor))
+        return None if source is None else source()
 
     def _stand_in(self, argument: Any) -> Any:
         return self.value_of(argument) if isinstance(argument, Tensor) else argument
@@ -180,6 +229,25 @@ class Recording:
         value.moves = True
         if value.kept is not None and value.is_at_hand and target.untyped_storage() not in self._edits:
             value.keep(value.kept.clone())
+
+    def _keep_for_now(self, value: Value, tensor: Tensor) -> None:
+        value.keep(tensor)
+        self._kept = deque(each for each in self._kept if (older := each()) and older.kept is not None)
+        self._kept.append(ref(value))
+        if len(self._kept) > _MOST_KEPT and (oldest := self._kept.popleft()()):
+            oldest.kept = None
+
+    def _count(self, entry: Entry) -> None:
+        """A running total depends on every call so far, and a loop may go on without a step for ever."""
+        if len(self._entries) >= _MOST_ENTRIES:
+            for each in list(self._entries):
+                each.forget()
+            self._entries.clear()
+        self._entries.add(entry)
+
+
+def _layout_of(tensor: Tensor) -> _Layout:
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 
 def is_read_at(edge: _torch.Edge) -> bool:

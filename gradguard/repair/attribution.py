@@ -11,6 +11,7 @@ from gradguard.diagnosis.trace import Trace
 from gradguard.repair.mending import Cause, Mend, MendingPass
 from gradguard.repair.plan import MEND
 from gradguard.repair.rules import RULES, rule_named
+from gradguard.repair.rules.discarded import FLOAT_MASKS
 from gradguard.repair.scene import Pass
 from gradguard.repair.selection import only_takes_a_view
 
@@ -22,6 +23,8 @@ def note_mends(run: Pass, mending: MendingPass) -> None:
         call = run.tape.calls[node]
         run.findings.note(MEND, call.site, "exact", mend.mask)
         run.findings.entries.update(*(cause.unmoved.needs.entries for cause in mend.causes if cause.unmoved))
+        if mending.took_a_float_mask:
+            run.findings.entries.add((FLOAT_MASKS, call.site))
         if mend.filled_by:
             rule = rule_named(mend.filled_by)
             run.findings.note(rule.uses[0], call.site, rule.fidelity, mend.mask)

@@ -34,7 +34,8 @@ class Backward:
         return nodes if nodes and all_finite([r for r in self.request.roots if isinstance(r, Tensor)]) else set()
 
     def mending(self, fills: Mapping[str, Fill], explain: bool) -> MendingPass:
-        return MendingPass(self.graph, self._run.tape, self._run.inert, self.swapped, fills, explain)
+        run = self._run
+        return MendingPass(self.graph, run.tape, run.inert, self.swapped, fills, explain, run.hears_all)
 
     def nodes_at(self, use: Use, fidelity: Fidelity | None = None) -> set[Node]:
         """Those made at the plan's sites for this use, where the policy accepts this fidelity, or with None any."""

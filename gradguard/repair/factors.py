@@ -5,19 +5,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 from weakref import WeakSet
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 
 from gradguard.diagnosis.invocation import Heard, is_pointwise
 from gradguard.diagnosis.operations import family
 from gradguard.tensors import floats_in, is_dense, is_zero_one
 
-_MASK_ALGEBRA = family("mul add sub rsub neg abs where masked_fill clamp clamp_min clamp_max clone minimum maximum")
+_MASK_ALGEBRA = family("""mul add sub rsub neg abs sign where masked_fill clamp clamp_min clamp_max clone minimum
+    maximum""")
 _RESCALING = family("div true_divide")
-_DECIDING = family("round floor ceil trunc sign heaviside bernoulli fill zero")
+"""Curved only if all is zero, since an image's mask is divided by 255."""
+_DECIDING = family("round floor ceil trunc heaviside bernoulli fill zero")
 _CURVED = family("softmax softmin softplus normalize std var")
 _READS_ONLY_THE_FIRST = family("to type_as view_as expand_as reshape_as")
 
@@ -26,27 +29,40 @@ class Factors:
     """Knows only what the calls that it is told of have made. Any other tensor is the user's own."""
 
     def __init__(self) -> None:
-        self._computed: WeakSet[UntypedStorage] = WeakSet()
+        self._learned: WeakSet[UntypedStorage] = WeakSet()
+        self._curved: WeakSet[UntypedStorage] = WeakSet()
+
+    def note_weights(self, weights: Iterable[Tensor]) -> None:
+        """`weight.data` is no call, and is known only by its memory."""
+        trained = (each for each in weights if each.requires_grad and not nn.parameter.is_lazy(each))
+        self._learned.update(each.untyped_storage() for each in trained if is_dense(each))
+
+    def is_learned(self, tensor: Tensor) -> bool:
+        """Whether it moves with the weights, even if it has been detached."""
+        return tensor.requires_grad or tensor.untyped_storage() in self._learned
+
+    def is_computed(self, tensor: Tensor) -> bool:
+        return self.is_learned(tensor) or tensor.untyped_storage() in self._curved
 
     def is_mask(self, factor: Any) -> bool:
         return is_dense(factor) and not self.is_computed(factor) and is_zero_one(factor)
 
     def note(self, heard: Heard, result: Any) -> None:
         for output in floats_in(heard.outputs(result)):
-            if output.requires_grad or self._computes(heard, output):
-                self._computed.add(output.untyped_storage())
+            if output.requires_grad:
+                self._learned.add(output.untyped_storage())
+            else:
+                self._note_constant(heard, output)
 
-    def _computes(self, heard: Heard, output: Tensor) -> bool:
+    def _note_constant(self, heard: Heard, output: Tensor) -> None:
         op = heard.op.rstrip("_")
         operands = floats_in(heard.tensors[:1] if op in _READS_ONLY_THE_FIRST else heard.tensors)
         if not operands or op in _DECIDING or op.endswith("_like") or op.startswith("new_"):
-            return False
-        if any(map(self.is_computed, operands)):
-            return True
-        return not output.any() if op in _RESCALING else _is_curved(op)  # an image's mask is divided by 255
-
-    def is_computed(self, tensor: Tensor) -> bool:
-        return tensor.requires_grad or tensor.untyped_storage() in self._computed
+            return
+        if any(map(self.is_learned, operands)):
+            self._learned.add(output.untyped_storage())
+        elif any(map(self.is_computed, operands)) or (not output.any() if op in _RESCALING else _is_curved(op)):
+            self._curved.add(output.untyped_storage())
 
 
 @cache

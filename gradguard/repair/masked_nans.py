@@ -1,8 +1,8 @@
 """Follow the NaNs that a product with a 0/1 mask was meant to remove, through the rest of the forward pass.
 
-They stay NaN, so the user's code sees what it would without the guard. Beside each lies the value that it would have had
-if the mask had given 0. Those values are put in place only at a backward pass from a loss that is still NaN, and only if
-no kernel on the way could tell the difference, as those of `nanmean`, `nan_to_num`, `isnan` and `max` can.
+They stay NaN, so the user's code sees what it would without the guard. Beside each lies the value that it would have
+had if the mask had given 0. Those values are put in place only at a backward pass from a loss that is still NaN, and
+only if no kernel on the way could tell the difference, as those of `nanmean`, `nan_to_num`, `isnan` and `argmax` can.
 """
 
 from __future__ import annotations

@@ -74,11 +74,19 @@ class _Flow:
 
 class MendingPass:
     def __init__(
-        self, graph: Graph, tape: Tape, inert: Inert, swapped: set[Node], fills: Mapping[str, Fill], explain: bool
+        self,
+        graph: Graph,
+        tape: Tape,
+        inert: Inert,
+        swapped: set[Node],
+        fills: Mapping[str, Fill],
+        explain: bool,
+        knows_factors: bool,
     ) -> None:
         """`fills` are by rule, in the order in which to ask them."""
         self._graph, self._tape, self._inert, self._swapped = graph, tape, inert, swapped
         self._fills, self._explain = fills, explain
+        self._knows_factors = knows_factors
         self._noise = Noise()
         self._flows: dict[Edge, _Flow] = {root: _Flow(None, {}) for root in graph.roots}
         self._running: dict[Node, tuple[NodeTracker, dict[Cause, None]]] = {}
@@ -86,6 +94,7 @@ class MendingPass:
         self.mends: dict[Node, Mend] = {}
         self.singular: set[Node] = set()
         """Swapped nodes whose live values are finite and whose gradient is not."""
+        self.took_a_float_mask = False
         self.lost_discards = LostDiscards(graph, tape)
         self.error: Exception | None = None
 
@@ -109,7 +118,7 @@ class MendingPass:
     def _enter(self, node: Node, cotangents: Gradients) -> Gradients:
         causes: dict[Cause, None] = {}
         arrived = [self._arrive((node, index), cotangent, causes) for index, cotangent in enumerate(cotangents)]
-        selection = selection_of(node)
+        selection = selection_of(node, self._knows_factors)
         if selection is not Selection.NONE or any(live is not None for _, live in arrived):
             swapped = node in self._swapped
             tracker = NodeTracker(selection, self._noise, swapped, swapped and self._has_finite_values(node))
@@ -154,6 +163,7 @@ class MendingPass:
         tracker, causes = self._running.pop(node, (None, {}))
         if tracker is not None:
             _torch.pop_dispatch_mode()
+            self.took_a_float_mask |= tracker.took_a_float_mask
             if tracker.mended is not None:
                 self.mends.setdefault(node, Mend(tracker.mended, list(causes)))
         results = []

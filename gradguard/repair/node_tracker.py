@@ -38,6 +38,7 @@ class NodeTracker(_torch.TorchDispatchMode):
         """The live elements of the node's own cotangent; of the last that had dead ones, if there are several."""
         self._tamed: TamedFormula | None = None
         self.selected = selection in (Selection.CHOOSES, Selection.READS_PART)
+        self.took_a_float_mask = False
         self.mended: Tensor | None = None
         """The elements that the first mended kernel had spoiled."""
 
@@ -138,9 +139,14 @@ class NodeTracker(_torch.TorchDispatchMode):
     def _as_mask(self, factor: Any) -> Tensor | None:
         if self._selection is Selection.NONE:
             return None
+        is_float_tensor = isinstance(factor, Tensor) and factor.is_floating_point()
         factor = torch.as_tensor(factor)
-        is_mask = is_zero_one(factor) if self._selection is Selection.MAY_MASK else factor.dtype is torch.bool
-        return factor != 0 if is_mask else None
+        if self._selection not in (Selection.MAY_MASK, Selection.MAY_MASK_BY_TYPE):
+            return factor if factor.dtype is torch.bool else None
+        if (is_float_tensor and self._selection is Selection.MAY_MASK_BY_TYPE) or not is_zero_one(factor):
+            return None
+        self.took_a_float_mask |= is_float_tensor and not factor.all()
+        return factor != 0
 
     def _adopt(self, written: list[Tensor]) -> None:
         """Give a shadow to each buffer that a cotangent is about to be written into."""

@@ -57,7 +57,11 @@ class Pass:
     mended: dict[Call, Birth] = field(default_factory=dict)
     """The calls to report as mended, if the pass is traced."""
     carried: dict[type, Any] = field(default_factory=dict)
-    """What it knows of tensors. A plain loop's passes share it, since one may use what the last has made."""
+    """What it knows of tensors. The passes of a plain loop's step share it: one may use what another has made."""
+
+    @property
+    def hears_all(self) -> bool:
+        return self.trace is not None or self.plan.heard_ops is None
 
     def lasting(self, kind: type[_Knowledge]) -> _Knowledge:
         """The one instance of this class among what is carried."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import re
 from enum import Enum, auto
+from typing import Any
 
 from torch.autograd.graph import Node
 
@@ -21,10 +22,13 @@ class Selection(Enum):
     """Passes a cotangent to the elements it chose, by an index or a boolean mask."""
     MAY_MASK = auto()
     """A product with a constant, which selects if that holds only zeros and ones."""
+    MAY_MASK_BY_TYPE = auto()
+    """The same, if the constant is no float tensor. One of those may be detached, and still move with the weights."""
     READS_PART = auto()
     """Computes with part of an operand, such as a triangle or some rows, whatever the values. The rest gets zeros."""
 
 
+_LEARNED = "gradguard learned factor"
 _BRANCHES = "Where MaskedFill MaskedScatter MaskedSelect Tril Triu NanToNum Nansum NllLoss NllLoss2D"
 _INDEXING = "Index IndexSelect UnsafeIndex Gather Take Embedding Trace PackPaddedSequence UnsafeMaskedIndex"
 _VIEWS = """Select Slice Diagonal Unbind Split SplitWithSizes UnsafeSplit UnsafeSplitWithSizes AsStrided Unfold
@@ -44,15 +48,25 @@ _LAYERS = """Gelu Silu Tanh Sigmoid Softmax SafeSoftmax LogSoftmax NativeLayerNo
 _SMOOTH = _CHOOSING | frozenset(f"{_LINEAR} {_LAYERS}".split())
 
 
-def selection_of(node: Node) -> Selection:
+def selection_of(node: Node, knows_factors: bool = True) -> Selection:
+    """`knows_factors` says that each product with a learned factor has been given to `note_learned_factor`."""
     if _torch.is_python_node(node):
         return Selection.CHOOSES if _is_our_where(node) else Selection.NONE
     kind = kind_of(node)
     if kind == "Mul" and sum(child is not None for child, _ in node.next_functions) == 1:
-        return Selection.MAY_MASK
+        is_trusted = knows_factors and _LEARNED not in _metadata(node)
+        return Selection.MAY_MASK if is_trusted else Selection.MAY_MASK_BY_TYPE
     if kind in _CHOOSING and not _torch.reduces_by_product(node):
         return Selection.CHOOSES
     return Selection.READS_PART if kind in _PARTLY_READING else Selection.NONE
+
+
+def note_learned_factor(product: Node) -> None:
+    _metadata(product)[_LEARNED] = True
+
+
+def _metadata(node: Any) -> dict[str, bool]:
+    return node.metadata  # which torch declares as a method
 
 
 def is_smooth(node: Node) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -28,7 +27,6 @@ from gradguard.incident import Culprit, Site
 from gradguard.ops import all_finite
 from gradguard.repair.attribution import note_absorbed, note_mends
 from gradguard.repair.backward import Backward
-from gradguard.repair.factors import Factors
 from gradguard.repair.findings import Findings
 from gradguard.repair.mending import Fill, MendingPass
 from gradguard.repair.plan import Plan
@@ -62,7 +60,7 @@ class Session:
             self._run.carried = carried
         self.findings, self._tape = self._run.findings, self._run.tape
         self._hooks = {rule.name: hooks for rule in RULES if (hooks := rule.apply(self._run))}
-        self._hears_all = trace is not None or plan.heard_ops is None
+        self._hears_all = self._run.hears_all
         self._unmended: dict[Call, Birth] = {}
         self._untraced: list[Culprit] = []
         self._losses: list[Tensor] = []
@@ -131,7 +129,6 @@ class Session:
         with self._contained(), self._unseen():
             heard = Heard.of(op, function, args, kwargs)
             waiting = [told for hooks in self._hooks.values() if (told := hooks.overhear(heard))]
-            waiting.append(partial(self._run.lasting(Factors).note, heard))
             function = heard.runs_as
         result = self._examined(op, function, args, kwargs)
         if waiting:

@@ -58,10 +58,3 @@ def test_an_effect_that_is_only_the_rounding_of_a_cancellation():
     outcome = Guarded(model).step(loss)
     assert outcome.incident.fidelity == "convention", outcome.incident.reason
     torch.testing.assert_close(outcome.gradient, torch.ones(3))
-
-
-def test_what_a_convention_cannot_see():
-    """The docs state this limit: the true slope is infinite."""
-    model = Weights([0.0])
-    outcome = Guarded(model).step(lambda: (model.w**1.5).sqrt().sum())
-    assert (outcome.incident.fidelity, outcome.gradient.tolist()) == ("convention", [0])

@@ -1,6 +1,11 @@
+import math
+
 import pytest
 import torch
-from harness import INF, NAN, Guarded, Weights, assert_repairs, assert_skips
+from harness import INF, NAN, Guarded, Weights, assert_repairs, assert_skips, plain_gradient
+from repair.later_steps import AfterARepair, in_both_loops
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 KNOWN = torch.tensor([True, False, True])
 
@@ -54,3 +59,88 @@ def test_with_finite_gradients_the_loss_is_only_observed():
     model, labels = Weights([1.0, 2.0, 3.0]), torch.tensor([0.0, NAN, 1.0])
     outcome = Guarded(model).step(lambda: ((model.w - labels).abs() * KNOWN).sum())
     assert (outcome.incident.action, outcome.gradient.tolist()) == ("observed", [1, 0, 1])
+
+
+LABELS = torch.tensor([0.0, NAN, 1.0])
+
+
+def masked(values, mask=KNOWN):
+    return values * mask
+
+
+HANDLED = {
+    "nanmean": lambda terms, w: terms.nanmean(),
+    "nan_to_num": lambda terms, w: terms.nan_to_num(3.0).square().sum(),
+    "isnan": lambda terms, w: terms[~terms.isnan()].mean(),
+    "a comparison": lambda terms, w: terms[terms == terms].mean(),
+    "fmax": lambda terms, w: torch.fmax(terms, w - 9).sum(),
+    "a branch": lambda terms, w: w.sum() if terms.sum().isnan() else terms.sum(),
+    "a branch on a number": lambda terms, w: w.sum() if math.isnan(terms.sum().item()) else terms.sum(),
+}
+
+
+@in_both_loops
+@pytest.mark.parametrize("handle", HANDLED.values(), ids=HANDLED)
+def test_a_later_step_that_handles_the_nan_itself_is_left_alone(handle, has_closure):
+    model = Weights([1.0, 2.0, 3.0])
+
+    def healthy():
+        return handle(masked(model.w - LABELS), model.w)
+
+    expected = plain_gradient(model, healthy)
+    run = AfterARepair(model, lambda: masked((model.w - LABELS) ** 2).sum(), has_closure)
+    assert run.step(healthy).equal(expected)
+
+
+def test_one_caller_needs_the_zero_and_another_the_nan():
+    model = Weights([1.0, 2.0, 3.0])
+    assert_repairs(
+        model,
+        lambda: masked((model.w - LABELS) ** 2).sum() + masked(model.w - LABELS).nanmean(),
+        lambda: (model.w - LABELS)[KNOWN].square().sum() + (model.w - LABELS)[KNOWN].mean(),
+    )
+
+
+def test_a_product_that_is_wanted_both_ways_is_skipped():
+    model = Weights([1.0, 2.0, 3.0])
+
+    def loss():
+        terms = masked((model.w - LABELS) ** 2)
+        return terms.sum() + terms.nanmean()
+
+    assert "nanmean" in assert_skips(model, loss).reason
+
+
+@in_both_loops
+@pytest.mark.parametrize("gate", [lambda w: (w * 200 - 300).sigmoid().detach(), lambda w: (w.data * 0).sin()])
+def test_a_computed_factor_is_no_mask_on_a_later_step(gate, has_closure):
+    model = Weights([2.0, 0.5, 3.0])
+    run = AfterARepair(model, lambda: masked((model.w - LABELS) ** 2).sum(), has_closure)
+    assert run.step(lambda: masked((model.w - LABELS) ** 2, gate(model.w)).sum()) is None
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: lambda x: checkpoint(f, x, use_reentrant=False)])
+def test_masked_features_go_through_a_network(wrap):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.ReLU(inplace=True), nn.Dropout(), nn.Linear(4, 2))
+    x = torch.stack([LABELS, torch.ones(3), 2 * LABELS])
+
+    def loss(prepare):
+        torch.manual_seed(0)
+        return nn.functional.l1_loss(wrap(lambda x: model(prepare(x)))(x).log_softmax(1), -torch.ones(3, 2))
+
+    assert_repairs(model, lambda: loss(masked), lambda: loss(lambda x: torch.where(KNOWN, x, 0)))
+
+
+@in_both_loops
+@pytest.mark.parametrize("mask", [torch.tensor([False, True]), torch.tensor([0.0, 1.0])], ids=["boolean", "float"])
+def test_a_detached_factor_discards_no_slope_on_a_later_step(mask, has_closure):
+    """`sqrt(w) * sqrt(w).detach()` has the slope 1/2 everywhere."""
+    model = Weights([0.0, 1.0])
+
+    def loss(factor_of):
+        root = model.w.sqrt()
+        return (root * factor_of(root)).sum()
+
+    run = AfterARepair(model, lambda: loss(lambda _: mask), has_closure)
+    assert run.step(lambda: loss(torch.detach)) is None

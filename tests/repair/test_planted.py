@@ -2,7 +2,8 @@ import math
 
 import pytest
 import torch
-from harness import INF, Guarded, Weights, assert_repairs, assert_skips
+from harness import INF, NAN, Guarded, Weights, assert_repairs, assert_skips, plain_gradient
+from repair.later_steps import AfterARepair, in_both_loops
 
 SCORES = torch.tensor([[0.5, 1.0, -1.0], [2.0, 0.3, 0.1]])
 HIDDEN = torch.tensor([[False, False, True], [False, True, False]])
@@ -81,3 +82,74 @@ def test_a_pole_beside_a_planted_infinity_on_a_later_step():
 def test_a_planted_infinity_that_reaches_the_loss_is_not_repaired():
     model = Weights([1.0, 2.0])
     assert_skips(model, lambda: (model.w - torch.tensor([INF, 0.0])).square().sum())
+
+
+def logit(p):
+    return torch.log(p / (1 - p))
+
+
+def logit_without_grad(score):
+    with torch.no_grad():
+        return logit(score.sigmoid())
+
+
+COMPUTED = {
+    "rounding": lambda score, w: logit(score.sigmoid()),
+    "under no_grad": lambda score, w: logit_without_grad(score),
+    "in place": lambda score, w: score.clone().sigmoid_().logit_(),
+    "an overflow": lambda score, w: (5 * score).exp().log() / 5,
+    "a cast": lambda score, w: (1e4 * score).half().float() / 1e4,
+    "moved about": lambda score, w: torch.cat([logit(score.sigmoid())[:1], score[1:]]).flip(0).flip(0) + 0,
+    "a detached activation": lambda score, w: logit((score + 0 * w).sigmoid()).detach(),
+    "the log of what only looks like a mask": lambda score, w: -(score * -6).sigmoid().clamp(max=1).log() / 6,
+    "beside a written one": lambda score, w: logit(score.sigmoid()) + torch.tensor([0.0, -INF]),
+}
+
+
+@in_both_loops
+@pytest.mark.parametrize("feature", COMPUTED.values(), ids=COMPUTED)
+def test_an_infinity_that_the_step_computed_is_not_planted(feature, has_closure):
+    model, score = Weights([0.1]), torch.tensor([18.0, -3.0])
+
+    def loss(x, w):
+        return (x * w).sigmoid().sum()
+
+    wide = Weights(model.w.detach().double())
+    expected = plain_gradient(wide, lambda: loss(feature(score.double(), wide.w).nan_to_num(0, 18, -1e9), wide.w))
+    written = torch.tensor([INF, 1.0])
+    run = AfterARepair(model, lambda: loss(written, model.w), has_closure)
+    got = run.step(lambda: loss(feature(score, model.w), model.w))
+    assert got is None or torch.allclose(got, expected.float(), rtol=1e-2)
+
+
+def test_a_swap_for_a_selection_does_not_take_a_computed_infinity():
+    """Such a swap's pass hears only its own sites."""
+    model, score = Weights([0.1]), torch.tensor([18.0, -3.0])
+
+    def loss(x, kept):
+        return (x * model.w)[kept].sigmoid().sum()
+
+    guarded = Guarded(model)
+    assert guarded.step(lambda: loss(torch.tensor([NAN, 1.0]), 1)).incident.action == "repaired"
+    got = guarded.step(lambda: loss(logit(score.sigmoid()), slice(None))).gradient
+    assert got is None or torch.allclose(got, plain_gradient(model, lambda: loss(score, slice(None))).clone())
+
+
+BIASES = {
+    "full": lambda: torch.full((2, 3), -INF).triu(1),
+    "the log of a mask": lambda: torch.ones(2, 3).tril().log(),
+    "in place": lambda: torch.ones(2, 3).tril_().log_().mul_(2),
+    "a sum of two": lambda: torch.where(HIDDEN, -INF, 0.0) + torch.where(HIDDEN, -INF, SCORES.exp()).half(),
+}
+
+
+@in_both_loops
+@pytest.mark.parametrize("bias", BIASES.values(), ids=BIASES)
+def test_a_bias_that_the_step_writes(bias, has_closure):
+    model = Weights([1.5])
+
+    def loss():
+        return cross_entropy((SCORES + bias()) * model.w)
+
+    expected = plain_gradient(model, lambda: cross_entropy((SCORES + bias().nan_to_num(0, 0, -6e4)) * model.w))
+    torch.testing.assert_close(AfterARepair(model, loss, has_closure).step(loss), expected)

@@ -6,7 +6,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -22,20 +23,24 @@ from gradguard.repair.masked_nans import MaskedNaNs, Product
 from gradguard.repair.plan import MEND, Plan, Use
 from gradguard.repair.rule import Hooks, Inquiry, Rule
 from gradguard.repair.scene import Pass
+from gradguard.repair.selection import note_learned_factor
+from gradguard.tensors import floats_in
 
 _MASK_PRODUCTS = Use("mask_products", changes_values=True, hears_all=True)
+FLOAT_MASKS = Use("float_masks", is_swap=False, hears_all=True)
+"""A site that is mended behind a product with float zeros and ones. Every call is heard, to know what made those."""
 _PRODUCTS = frozenset({"mul", "mul_", "rmul", "multiply", "multiply_"})
 
 
 class Discarded(Rule):
-    name, fidelity, uses = "discarded", "exact", (MEND, _MASK_PRODUCTS)
+    name, fidelity, uses = "discarded", "exact", (MEND, _MASK_PRODUCTS, FLOAT_MASKS)
 
     def propose(self, inquiry: Inquiry) -> Plan:
         products = (site for each in inquiry.findings for site in each.mask_products)
         return Plan.of(MEND, inquiry.carriers) | Plan.of(_MASK_PRODUCTS, products)
 
     def apply(self, run: Pass) -> Hooks | None:
-        return _MaskProducts(run) if run.trace or run.plan[_MASK_PRODUCTS] else None
+        return _MaskProducts(run) if run.hears_all else None
 
     def explain(self) -> str:
         return "the bad elements are discarded by a selection, but backward multiplied their zero by NaN or inf"
@@ -52,12 +57,21 @@ class _MaskProducts(Hooks):
     def __init__(self, run: Pass) -> None:
         super().__init__(run)
         self._factors = run.lasting(Factors)
+        self._factors.note_weights(run.scene.model.parameters())
         self._nans = run.lasting(MaskedNaNs)
         self._mended_sites: set[Site] = set()
 
-    def overhear(self, heard: Heard) -> None:
+    def overhear(self, heard: Heard) -> Callable[[Any], None]:
         if not self.run.interceptor.recomputing:
             heard.runs_as = self._nans.following(heard)
+        return partial(self._note_factors, heard)
+
+    def _note_factors(self, heard: Heard, result: Any) -> None:
+        if heard.op in _PRODUCTS and isinstance(result, Tensor) and result.grad_fn is not None:
+            constants = (each for each in floats_in(heard.tensors) if not each.requires_grad)
+            if any(map(self._factors.is_learned, constants)):
+                note_learned_factor(result.grad_fn)
+        self._factors.note(heard, result)
 
     def after_call(self, call: Call, invocation: Invocation, result: Any) -> None:
         unwanted = self._let_through(invocation, result)

@@ -65,7 +65,7 @@ class _Proving(Hooks):
     def __init__(self, run: Pass) -> None:
         super().__init__(run)
         self._recording = run.lasting(Recording)
-        self._recording.begin_a_pass()
+        self._recording.note_weights(run.scene.model.parameters())
         self._entry: Entry | None = None
         """Of the call that is running."""
 

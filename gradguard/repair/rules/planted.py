@@ -1,7 +1,7 @@
 """The rule Planted: an infinity that the user put there does not move with the parameters.
 
-Only what was written counts: in the batch, a buffer or an attribute, as a literal, or as the logarithm of a 0/1 mask. An
-infinity that the step computes from finite numbers stands for a finite one that was lost, even if no parameter feeds it.
+Only what was written counts: in the batch, a buffer or an attribute, as a literal, or as the logarithm of a 0/1 mask.
+One that the step computes from finite numbers stands for a finite value that was lost, even if no parameter feeds it.
 """
 
 from __future__ import annotations
@@ -71,15 +71,17 @@ class _Infinities(Hooks):
         super().__init__(run)
         self._entries: WeakKeyDictionary[UntypedStorage, _Entry] = WeakKeyDictionary()
         self._unwritten = run.lasting(_Unwritten)
-        self._knows_constants = bool(run.trace or run.plan[_FROM_A_CONSTANT])
 
     def overhear(self, heard: Heard) -> Callable[[Any], None] | None:
-        if not self._knows_constants or self.run.interceptor.recomputing:
+        if self.run.interceptor.recomputing or self._is_logarithm_of_a_mask(heard):
             return None
         edit = None
         if is_dense_float(heard.target) and not any(each.requires_grad for each in heard.tensors):
             edit = _invocation_of(heard)  # which keeps what is about to be overwritten
         return partial(self._note_results, heard, edit)
+
+    def _is_logarithm_of_a_mask(self, heard: Heard) -> bool:
+        return heard.op.rstrip("_") in _LOGARITHMS and self.run.lasting(Factors).is_mask(heard.tensors[0])
 
     def _note_results(self, heard: Heard, edit: Invocation | None, result: Any) -> None:
         outputs = floats_in(heard.outputs(result))
@@ -99,9 +101,6 @@ class _Infinities(Hooks):
         if heard.target is not None and edit is None:
             return False
         invocation = edit or _invocation_of(heard)
-        if heard.op.rstrip("_") in _LOGARITHMS and invocation.args:
-            factors = self.run.lasting(Factors)
-            return factors.is_mask(invocation.args[0]) and not factors.is_computed(heard.tensors[0])
         operands = self._planted_operands(invocation)
         rerun = _rerun_finite(invocation, operands) if operands or invocation.bad_literals else None
         if rerun is None:
@@ -148,7 +147,7 @@ class _Infinities(Hooks):
             self.run.inert[tensor.grad_fn, tensor.output_nr] = Unmoved(mask, Planted.name, watched)
 
     def _of(self, tensor: Tensor, site: Site) -> Unmoved | None:
-        if self._knows_constants and not tensor.requires_grad and tensor.untyped_storage() not in self._unwritten:
+        if self.run.hears_all and not tensor.requires_grad and tensor.untyped_storage() not in self._unwritten:
             return Unmoved(tensor.isinf(), Planted.name, Plan.of(_FROM_A_CONSTANT, [site]))
         entry = self._entries.get(tensor.untyped_storage())
         if entry is None or entry.version != _torch.version(tensor) or not entry.shadow.fits(tensor):
