@@ -7,7 +7,7 @@ one side and -1 on the other, for `sign(x) * sqrt(x * x)` it is 1 on both, and f
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import torch
@@ -69,12 +69,14 @@ class Beside:
                     before = Excerpt(entry.operands, entry.edits, stops_at_layers)
                     if not self._operand_moves(entry, before):
                         return None
-                    found = self._compare_sides(entry, stops_at_layers)
                 except NotRepeatable:
-                    return found or _UNTESTED
-                if found is None or not before.stops_short:
                     break
-        return found
+                with suppress(NotRepeatable):
+                    if (found := self._compare_sides(entry, stops_at_layers)) is None:
+                        return None
+                if not before.stops_short:
+                    break
+        return found or _UNTESTED
 
     @contextmanager
     def _apart(self) -> Iterator[None]:
@@ -125,6 +127,7 @@ class Beside:
         losses = [*map(self._recording.value_of, roots)]
         edits = [entry, *self._recording.edits_of(roots)]
         whole = Excerpt(losses, edits, stops_at_layers)
+        whole.untangle()
         if len(roots) < len(self._request.roots) or any(each.has_unheard_maker for each in whole.inputs):
             raise NotRepeatable
         sides = [self._contribution(entry, whole, losses, step) for step in (_FAR, -_FAR, _NEAR, -_NEAR)]

@@ -23,10 +23,7 @@ class NotRepeatable(Exception):
 
 
 class Excerpt:
-    """The calls that some values depend on, and the inputs at which those begin.
-
-    Each input is moved by itself, so none may be computed from anything else in the excerpt.
-    """
+    """The calls that some values depend on, and the inputs at which those begin."""
 
     def __init__(self, values: list[Value], edits: list[Entry], stops_at_layers: bool) -> None:
         self._stops_at_layers = stops_at_layers
@@ -34,11 +31,20 @@ class Excerpt:
         self._calls: set[Entry] = set()
         self.inputs: set[Value] = set()
         self._add(values, edits)
+
+    def untangle(self) -> None:
+        """Begin early enough that no input is computed from anything else in the excerpt.
+
+        Inputs are moved apart from each other, which would lose a tie such as that of `x.sign()` to `layer(x)`.
+        """
         while dependent := self._dependent_inputs():
             self._computed |= dependent
             self.inputs -= dependent
             self._add(dependent, [])
-        self.calls = sorted(self._calls, key=lambda entry: entry.order)
+
+    @property
+    def calls(self) -> list[Entry]:
+        return sorted(self._calls, key=lambda entry: entry.order)
 
     @property
     def stops_short(self) -> bool:
