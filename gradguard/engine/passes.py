@@ -16,8 +16,8 @@ from gradguard.repair.findings import Findings
 from gradguard.repair.open_session import OpenFindings
 from gradguard.repair.plan import NOTHING, Plan
 from gradguard.repair.scene import Scene
-from gradguard.repair.sentry import Method, Sentry
-from gradguard.repair.session import Session
+from gradguard.repair.sentry import Sentry
+from gradguard.repair.session import Method, Session
 from gradguard.state.window import Loss, Runner
 
 PATIENCE = 64
@@ -62,7 +62,7 @@ class MendedPasses:
         )
         running = self._running = (Sentry if starts_late else Session)(plan, scene, parameters)
         try:
-            return running.run(runner, bystanders) if isinstance(running, Sentry) else running.run(runner)
+            return running.run(runner, bystanders)
         finally:
             self._running = None
             alertness.needs_whole_passes |= running.needs_the_whole_pass

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
@@ -20,14 +19,11 @@ from gradguard.diagnosis.interception import Interceptor
 from gradguard.diagnosis.invocation import edited_in_place
 from gradguard.diagnosis.sites import call_site
 from gradguard.ops import all_finite
-from gradguard.patching import patched
 from gradguard.repair.findings import Findings
 from gradguard.repair.plan import Plan
 from gradguard.repair.scene import Scene
-from gradguard.repair.session import FUSED_RECURRENCES, Session
+from gradguard.repair.session import FUSED_RECURRENCES, Method, Session, spare
 from gradguard.state.window import Runner
-
-Method = tuple[object, str]
 
 
 class Sentry:
@@ -43,12 +39,9 @@ class Sentry:
         self.interceptor, self._until_the_end = Interceptor(self, plan.ops), ExitStack()
 
     def run(self, runner: Runner, bystanders: Iterable[Method]) -> Any:
-        """`bystanders` make many torch calls that reach no gradient, and are spared the function mode."""
         with self._until_the_end as stack, self.interceptor:
             stack.callback(delattr, self, "interceptor")  # they refer to each other
-            for owner, name in bystanders:
-                aside = partial(_torch.called_without, self.interceptor, getattr(owner, name))
-                stack.enter_context(patched(owner, name, aside))
+            spare(bystanders, self.interceptor, stack)
             return runner()
 
     def call(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

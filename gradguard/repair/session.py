@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from gradguard.diagnosis.survey import Survey
 from gradguard.diagnosis.trace import Trace
 from gradguard.incident import Culprit, Site
 from gradguard.ops import all_finite
+from gradguard.patching import patched
 from gradguard.repair.attribution import note_absorbed, note_mends
 from gradguard.repair.backward import Backward
 from gradguard.repair.findings import Findings
@@ -38,6 +40,8 @@ from gradguard.state.window import Loss, Runner, as_loss
 from gradguard.tensors import floats_in
 
 FUSED_RECURRENCES = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
+
+Method = tuple[object, str]
 
 
 class Session:
@@ -69,13 +73,15 @@ class Session:
         self._refused: tuple[int, list[Tensor]] | None = None
         """The `id` of an exception that an op raised for its non-finite operands, and those."""
 
-    def run(self, runner: Runner) -> Any:
+    def run(self, runner: Runner, bystanders: Iterable[Method] = ()) -> Any:
         """If a traced pass raises because of a NaN, the findings name its culprits."""
         trace = self._run.trace
         if trace:
             trace.outermost = sys._getframe()
         try:
             with self.interceptor.active(), ExitStack() as stack:
+                if not any(use.changes_values for use in self._run.plan.uses):  # or what they log must change too
+                    spare(bystanders, self.interceptor, stack)
                 for hooks in self._hooks.values():
                     if context := hooks.around():
                         stack.enter_context(context)
@@ -269,6 +275,13 @@ class Session:
 
     def _contained(self) -> _Contained:
         return _Contained(self.findings)
+
+
+def spare(bystanders: Iterable[Method], interceptor: Interceptor, stack: ExitStack) -> None:
+    """Takes the function mode off for methods that make many torch calls, of which none reaches a gradient."""
+    for owner, name in bystanders:
+        aside = partial(_torch.called_without, interceptor, getattr(owner, name))
+        stack.enter_context(patched(owner, name, aside))
 
 
 class _Contained:
