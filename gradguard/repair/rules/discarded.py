@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradguard.diagnosis.culprits import Birth
@@ -62,11 +63,35 @@ class _MaskProducts(Hooks):
         self._mended_sites: set[Site] = set()
 
     def overhear(self, heard: Heard) -> Callable[[Any], None]:
+        lent = None
         if not self.run.interceptor.recomputing:
+            lent = self._lend_zeros(heard) if self.run.is_replay else None
             heard.runs_as = self._nans.following(heard)
-        return partial(self._note_factors, heard)
+        return partial(self._after_any_call, heard, lent)
 
-    def _note_factors(self, heard: Heard, result: Any) -> None:
+    def _lend_zeros(self, heard: Heard) -> Tensor | None:
+        """Shows a division by zero the masked sum's 0, so that other rules know it for a mean over nothing.
+
+        The quotient is NaN either way. Returns where the sum must be given its NaN back.
+        """
+        if heard.op != "div" or len(heard.tensors) != 2:
+            return None
+        total, count = heard.tensors
+        products = self._nans.products_in(total)
+        if not products or any(each.seen_by for each in products):
+            return None
+        if torch.broadcast_shapes(total.shape, count.shape) != total.shape:
+            return None
+        lent = total.isnan() & (self._nans.as_masked(total) == 0) & (count == 0)
+        if not lent.any():
+            return None
+        total.data.masked_fill_(lent, 0)
+        self._note_mended(products)
+        return lent
+
+    def _after_any_call(self, heard: Heard, lent: Tensor | None, result: Any) -> None:
+        if lent is not None:
+            heard.tensors[0].data.masked_fill_(lent, torch.nan)
         if heard.op in _PRODUCTS and isinstance(result, Tensor) and result.grad_fn is not None:
             constants = (each for each in floats_in(heard.tensors) if not each.requires_grad)
             if any(map(self._factors.is_learned, constants)):
@@ -93,9 +118,12 @@ class _MaskProducts(Hooks):
             self.run.findings.refusals.append(objection)
             return
         self._nans.mend(products)
+        self._mended_sites.update(each.call.site for each in products)
+        self._note_mended(products)
+
+    def _note_mended(self, products: frozenset[Product]) -> None:
         for product in products:
             site = product.call.site
-            self._mended_sites.add(site)
             self.run.findings.note(_MASK_PRODUCTS, site, Discarded.fidelity, product.unwanted)
             if self.run.trace and product.call in self.run.trace.records:
                 self.run.mended[product.call] = Birth(product.unwanted, Discarded.name, site)
