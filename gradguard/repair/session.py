@@ -63,7 +63,8 @@ class Session:
         if carried is not None:
             self._run.carried = carried
         self.findings, self._tape = self._run.findings, self._run.tape
-        self._hooks = {rule.name: hooks for rule in RULES if (hooks := rule.apply(self._run))}
+        with _torch.without_function_modes():  # a plain loop is being heard already
+            self._hooks = {rule.name: hooks for rule in RULES if (hooks := rule.apply(self._run))}
         self._hears_all = self._run.hears_all
         self._unmended: dict[Call, Birth] = {}
         self._untraced: list[Culprit] = []
