@@ -102,6 +102,7 @@ class Listener:
         self._served: Callable[[], Listening | None] = lambda: None
         self._wanted: tuple[Plan, Scene, bool] | None = None
         self._session: OpenSession | None = None
+        self._carried: dict[type, Any] = {}
         self._is_installed = self._watches_steps = self._has_warned = False
 
     def add(self, loop: Listening) -> None:
@@ -137,6 +138,7 @@ class Listener:
         if self._session is not None:
             self._end_session()
         self._served, self._wanted = lambda: None, None
+        self._carried = {}
 
     def reset(self) -> None:
         """The loops that have stepped so far are done, unless they step again."""
@@ -149,7 +151,7 @@ class Listener:
             register_optimizer_step_pre_hook(self._before_any_step)
         self._served, self._wanted = ref(loop, self._let_go), wanted
         try:
-            self._patches.enter_context(self._ear.opened(None if wanted[2] else wanted[0].ops))
+            self._patches.enter_context(self._ear.opened(None if wanted[2] else wanted[0].heard_ops))
             self._next_session()
         except Exception as error:
             self.stop()
@@ -169,7 +171,7 @@ class Listener:
             plan, scene, is_traced = self._wanted
             try:
                 trace = OpenTrace(scene.model, len(loop.passes.losses)) if is_traced else None
-                self._session = OpenSession(plan, scene, self._ear, trace)
+                self._session = OpenSession(plan, scene, self._ear, trace, self._carried)
             except Exception as error:
                 self._wanted = None
                 warn_of(repr(error))
@@ -192,7 +194,7 @@ class Listener:
             self._current_session()  # a stand-in for a function must be in place before the function is looked up
 
     def call(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not torch.is_grad_enabled() or op.startswith(_NO_OPS):
+        if op.startswith(_NO_OPS):
             return function(*args, **kwargs)
         if self._session is not None and self._session.calls > _MOST_CALLS and not self._ear.recomputing:
             self._next_session()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from gradguard.diagnosis import raised
 from gradguard.diagnosis.culprits import Birth, by_call, merged, name_culprits
 from gradguard.diagnosis.graph import Call, Graph, made_since
 from gradguard.diagnosis.interception import Interceptor
-from gradguard.diagnosis.invocation import Invocation
+from gradguard.diagnosis.invocation import Heard, Invocation
 from gradguard.diagnosis.own_checks import OwnChecks
 from gradguard.diagnosis.path import path_of
 from gradguard.diagnosis.sites import call_site
@@ -25,6 +26,7 @@ from gradguard.diagnosis.survey import Survey
 from gradguard.diagnosis.trace import Trace
 from gradguard.incident import Culprit, Site
 from gradguard.ops import all_finite
+from gradguard.patching import patched
 from gradguard.repair.attribution import note_absorbed, note_mends
 from gradguard.repair.backward import Backward
 from gradguard.repair.findings import Findings
@@ -39,6 +41,8 @@ from gradguard.tensors import floats_in
 
 FUSED_RECURRENCES = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 
+Method = tuple[object, str]
+
 
 class Session:
     """Without a trace, only the plan's sites are looked at. An error in here is noted, and the pass goes on."""
@@ -51,12 +55,17 @@ class Session:
         trace: Trace | None = None,
         is_replay: bool = False,
         interceptor: Interceptor | None = None,
+        carried: dict[type, Any] | None = None,
     ) -> None:
         """With an `interceptor`, its handler passes the calls on, and nobody calls `run`."""
-        self.interceptor = interceptor or Interceptor(self, None if trace else plan.ops)
+        self.interceptor = interceptor or Interceptor(self, None if trace else plan.heard_ops)
         self._run = Pass(plan, scene, parameters, self.interceptor, trace, is_replay)
+        if carried is not None:
+            self._run.carried = carried
         self.findings, self._tape = self._run.findings, self._run.tape
-        self._hooks = {rule.name: hooks for rule in RULES if (hooks := rule.apply(self._run))}
+        with _torch.without_function_modes():  # a plain loop is being heard already
+            self._hooks = {rule.name: hooks for rule in RULES if (hooks := rule.apply(self._run))}
+        self._hears_all = self._run.hears_all
         self._unmended: dict[Call, Birth] = {}
         self._untraced: list[Culprit] = []
         self._losses: list[Tensor] = []
@@ -65,13 +74,15 @@ class Session:
         self._refused: tuple[int, list[Tensor]] | None = None
         """The `id` of an exception that an op raised for its non-finite operands, and those."""
 
-    def run(self, runner: Runner) -> Any:
+    def run(self, runner: Runner, bystanders: Iterable[Method] = ()) -> Any:
         """If a traced pass raises because of a NaN, the findings name its culprits."""
         trace = self._run.trace
         if trace:
             trace.outermost = sys._getframe()
         try:
             with self.interceptor.active(), ExitStack() as stack:
+                if not any(use.changes_values for use in self._run.plan.uses):  # or what they log must change too
+                    spare(bystanders, self.interceptor, stack)
                 for hooks in self._hooks.values():
                     if context := hooks.around():
                         stack.enter_context(context)
@@ -102,6 +113,7 @@ class Session:
         tape, run = self._tape, self._run
         for holder in (tape.calls, tape.bad_outputs, run.inert, run.mended, self._hooks, self._losses, self._route):
             holder.clear()
+        run.carried.clear()
         if run.trace:
             run.trace.outermost = None  # a frame keeps its callers' variables alive
         run.trace = self._refused = self._own_checks = None
@@ -118,6 +130,24 @@ class Session:
         return [] if value is None else [value]
 
     def call(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._hears_all or self.findings.errors:
+            return self._examined(op, function, args, kwargs)
+        waiting = []
+        with self._contained(), self._unseen():
+            heard = Heard.of(op, function, args, kwargs)
+            waiting = [told for hooks in self._hooks.values() if (told := hooks.overhear(heard))]
+            function = heard.runs_as
+        result = self._examined(op, function, args, kwargs)
+        if waiting:
+            with self._contained(), self._unseen():
+                for tell in waiting:
+                    tell(result)
+        return result
+
+    def _examined(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs the call, with a close look at its values if it is traced or at a site of the plan."""
+        if not (self._run.trace or op in self._run.plan.ops):
+            return function(*args, **kwargs)
         site, invocation = call_site(op), None
         if self._run.trace or site in self._run.plan.calls:
             with self._contained(), self._unseen():
@@ -246,6 +276,13 @@ class Session:
 
     def _contained(self) -> _Contained:
         return _Contained(self.findings)
+
+
+def spare(bystanders: Iterable[Method], interceptor: Interceptor, stack: ExitStack) -> None:
+    """Takes the function mode off for methods that make many torch calls, of which none reaches a gradient."""
+    for owner, name in bystanders:
+        aside = partial(_torch.called_without, interceptor, getattr(owner, name))
+        stack.enter_context(patched(owner, name, aside))
 
 
 class _Contained:
