@@ -45,6 +45,8 @@ class Interceptor(TorchFunctionMode):
     """Only outermost calls reach the handler: an op, or a whole `autograd.Function`, is one call."""
 
     adapter: Adapter | None = None
+    read_item: Callable[[Callable[..., Any], Tensor], Any] | None = None
+    """Runs `item`, which is no op, for a rule that has a say in the number."""
 
     def __init__(self, handler: Handler, ops: frozenset[str] | None) -> None:
         """The handler gets the calls of these ops, or with None of all."""
@@ -72,8 +74,11 @@ class Interceptor(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not is_dynamo_compiling() and not self._busy:
             op = _op_of(function)
+            is_an_item = op is None and function is Tensor.item
             if self.adapter and self.is_listening():
                 function = self.adapter.adapted(op, function)
+            if is_an_item and self.read_item and self.is_listening():
+                return self.read_item(function, *args)
             if op is not None and (self._ops is None or op in self._ops) and self.is_listening():
                 with patched(self, "_busy", True):
                     return self._handler.call(op, function, args, kwargs or {})

@@ -21,10 +21,18 @@ _LINES_AROUND = 5
 
 def call_site(op: str) -> Site:
     """The innermost line outside torch. That takes a walk: `**`, `1 / x` and `F.*` add frames."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and _is_in(frame.f_globals.get("__name__"), _NEVER_A_SITE):
+    frame = calling_frame()
+    if _belongs_to(frame, _NEVER_A_SITE):  # as on autograd's own thread
+        return Site(op, "<unknown>", 0)
+    return _site_at(op, frame.f_code.co_filename, frame.f_code, frame.f_lasti)
+
+
+def calling_frame() -> FrameType:
+    """The innermost outside torch and the guard, or else the outermost."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and _is_in(frame.f_globals.get("__name__"), _NEVER_A_SITE):
         frame = frame.f_back
-    return _site_at(op, frame.f_code.co_filename, frame.f_code, frame.f_lasti) if frame else Site(op, "<unknown>", 0)
+    return frame
 
 
 def calling_lines() -> tuple[tuple[str, int], ...]:

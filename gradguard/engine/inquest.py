@@ -20,7 +20,6 @@ _FOLLOW = Use("followed", is_swap=False, hears_all=True)
 _NOT_TRACED = "with no closure the step cannot be replayed, so the next {} steps are traced in case the fault returns"
 _NEXT_TIME = "the step cannot be replayed, but the next such fault is mended if a rule can prove that right"
 _NOT_SEEN = "no traced op made the non-finite value"
-_NEEDS_ALL_RANKS = "the slope cannot be tested on one rank alone"
 _MORE_RULES = "a closure, Lightning or Hugging Face's Trainer would also allow the repairs that need a replay"
 
 
@@ -63,7 +62,6 @@ class Inquest(Rescue):
         result.rank = next((rank for rank, own in enumerate(seen.by_rank) if any(e.unmended for e in own)), 0)
         self._accepted = frozenset() if is_only_the_loss else self._scene.permissions.anywhere
         self._refusals += [refusal for each in passes for refusal in each.refusals]
-        self._refusals += [_NEEDS_ALL_RANKS] * look.needs_all_ranks
         plan = self._installed | wait.candidates
         self._unchanged = inquiry = self._inquiry(plan, seen)
         # A replay would first show whether a slope is singular. Here that costs a step, so any of them may be.

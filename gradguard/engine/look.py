@@ -16,7 +16,7 @@ from gradguard.repair.findings import Findings
 from gradguard.repair.plan import Plan
 from gradguard.state.window import Loss
 
-_FLAGS = ("saw_huge_values", "is_unproven", "needs_all_ranks", "is_scaled", "is_unchecked")
+_FLAGS = ("saw_huge_values", "is_unproven", "is_scaled", "is_unchecked")
 
 
 @dataclass
@@ -34,7 +34,6 @@ class Look:
     shares: dict[Site, float] = field(default_factory=dict)
     is_unproven: bool = False
     """A swap changed something, and then its proof failed with an error."""
-    needs_all_ranks: bool = False
     loss: float = math.nan
     gradient_norm: float = math.nan
     lacks_a_gradient: bool = False
@@ -43,7 +42,6 @@ class Look:
     def add(self, findings: Findings) -> None:
         self.sites = tuple(dict.fromkeys((*self.sites, *findings.used.swapped)))
         self.fidelity, self.shares = worst_of([self.fidelity, findings.fidelity]), self.shares | findings.shares
-        self.needs_all_ranks |= findings.needs_all_ranks
         if findings.errors:
             warn_of(findings.errors[0])
             self.is_unproven |= bool(findings.entries)

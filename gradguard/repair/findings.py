@@ -26,8 +26,6 @@ class Findings:
     errors: list[str] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
     """Why a rule declined."""
-    needs_all_ranks: bool = False
-    """A proof was put off, because it takes extra backward passes that one rank cannot run alone."""
     left_out: tuple[tuple[int, int, int], ...] = ()
     """The samples that the pass ran without, each as its rank, its batch's position in the window, and its row."""
     batch_size: int = 0
@@ -64,7 +62,7 @@ class Findings:
     @property
     def matter(self) -> bool:
         """Of a first pass."""
-        return bool(self.entries or self.errors or self.needs_all_ranks)
+        return bool(self.entries or self.errors)
 
     def taken(self) -> Findings:
         """A copy of what a first pass has found so far, which starts afresh."""

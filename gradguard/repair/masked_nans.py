@@ -3,13 +3,16 @@
 They stay NaN, so the user's code sees what it would without the guard. Beside each lies the value that it would have
 had if the mask had given 0. Those values are put in place only at a backward pass from a loss that is still NaN, and
 only if no kernel on the way could tell the difference, as those of `nanmean`, `nan_to_num`, `isnan` and `argmax` can.
+
+A number that Python reads cannot be followed, and a NaN would send it down the wrong side of any threshold. So it gets
+the masked value at once, unless the function that reads it tests for NaN.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -19,9 +22,11 @@ from torch import Tensor, UntypedStorage
 from gradguard import _torch
 from gradguard.diagnosis.graph import Call
 from gradguard.diagnosis.invocation import Heard
+from gradguard.diagnosis.sites import calling_frame
 from gradguard.tensors import flattened, floats_in, is_dense, is_dense_float, mapped
 
-_FOR_THE_LOG = frozenset({"float", "format", "repr", "tolist"})
+_READS = frozenset({"float", "format", "repr", "tolist", "numpy", "array"})
+_TESTS = frozenset({"isnan", "isfinite"})
 _ULPS = 16
 
 
@@ -56,8 +61,10 @@ class MaskedNaNs:
         function = heard.function
         if not (self._held and self.products_in(heard.tensors)):
             return function
-        if heard.op in _FOR_THE_LOG and function is not Tensor.float:
-            return function
+        if heard.op in _READS and function is not Tensor.float:
+            return partial(self.read, function)
+        if heard.op in _TESTS and str(calling_frame().f_globals.get("__name__")).startswith("torchmetrics."):
+            return lambda tensor: function(self.as_masked(tensor))  # or a mean of losses would leave this one out
 
         @wraps(function)
         def followed(*args: Any, **kwargs: Any) -> Any:
@@ -65,6 +72,17 @@ class MaskedNaNs:
                 return function(*args, **kwargs)
 
         return followed
+
+    def read(self, function: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Run a call that hands a tensor's values to Python."""
+        with _torch.without_function_modes():
+            products = self.products_in(tensor) if self._held else ()
+            tests = _TESTS.intersection(calling_frame().f_code.co_names) if products else ()
+            for product in products if tests else ():
+                product.seen_by = product.seen_by or min(tests)
+            if products and not any(each.seen_by for each in products):
+                tensor = self.as_masked(tensor).requires_grad_(tensor.requires_grad)
+        return function(tensor, *args, **kwargs)
 
     def products_in(self, values: Any) -> frozenset[Product]:
         found: frozenset[Product] = frozenset()

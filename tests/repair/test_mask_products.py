@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+import torchmetrics
 from harness import INF, NAN, Guarded, Weights, assert_repairs, assert_skips, plain_gradient
 from repair.later_steps import AfterARepair, in_both_loops
 from torch import nn
@@ -144,3 +145,50 @@ def test_a_detached_factor_discards_no_slope_on_a_later_step(mask, has_closure):
 
     run = AfterARepair(model, lambda: loss(lambda _: mask), has_closure)
     assert run.step(lambda: loss(torch.detach)) is None
+
+
+TWO_LABELS, SECOND = torch.tensor([float("nan"), 9.0]), torch.tensor([0.0, 1.0])
+
+
+def second_error(w, labels=TWO_LABELS):
+    return ((w - labels).square() * SECOND).sum()
+
+
+@pytest.mark.parametrize(
+    "read",
+    [float, torch.Tensor.item, torch.Tensor.tolist, lambda x: math.sqrt(x.item()), lambda x: x.numpy().sum()],
+    ids=["float", "item", "tolist", "math", "numpy"],
+)
+def test_a_branch_on_a_number_that_python_reads_goes_as_it_would_by_hand(read):
+    model = Weights([1.0, 1.0])
+
+    def loss(labels=TWO_LABELS):
+        value = second_error(model.w, labels)
+        return 0.1 * value if read(value.detach()) > 5 else value
+
+    assert_repairs(model, loss, lambda: loss(TWO_LABELS.nan_to_num()))
+
+
+def test_a_later_caller_that_tests_the_number_for_nan_still_sees_one():
+    model = Weights([1.0, 1.0])
+    guarded = Guarded(model)
+    assert guarded.step(lambda: second_error(model.w)).incident.action == "repaired"
+
+    def careful():
+        value = second_error(model.w)
+        return model.w.sum() if math.isnan(value.item()) else value
+
+    assert guarded.step(careful).gradient.tolist() == [1, 1]
+
+
+def test_a_metric_of_the_masked_loss_gets_its_true_value():
+    model = Weights([1.0, 1.0])
+    model.mean = torchmetrics.MeanMetric()
+    guarded = Guarded(model)
+
+    def loss():
+        model.mean(value := second_error(model.w))
+        return value
+
+    assert [guarded.step(loss).gradient.tolist() for _ in range(2)] == [[0, -16]] * 2
+    assert (model.mean.compute(), model.mean.update_count) == (64, 2)

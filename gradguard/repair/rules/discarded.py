@@ -105,6 +105,7 @@ class _MaskProducts(Hooks):
             return
         if not self.run.interceptor.recomputing:
             self._mended_sites.discard(call.site)
+            self.run.interceptor.read_item = self._nans.read
             self._nans.start(Product(call, unwanted), result)
         elif call.site in self._mended_sites:
             result.data.masked_fill_(unwanted, 0)  # unseen by autograd: a product's backward does not read its result
