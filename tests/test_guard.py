@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 import gradguard
 from gradguard import GuardWarning, TrainingHalted
 from gradguard.diagnosis.graph import Tape
-from gradguard.engine.passes import PATIENCE
+from gradguard.engine.passes import COST_OF_HEARING_ALL, PATIENCE
 from gradguard.repair.mending import MendingPass
 
 X = torch.tensor([0.0, 4.0])
@@ -241,17 +241,18 @@ def test_torch_func_inside_the_step(model):
 
 @pytest.mark.parametrize("masks", [False, True])
 def test_an_unused_swap_goes_idle_and_still_mends(model, masks):
-    guarded, modes = Guarded(model), []
+    guarded, (modes, note) = Guarded(model), recorder()
 
     def step(x):
         def loss():
-            modes.append(len(_get_current_function_mode_stack()))
+            note(len(_get_current_function_mode_stack()))
             return ((x * model.w).log() * (X > 0)).sum() if masks else (x * model.w).log()[1]
 
         return guarded.step(loss)
 
     step(X)
-    for patience in (PATIENCE, 2 * PATIENCE):
+    first = PATIENCE // (COST_OF_HEARING_ALL if masks else 1)
+    for patience in (first, 2 * first):
         modes.clear()
         for _ in range(patience + 2):
             step(X + 1)

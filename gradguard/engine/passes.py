@@ -23,6 +23,8 @@ from gradguard.state.window import Loss, Runner
 PATIENCE = 64
 """After this many steps that needed no swap, the swaps go idle."""
 _MOST_PATIENCE = 256
+COST_OF_HEARING_ALL = 8
+"""Swaps that must hear every call cost up to this many times more, and so go idle this many times sooner."""
 _HUGE_SCALE = 2.0**64
 _OPAQUE = ("CompiledFunction", "CheckpointFunction")
 
@@ -32,21 +34,23 @@ class Alertness:
 
     def __init__(self) -> None:
         self._quiet_steps, self._patience = 0, PATIENCE
+        self._spent = 0
         self.needs_whole_passes = False
         """Whether this model's sites have shown that a `Sentry` would miss their faults."""
 
     @property
     def is_idle(self) -> bool:
-        return self._quiet_steps >= self._patience
+        return self._spent >= self._patience
 
     @property
     def expects_a_fault(self) -> bool:
         return not self._quiet_steps
 
-    def count(self, needed_swaps: bool) -> None:
+    def count(self, swaps: Plan, needed_swaps: bool) -> None:
         if needed_swaps and self.is_idle:
             self._patience = min(2 * self._patience, _MOST_PATIENCE)
         self._quiet_steps = 0 if needed_swaps else self._quiet_steps + 1
+        self._spent = self._quiet_steps * (COST_OF_HEARING_ALL if swaps.heard_ops is None else 1)
 
 
 class MendedPasses:

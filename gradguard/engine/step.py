@@ -230,7 +230,7 @@ class GuardedStep:
         if not self.checks:  # the optimizer never called the closure
             return
         if (swaps := guard.history.plan.within_passes).entries:
-            guard.alertness.count(outcome is not None and not swaps.sites.isdisjoint(outcome.sites))
+            guard.alertness.count(swaps, outcome is not None and not swaps.sites.isdisjoint(outcome.sites))
         if outcome is None:
             guard.decider.budget.count(False)
             guard.feed.enter_clean(self.number)
