@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -26,10 +27,15 @@ def sketch_of(gradient: Tensor | None) -> Tensor | None:
     if len(values) <= 4 * _WIDTH:
         return values.to(wide, copy=True)
     rows, sums = len(values) // _WIDTH, values.new_zeros(_WIDTH, dtype=wide)
-    weights = Noise().signed_like(sums.new_empty(rows)) / rows**0.5
+    weights = _weights_of(rows).to(sums)
     for block, each in zip(values[: rows * _WIDTH].split(_CHUNK), weights.split(_CHUNK // _WIDTH), strict=True):
         sums += each @ block.view(-1, _WIDTH).to(wide)
     return torch.cat([sums, values[rows * _WIDTH :].to(wide)])
+
+
+@lru_cache(maxsize=64)
+def _weights_of(rows: int) -> Tensor:
+    return Noise().signed_like(torch.empty(rows, dtype=torch.float32, device="cpu")) / rows**0.5
 
 
 @dataclass

@@ -19,6 +19,9 @@ from torch import nn
 _FRAMEWORKS = frozenset(
     {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "deepspeed", "gradguard"}
 )
+_SIGNALS = [
+    each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM")
+]
 _MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
 
 Variable = tuple[Any, str]
@@ -131,7 +134,7 @@ def is_a_wrapper(module: nn.Module) -> bool:
 
 def set_by_signal_handlers() -> frozenset[str]:
     """The names of flags such as `stop_requested`, which a signal may have set in the middle of a step."""
-    handlers = (signal.getsignal(each) for each in signal.Signals)
+    handlers = (signal.getsignal(each) for each in _SIGNALS)
     functions = (each for handler in handlers for each in _code_in(getattr(handler, "__func__", handler)))
     stores = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF")
     return frozenset().union(*(_operands(each.__code__, stores) for each in functions if type(each) is FunctionType))

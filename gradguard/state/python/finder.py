@@ -38,7 +38,9 @@ class Depth(Enum):
     """Thorough, and with copies of the tensors that a step may yet turn out to write."""
 
 
+# Looking up a member is slow, and this is asked on each step.
 _ORDINARY = Depth.ORDINARY
+_LEARNING = Depth.LEARNING
 _THOROUGH = (Depth.THOROUGH, Depth.LEARNING)
 
 
@@ -68,14 +70,19 @@ class Finder:
                 self._survey_module(module, Place(None, path or type(module).__name__, True))
         self._dicts = [attributes for attributes, _, _ in (*self._own, *self._layers)]
         self._sizes = [*map(len, self._dicts)]
-        self._hook_tables = [table for module in modules.values() for table in _torch.hook_tables(module)]
-        kinds = dict.fromkeys(kind for module in modules.values() for kind in type(module).__mro__)
-        self._roots = [each for each in kinds if self.code.defines(each) and any(self.code.reach_of(each))]
-        self._roots += (hook for table in self._hook_tables for hook in table.values())
-        self._roots += (each for each in self.distant if place_of_a_root(each) in self.written)
+        self._modules = [*modules.values()]
+        kinds = dict.fromkeys(kind for module in self._modules for kind in type(module).__mro__)
+        self._classes = [each for each in kinds if self.code.defines(each) and any(self.code.reach_of(each))]
+        self._survey_roots()
         weights = [*self._model.parameters()]
         self.passed_over = {id(each): each for each in (*modules.values(), *weights)}
         self.weights_memory = {each.data_ptr() for each in weights if not nn.parameter.is_lazy(each) and is_dense(each)}
+
+    def _survey_roots(self) -> None:
+        """Nothing shows cheaply that a hook has been added, so each thorough snapshot looks again."""
+        self._hook_tables = [table for module in self._modules for table in _torch.hook_tables(module)]
+        self._roots = [*self._classes, *(hook for table in self._hook_tables for hook in table.values())]
+        self._roots += (each for each in self.distant if place_of_a_root(each) in self.written)
 
     def _survey_module(self, module: nn.Module, place: Place) -> None:
         attributes = vars(module)
@@ -86,16 +93,16 @@ class Finder:
         self._own.append((attributes, place, ignored))
         for name in sorted(attributes.keys() - ignored - {"training"}):
             own = Place(place, name, True)
-            if name in _SETTINGS and own not in self.written:
-                self._settings.append((attributes, name, own))
-            elif not self.code.is_stateless(attributes[name]):
-                self._attributes.append((attributes, name, own))
+            is_inert = own not in self.written and (name in _SETTINGS or self.code.is_stateless(attributes[name]))
+            (self._settings if is_inert else self._attributes).append((attributes, name, own))
 
     def snapshot(self, roots: Sequence[Any], depth: Depth = Depth.ORDINARY, modules_only: bool = False) -> PythonState:
         """`roots` are what the step runs besides the model, such as its closure."""
         is_thorough = depth in _THOROUGH
-        if is_thorough or [*map(len, self._dicts)] != self._sizes:
+        if [*map(len, self._dicts)] != self._sizes or depth is _LEARNING:
             self.survey_model()
+        elif is_thorough:
+            self._survey_roots()
         namespaces = self._own if depth is _ORDINARY else self._own + self._layers
         state = PythonState([], namespaces, [*map(dict.copy, self._dicts[: len(namespaces)])])
         values = []
@@ -104,7 +111,7 @@ class Finder:
                 values.append((value, place))
         roots = () if modules_only else (*roots, *self._roots, *(self.distant if is_thorough else ()))
         if values or roots:
-            search = Search(self, state, is_thorough, depth is Depth.LEARNING)
+            search = Search(self, state, is_thorough, depth is _LEARNING)
             search.run(values)  # first, so that what is on a module counts as on it however else it is reached
             search.run((root, OUTSIDE) for root in roots)
         if self._strays and not modules_only:

@@ -32,6 +32,7 @@ class StrayWrites(TorchFunctionMode):
         self._saved = saved
         self._written: WeakSet[UntypedStorage] = WeakSet()
         self._from_earlier: WeakSet[UntypedStorage] = WeakSet()
+        self._has_suspects = False
         self._written_again: WeakKeyDictionary[UntypedStorage, str] = WeakKeyDictionary()
         self._read: WeakSet[UntypedStorage] = WeakSet()
 
@@ -39,6 +40,7 @@ class StrayWrites(TorchFunctionMode):
         if self._written:
             saved = (_torch.local_part(each) for each in self._saved())
             self._from_earlier = self._written - {*_memory_of(saved)}
+            self._has_suspects = bool(self._from_earlier)
 
     def run(self, runner: Callable[[], Any]) -> Any:
         with self:
@@ -49,10 +51,12 @@ class StrayWrites(TorchFunctionMode):
         return {memory: line for memory, line in self._written_again.items() if memory in self._read}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
         name = getattr(function, "__name__", "")
+        if name in _READ_NO_VALUE:
+            return function(*args, **kwargs) if kwargs else function(*args)
+        kwargs = kwargs or {}
         target = args[0] if args and (_writes_in_place(name) or kwargs.get("inplace")) else kwargs.get("out")
-        if target is not None or (self._from_earlier and name not in _READ_NO_VALUE):
+        if target is not None or self._has_suspects:
             with _torch.without_function_modes():
                 self._note(target, args, kwargs)
         return function(*args, **kwargs)
@@ -60,7 +64,7 @@ class StrayWrites(TorchFunctionMode):
     def _note(self, target: Any, args: Any, kwargs: dict[str, Any]) -> None:
         written = _memory_of(flattened(target))
         self._written.update(written)
-        if not self._from_earlier:
+        if not self._has_suspects:
             return
         for memory in written:
             if memory in self._from_earlier and (line := _writing_line()):
