@@ -5,7 +5,7 @@ import math
 import lightning as L
 import pytest
 import torch
-from harness import INF, NAN, Weights, fit
+from harness import INF, NAN, Weights, fit, recorder
 
 from gradguard import GradGuard, GuardedOptimizer, TrainingHalted
 
@@ -86,11 +86,12 @@ def test_strict_halts():
 
 def stepper(forward):
     model = Weights([1.0, 1.0])
-    optimizer, passes = GuardedOptimizer(torch.optim.SGD(model.parameters(), 0.0), model), []
+    optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), 0.0), model)
+    passes, note = recorder()
 
     def step(x):
         def closure():
-            passes.append(None)
+            note(None)
             optimizer.zero_grad()
             if (loss := forward(model.w, x)) is not None:
                 loss.backward()
