@@ -1,6 +1,7 @@
 """A replay starts from the Python state that the step started from, and afterwards that state has seen it once."""
 
 import itertools
+import queue
 import random
 import signal
 import sys
@@ -323,3 +324,27 @@ def test_after_a_skip_a_queue_outside_keeps_its_features_and_labels_together():
 
     assert [guarded.step(partial(loss, x)).gradient is None for x in (HEALTHY, HOPELESS, HEALTHY)] == [0, 1, 0]
     assert (len(features), len(labels)) == (4, 2)
+
+
+def test_a_queue_of_tensors_cannot_be_put_back_and_is_named():
+    fifo = queue.Queue()
+    fifo.put(torch.ones(1))
+    found, guarded = gradients_of([REPAIRABLE], lambda _, value: (fifo.put(torch.ones(1)), fifo.get())[1])
+    assert (found, "writes to `fifo`" in guarded.optimizer.incidents[0].reason) == ([None], True)
+
+
+def test_an_optimizer_that_the_step_runs_by_itself_steps_once():
+    def run(x):
+        multiplier = torch.ones((), requires_grad=True)
+        inner = torch.optim.SGD([multiplier], 0.1, momentum=0.9)
+
+        def factor(model, value):
+            inner.zero_grad()
+            multiplier.square().backward()
+            inner.step()
+            return multiplier.item()
+
+        gradients_of([HEALTHY] * 4 + [x, HEALTHY], factor)
+        return multiplier
+
+    torch.testing.assert_close(run(REPAIRABLE), run(HEALTHY))

@@ -83,7 +83,7 @@ class GuardedStep:
     def run(self, runner: Runner, record: Any, more_follow: bool = False) -> Any:
         """One batch's forward and backward pass. If a NaN makes it raise, it gives a NaN loss."""
         try:
-            result = self.first_pass(runner, record, more_follow)
+            result = self.first_pass(runner, record)
         except Exception as error:
             if not self.absorbs(error):
                 raise
@@ -94,14 +94,14 @@ class GuardedStep:
             self._stamps += (stamp_of(self.parameters),)
         return result
 
-    def first_pass(self, runner: Runner, record: Any, more_may_follow: bool = True) -> Any:
+    def first_pass(self, runner: Runner, record: Any) -> Any:
         """The caller closes the batch in the window."""
         began, guard, plan = perf_counter(), self.guard, self.guard.history.plan.within_passes
         if self.checks:  # the optimizer is calling its closure again
             self.window, self.passes = Window(self.loop.state), None
         elif self._stamps and self._stamps[-1] != stamp_of(self.parameters):
             self.obstacle = Reason.EDITS_GRADIENTS
-        self.window.open(record, self.loop.roots, more_may_follow, self._is_in_an_own_optimizer)
+        self.window.open(record, self.loop.roots, self.parameters, self._is_in_an_own_optimizer)
         guard.history.counts.guard_seconds += perf_counter() - began
         # A function mode would recompile compiled code, so there swaps mend in replays.
         if not plan.entries or guard.alertness.is_idle or guard.history.is_compiled:

@@ -13,17 +13,13 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from gradguard._torch import local_part
 from gradguard.engine.guard import Guard
 from gradguard.engine.loop import Loop
 from gradguard.engine.step import GuardedStep
 from gradguard.integrations.rebinding import outputs_of, rebound
-from gradguard.ops import all_finite
 from gradguard.state.batches import Variables, named_tensors
-from gradguard.state.gradients import SavedGradients, StartingGradients
-from gradguard.state.weights import parameters_of
+from gradguard.state.gradients import StartingGradients
 from gradguard.state.window import ModelState, Rerun, Runner
-from gradguard.tensors import kept
 
 _GRADIENTS_LOST = "the closure added to earlier gradients, where before it had cleared them, so no copy was kept"
 _EARLIER_FAULT = "the gradients were not finite before the closure ran, and only the closure can be replayed"
@@ -49,8 +45,6 @@ class ClosureLoop(Loop):
         """What the closure returned in the pass that counts."""
         self._closure: Callable[[], Any] | None = None
         self._earlier = _NO_GRADIENTS
-        self._parameters: list[Tensor] = []
-        self._bystanders: _Bystanders | None = None
         self._adds_to_earlier = False
         self._copies_earlier: bool | None = None  # unknown until a closure has met gradients, or cleared them
 
@@ -59,10 +53,6 @@ class ClosureLoop(Loop):
         return ModelState(self._model)  # not before the first step: Fabric moves the model in `setup`
 
     def rerun(self, record: Any, sync: bool) -> Rerun:
-        if self._bystanders is None:
-            weights = [*self._model.parameters(), *(p for each in self.optimizers() for p in parameters_of(each))]
-            self._bystanders = _Bystanders(weights, self._parameters)
-        self._bystanders.before_a_replay()
         self._earlier.restore()
         closure, variables = self._closure, _captured(self._closure)
         assert closure is not None
@@ -95,18 +85,12 @@ class ClosureLoop(Loop):
 
         `restore_weights` puts back those that SAM has moved by the bad gradient of an earlier pass, if there are any.
         """
-        self._parameters, is_repaired = step.parameters, False
-        try:
-            self._run(step)
-            if restore_weights():
-                step.obstacle = _EARLIER_FAULT
-            if is_repaired := step.check():
-                self.result = self._latest
-            return self.result
-        finally:
-            bystanders, self._bystanders, self._parameters = self._bystanders, None, []
-            if bystanders is not None:
-                bystanders.settle(is_repaired)
+        self._run(step)
+        if restore_weights():
+            step.obstacle = _EARLIER_FAULT
+        if step.check():
+            self.result = self._latest
+        return self.result
 
     def _run(self, step: GuardedStep) -> None:
         self._earlier = StartingGradients(step.parameters, copy=self._copies_earlier is not False)
@@ -126,30 +110,6 @@ class ClosureLoop(Loop):
     def end(self) -> None:
         self._closure = self._latest = self.result = None
         self._earlier, self.roots = _NO_GRADIENTS, ()
-
-
-class _Bystanders:
-    """The gradients that a closure gives to weights of another optimizer, which may step on them next."""
-
-    def __init__(self, weights: list[Tensor], own: list[Tensor]) -> None:
-        replayed = set(map(id, own))
-        self._weights = list({id(each): each for each in weights if id(each) not in replayed}.values())
-        self._first = SavedGradients(self._weights)
-        self._first.spoil()
-
-    def before_a_replay(self) -> None:
-        """A first pass that raised has left none to spoil."""
-        for weight, first in zip(self._weights, self._first.values, strict=True):
-            if first is None:
-                weight.grad = None
-
-    def settle(self, is_repaired: bool) -> None:
-        """A repair's gradient is finite only where the closure clears it. Elsewhere the first pass's stands."""
-        gradients = [(each, each.grad) for each in self._weights if is_repaired and each.grad is not None]
-        repaired = [(each, kept(gradient)) for each, gradient in gradients if all_finite([local_part(gradient)])]
-        self._first.restore()
-        for weight, gradient in repaired:
-            weight.grad = gradient.to(weight.device)
 
 
 def _captured(closure: Any) -> Variables:

@@ -48,14 +48,15 @@ class Bookmark:
     def lost_state(self) -> str | None:
         """Names other state that the step writes and a replay could not start from. A copy is kept from now on."""
         finder, record = self._state.finder, self._window.python
-        changes = [each for each in (*self._python.changes(), *self._hooks.changes()) if not record.can_undo(each)]
+        hooks = self._hooks.changes()
+        record.is_torn |= bool(hooks)
+        changes = [each for each in (*self._python.changes(), *hooks) if not record.can_undo(each)]
         finder.learn_from(changes)
         self._lost += [each.before.place for each in changes]
         finder.missed.update(self._lost)
         strays = self.stray_writes.found()
         finder.learn_strays(strays)
         names = [*(f"`{place}`" for place in self._lost), *(f"a tensor at {line}" for line in strays.values())]
-        record.is_torn = bool(names)
         return next(iter(names), None)
 
     def restore_rates(self) -> None:

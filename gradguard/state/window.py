@@ -123,7 +123,7 @@ class Window:
             self.error = repr(error)
             return Snapshot(())
 
-    def open(self, record: Any, roots: Sequence[Any], more_follow: bool, optimizer_came_first: bool) -> None:
+    def open(self, record: Any, roots: Sequence[Any], parameters: list[Tensor], optimizer_came_first: bool) -> None:
         """Call just before a batch first runs. An optimizer that came first may have moved the weights for it."""
         changes = None
         if self._after_last is not None:
@@ -132,7 +132,8 @@ class Window:
             changes = Snapshot(map(SavedWeight, self.state.edited_weights))
         self.roots = roots
         try:
-            self.python.open(roots, is_alone=not (more_follow or self.microbatches))
+            self.state.finder.leave_to_the_loop(parameters)
+            self.python.open(roots)
             if self._checksums is not None and not self.microbatches:
                 self._checksums.add(self.python.start.tensors_to_check())
         except Exception as error:

@@ -117,6 +117,52 @@ def test_a_reproducer_holds_the_queue_and_the_counter_from_before_the_step():
     assert gradguard.replay(guard.incidents[0].reproducer, KeepsOutputs(by_hand=True)).gradient_matches
 
 
+class HasCentres(Task):
+    """One leaf has an optimizer of its own, and another is moved by hand, as in free adversarial training."""
+
+    def __init__(self, by_hand):
+        super().__init__(by_hand)
+        self.centre, self.delta = nn.Parameter(torch.zeros(3)), torch.zeros(3, requires_grad=True)
+        self.own_optimizer = torch.optim.SGD([self.centre], 0.5)
+
+    def loss(self, x, gain):
+        return super().loss(x + self.delta, gain) + (x - self.centre).square().mean()
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.own_optimizer.step()
+        self.own_optimizer.zero_grad()
+        self.delta.data += 0.1 * self.delta.grad
+        self.delta.grad = None
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.net.parameters(), 0.05)
+
+
+class Unfreezes(Task):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.net[0].requires_grad_(batch["name"] >= "crop 9")
+
+
+class Schedules(Task):
+    """It changes torch's own layers only late in the run."""
+
+    def training_step(self, batch, batch_idx):
+        output = super().training_step(batch, batch_idx)
+        if batch["name"] == "crop 8":
+            self.net[1].eval()
+            self.net[2].p = 0.5
+        return output
+
+
+@pytest.mark.filterwarnings("ignore:The ``compute`` method")
+@pytest.mark.parametrize(
+    ("make", "kinds", "size"),
+    [(HasCentres, "....r.x.r", 1), (Unfreezes, "........r.", 2), (Schedules, "........r.", 1)],
+)
+def test_other_leaves_frozen_weights_and_layers_settings_are_rewound(make, kinds, size):
+    assert_like_the_run_by_hand(make, kinds, accumulate_grad_batches=size)
+
+
 def test_a_momentum_encoder_that_the_step_updates():
     class Momentum(Task):
         def __init__(self, by_hand):

@@ -389,3 +389,19 @@ def test_beside_an_overflow_it_is_never_repaired_wrongly():
     for _ in range(2):
         if (gradient := guarded.step(lambda: loss(c.rows)).gradient) is not None:
             assert_close(gradient, expected)
+
+
+def test_an_attack_and_its_training_share_the_mean():
+    model, mask = Weights([1.0, 2.0]), torch.zeros(2)
+
+    def loss(least=0):
+        def criterion(x):
+            z = model.w * x
+            return (z - 1).square().mean() + (z.abs() * mask).sum() / mask.sum().clamp(min=least)
+
+        x = torch.tensor([3.0, 4.0], requires_grad=True)
+        (slope,) = torch.autograd.grad(criterion(x), x)
+        return criterion(x.detach() + 0.3 * slope.sign())
+
+    expected, guarded = plain_gradient(model, lambda: loss(least=1)), Guarded(model)
+    torch.testing.assert_close([guarded.step(loss).gradient for _ in range(2)], [expected] * 2)

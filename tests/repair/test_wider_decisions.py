@@ -213,3 +213,20 @@ def test_data_that_fails_is_wide_from_its_start(dtype, of_data):
 
     model = Weights(torch.tensor([1.0, 2.0], dtype=dtype))
     assert_near(Guarded(model).step(lambda: loss(model.w)).gradient, in_double(loss, model.w), 1e-2)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_threshold_that_only_the_wide_type_has_is_compared_with_wide_values(seed):
+    torch.manual_seed(seed)
+    model, x = Weights(torch.eye(3) + 0.001 * torch.randn(3, 3)), torch.randn(8, 3)
+    x[2] += 92
+
+    def loss(w):
+        powers = (x.to(w.dtype) @ w).exp()
+        losses = -(powers / powers.sum(1, keepdim=True)).log()[:, 0]
+        return losses[losses <= losses.median()].mean()
+
+    wide = model.w.detach().double().requires_grad_()
+    (expected,) = torch.autograd.grad(loss(wide), wide)
+    gradient = Guarded(model).step(lambda: loss(model.w)).gradient
+    torch.testing.assert_close(gradient, expected.flatten().float(), rtol=1e-2, atol=1e-3)

@@ -12,15 +12,21 @@ from torch.overrides import TorchFunctionMode
 
 from gradguard import _torch
 from gradguard.diagnosis.ledger import Ledger
-from gradguard.diagnosis.operations import operation_of
+from gradguard.diagnosis.operations import Operation, operation_of
 from gradguard.repair.empty.flow import Flow
 from gradguard.repair.empty.means import EmptyMean
 from gradguard.repair.scene import Pass
 from gradguard.tensors import floats_in
 
 _BACKWARD_PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-_operation_of = lru_cache(maxsize=4096)(operation_of)
 _METADATA = frozenset({"shape", "size", "dim", "ndim", "numel", "len", "dtype", "device", "grad", "grad_fn"})
+
+
+@lru_cache(maxsize=4096)
+def _operation_to_follow(function: Any) -> Operation | None:
+    """`autograd.grad` has the name of an attribute."""
+    op = operation_of(function)
+    return None if op.name in _METADATA and function not in _BACKWARD_PASSES else op
 
 
 class Watch(TorchFunctionMode):
@@ -36,7 +42,7 @@ class Watch(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_dynamo_compiling() or (op := _operation_of(function)).name in _METADATA:
+        if torch.compiler.is_dynamo_compiling() or (op := _operation_to_follow(function)) is None:
             return function(*args, **kwargs)
         # Inside an `autograd.Function` only a copy is followed, as DDP makes of the loss.
         if not (self._run.interceptor.is_listening() or op.name == "clone") or self._run.interceptor.recomputing:

@@ -57,7 +57,7 @@ class Decisions:
     def make(self, op: Op) -> Any:
         """Run the call. A float target is left as it is, and its new values are returned."""
         with _torch.without_dispatch_modes():
-            readings = {id(each): self._reading(each) for each in op.operands}
+            readings = self._readings(op)
             beyond = [_beyond(readings[id(each)], self._values.nominal(each)) for each in op.operands]
             beyond = [each for each in beyond if each.any()]
 
@@ -89,6 +89,18 @@ class Decisions:
             return wide
         is_beyond = reduce(torch.logical_or, (each.to(wide.device) for each in beyond))
         return torch.where(is_beyond, wide, run_in(None))
+
+    def _readings(self, op: Op) -> dict[int, Tensor]:
+        """By `id`. Where one operand must be read wide, so must the others: a wide median equals no written value."""
+        readings = {id(each): self._reading(each) for each in op.operands}
+        twinned = [each for each in op.operands if each in self._twins and not self._twins.is_data(each)]
+        failed = [each for each in twinned if not all_finite(self._twins.value(each))]
+        for tensor in twinned:
+            for other in (each for each in failed if each is not tensor):
+                is_aligned = op.is_pointwise and other.shape == tensor.shape and not self._doubts
+                stays = self._twins.value(other).isfinite() if is_aligned else tensor.new_zeros((), dtype=torch.bool)
+                readings[id(tensor)] = readings[id(tensor)].where(stays, tensor.detach())
+        return readings
 
     def _reading(self, tensor: Tensor) -> Tensor:
         """The values to decide by, in the tensor's real type."""

@@ -74,6 +74,7 @@ COPIES = frozenset(
 UNROUNDED = COPIES | {
     *("max", "min", "maximum", "minimum", "clamp", "clip", "clamp_min", "clamp_max", "relu", "hardtanh", "nan_to_num"),
     *("round", "floor", "ceil", "trunc", "sign", "scatter", "max_pool1d", "max_pool2d", "max_pool3d"),
+    *("median", "nanmedian", "kthvalue"),
 }
 
 

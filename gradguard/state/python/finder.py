@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto
+from operator import call, itemgetter
 from typing import Any
 from weakref import ref
 
@@ -26,20 +27,18 @@ from gradguard.tensors import is_dense
 
 _SETTINGS = frozenset({"_hparams", "_hparams_initial", "config"})
 """Nearly every model has such an attribute, and nearly no step writes to it. It counts once one has."""
+_FROZEN = Place(None, "requires_grad", False)
 _STRAY = Place(None, "a tensor that the step writes", False)
 
 
 class Depth(Enum):
     ORDINARY = auto()
-    WITH_LAYERS = auto()
-    """Also the settings of torch's own layers, which a hook may change between a step's batches."""
     THOROUGH = auto()
     LEARNING = auto()
     """Thorough, and with copies of the tensors that a step may yet turn out to write."""
 
 
 # Looking up a member is slow, and this is asked on each step.
-_ORDINARY = Depth.ORDINARY
 _LEARNING = Depth.LEARNING
 _THOROUGH = (Depth.THOROUGH, Depth.LEARNING)
 
@@ -56,7 +55,18 @@ class Finder:
         """Those of them for want of which a step was skipped. They are worth a copy even if that is slow."""
         self._strays: set[ref[UntypedStorage]] = set()
         """The memory of tensors that steps write, and that no search finds."""
+        self.optimized: dict[int, Tensor] = {}
+        """The weights whose values and gradients the loop looks after, by `id`."""
+        self._optimized_list: list[Tensor] = []
         self.survey_model()
+
+    def leave_to_the_loop(self, parameters: list[Tensor]) -> None:
+        """Call before a first pass, with the weights that the step trains."""
+        known = self._optimized_list
+        if len(parameters) != len(known) or (parameters and parameters[0] is not known[0]):
+            self._optimized_list = parameters
+            self.optimized = {id(each): each for each in parameters}
+            self._sizes = [-1]
 
     def survey_model(self) -> None:
         """Work out once what each snapshot needs. Call when the model's modules have changed."""
@@ -68,13 +78,25 @@ class Finder:
         for path, module in modules.items():
             if not (is_metric(module) or is_a_wrapper(module)):
                 self._survey_module(module, Place(None, path or type(module).__name__, True))
-        self._dicts = [attributes for attributes, _, _ in (*self._own, *self._layers)]
+        self._namespaces = self._own + self._layers
+        self._dicts = [attributes for attributes, _, _ in self._namespaces]
+        self._own_dicts = self._dicts[: len(self._own)]
+        self._layer_dicts = self._dicts[len(self._own) :]
+        self._readers = [itemgetter(*(name for name in each if name[0] != "_")) for each in self._layer_dicts]
+        self._layer_settings: list[Any] = []
+        self._layer_copies: list[dict[str, Any]] = []
         self._sizes = [*map(len, self._dicts)]
         self._modules = [*modules.values()]
         kinds = dict.fromkeys(kind for module in self._modules for kind in type(module).__mro__)
         self._classes = [each for each in kinds if self.code.defines(each) and any(self.code.reach_of(each))]
         self._survey_roots()
-        weights = [*self._model.parameters()]
+        named = dict(self._model.named_parameters())
+        weights = self._weights = [*named.values()]
+        self._unoptimized = [
+            (weight, Place(None, f"{name}.grad", True))
+            for name, weight in named.items()
+            if self.optimized and id(weight) not in self.optimized
+        ]
         self.passed_over = {id(each): each for each in (*modules.values(), *weights)}
         self.weights_memory = {each.data_ptr() for each in weights if not nn.parameter.is_lazy(each) and is_dense(each)}
 
@@ -87,7 +109,7 @@ class Finder:
     def _survey_module(self, module: nn.Module, place: Place) -> None:
         attributes = vars(module)
         ignored = framework_attributes(module)
-        if _is_stock(module) and place not in self.written:
+        if _is_stock(module):
             self._layers.append((attributes, place, ignored))
             return
         self._own.append((attributes, place, ignored))
@@ -103,15 +125,22 @@ class Finder:
             self.survey_model()
         elif is_thorough:
             self._survey_roots()
-        namespaces = self._own if depth is _ORDINARY else self._own + self._layers
-        state = PythonState([], namespaces, [*map(dict.copy, self._dicts[: len(namespaces)])])
+        settings = [*map(call, self._readers, self._layer_dicts)]
+        if settings != self._layer_settings:  # which is quicker to see than torch's own layers are to copy
+            self._layer_settings = settings
+            self._layer_copies = [*map(dict.copy, self._layer_dicts)]
+        copies = [*map(dict.copy, self._own_dicts), *self._layer_copies]
+        state = PythonState([pieces.Trainable(self._weights, _FROZEN)], self._namespaces, copies)
         values = []
         for attributes, name, place in self._attributes + self._settings if is_thorough else self._attributes:
             if type(value := attributes.get(name)) not in ATOMS:
                 values.append((value, place))
         roots = () if modules_only else (*roots, *self._roots, *(self.distant if is_thorough else ()))
-        if values or roots:
+        if values or roots or self._unoptimized:
             search = Search(self, state, is_thorough, depth is _LEARNING)
+            for weight, place in self._unoptimized:
+                if weight.requires_grad and not nn.parameter.is_lazy(weight):
+                    search.add_gradient_of(weight, place)
             search.run(values)  # first, so that what is on a module counts as on it however else it is reached
             search.run((root, OUTSIDE) for root in roots)
         if self._strays and not modules_only:

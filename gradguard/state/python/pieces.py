@@ -5,7 +5,9 @@ from __future__ import annotations
 import itertools
 import operator
 import random
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from queue import Queue
 from types import GeneratorType
 from typing import Any, NamedTuple, Self
 
@@ -15,7 +17,9 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard.state.python.code import is_local
-from gradguard.tensors import flattened, kept
+from gradguard.tensors import flattened, is_dense, kept
+
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
 MISSING: Any = object()
 """The value of a name that is not set."""
@@ -259,6 +263,65 @@ class TensorCopy(Piece):
         return not (old.equal(new) or ((old == new) | ((old != old) & (new != new))).all())
 
 
+class LeafGradient(Piece):
+    """The gradient of a leaf that the step's optimizer does not hold. Each replay would add to it."""
+
+    __slots__ = ("_copy", "_tensor", "is_copied")
+
+    def __init__(self, owner: Tensor, place: Place, is_copied: bool) -> None:
+        self.is_copied = is_copied
+        super().__init__(owner, place)
+
+    def again(self) -> Self:
+        return type(self)(self.owner, self.place, self.is_copied)
+
+    def again_if_changed(self) -> Self:
+        return (
+            self
+            if self._holds(self.owner.grad, _version_of(self.owner.grad))
+            else type(self)(self.owner, self.place, True)
+        )
+
+    def can_undo(self, change: Change) -> bool:
+        """A step that clears the gradient first has no use for the old one."""
+        return self.value is None or self.is_copied or self._tensor() is not change.after.owner.grad
+
+    def restore(self) -> None:
+        original = self._tensor()
+        if self._copy is None:
+            self.owner.grad = None if self.owner.grad is not original else original
+        elif original is not None and is_dense(original):  # the same tensor, since it may be a view of DDP's bucket
+            original.data.copy_(self._copy)
+            self.owner.grad = original
+        else:
+            self.owner.grad = self._copy.to(self.owner.device, copy=True)
+
+    def _read(self) -> Any:
+        gradient = self.owner.grad
+        self._tensor: Callable[[], Tensor | None] = _no_tensor if gradient is None else weakref.ref(gradient)
+        self._copy = kept(gradient.detach()) if gradient is not None and self.is_copied else None
+        return _version_of(gradient)
+
+    def _differs_from(self, later: Self) -> bool:
+        return not self._holds(later._tensor(), later.value)
+
+    def _holds(self, gradient: Tensor | None, version: int | None) -> bool:
+        return version == self.value and gradient is self._tensor() and (gradient is None) == (version is None)
+
+
+class Trainable(Piece):
+    """Which of a list of weights are frozen."""
+
+    __slots__ = ()
+
+    def restore(self) -> None:
+        for weight, flag in zip(self.owner, self.value, strict=True):
+            weight.requires_grad = flag
+
+    def _read(self) -> Any:
+        return [*map(_REQUIRES_GRAD, self.owner)]
+
+
 class ArrayCopy(Piece):
     __slots__ = ()
 
@@ -300,7 +363,7 @@ class Stream(Piece):
 
 
 class Stamp(Piece):
-    """Shows that something changed, and cannot put it back: a large tensor or container, or an iterator."""
+    """Shows that something changed, and cannot put it back: a large tensor or container, an iterator or a queue."""
 
     __slots__ = ()
 
@@ -314,6 +377,9 @@ class Stamp(Piece):
         owner = self.owner
         if isinstance(owner, Tensor):
             return [_torch.version(owner), owner.data_ptr()]
+        if isinstance(owner, Queue):  # how many items have been taken, since a thread may be filling it
+            with owner.mutex:
+                return [owner.unfinished_tasks - len(owner.queue)]
         if isinstance(owner, Iterator):
             return _position_of(owner)
         return [len(owner)] if isinstance(owner, set) else [len(owner), next(reversed(owner), None)]
@@ -337,6 +403,14 @@ class Hooks(Piece):
 
     def _differs_from(self, later: Self) -> bool:
         return len(self.value) != len(later.value)
+
+
+def _no_tensor() -> None:
+    return None
+
+
+def _version_of(gradient: Tensor | None) -> int | None:
+    return None if gradient is None else _torch.version(gradient)
 
 
 def _position_of(iterator: Any) -> list[Any]:

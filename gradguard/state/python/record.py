@@ -12,7 +12,7 @@ from torch import Tensor
 from gradguard.state.python import withdrawal
 from gradguard.state.python.finder import Depth, Finder
 from gradguard.state.python.pieces import Change, Place
-from gradguard.state.python.snapshot import NO_STATE, PythonState, redo, undo
+from gradguard.state.python.snapshot import NO_STATE, PythonState, redo
 from gradguard.state.replaying import questions_told_to
 
 
@@ -44,17 +44,17 @@ class PythonRecord:
         self.can_teach = is_thorough
         """Whether `learn` has anything to look at."""
         self.is_torn = False
-        """Whether some write cannot be taken back. The others then stay too, so that they still fit together."""
+        """Whether the step added a hook. Its other writes then stay too, since one may say that it has done so."""
 
     @property
     def start(self) -> PythonState:
         return self._passes[0].before if self._passes else NO_STATE
 
-    def open(self, roots: Sequence[Any], is_alone: bool) -> None:
-        """Call before a first pass. `is_alone` says that the window has no other."""
+    def open(self, roots: Sequence[Any]) -> None:
+        """Call before a first pass."""
         if self._passes:
             self._passes[-1].before_next = self._passes[-1].before.again(may_wait=False)
-        depth = Depth.LEARNING if self._is_thorough else Depth.ORDINARY if is_alone else Depth.WITH_LAYERS
+        depth = Depth.LEARNING if self._is_thorough else Depth.ORDINARY
         before = self._finder.snapshot(roots, depth)
         self._passes.append(_Pass(before))
         self.can_teach |= bool(before.uncopied)
@@ -133,7 +133,7 @@ class PythonRecord:
         choose = withdrawal.poisoned if self.is_torn else withdrawal.after_a_skip
         by_pass = [choose(self._writes_of(each)) for each in self._passes]
         for changes in reversed(by_pass):
-            undo(changes)
+            withdrawal.take_back(changes)
         return any(by_pass)
 
     @staticmethod

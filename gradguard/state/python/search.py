@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
 from itertools import islice, repeat
+from queue import Queue
 from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -23,13 +24,13 @@ from gradguard.state.python import pieces
 from gradguard.state.python.code import framework_attributes, is_a_wrapper
 from gradguard.state.python.pieces import Piece, Place
 from gradguard.state.python.snapshot import PythonState
-from gradguard.tensors import is_dense
+from gradguard.tensors import flattened, is_dense
 
 if TYPE_CHECKING:
     from gradguard.state.python.finder import Finder
 
 ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), torch.dtype, torch.device, torch.Size, object})
-_NEVER_REWOUND = (Optimizer, Dataset, DataLoader, threading.Thread, BaseException)
+_NEVER_REWOUND = (Dataset, DataLoader, threading.Thread, BaseException)
 _SHARED_WITH_THREADS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Thread)
 
 _SMALL_BYTES, _THOROUGH_BYTES = 2**18, 2**26
@@ -54,6 +55,7 @@ class Search:
         self._missed = finder.missed
         self._weights_memory = finder.weights_memory
         self._passed_over = finder.passed_over
+        self._optimized = finder.optimized
         self._is_thorough = is_thorough
         self._is_learning = is_learning
         self._seen: dict[Any, Any] = {}
@@ -66,7 +68,7 @@ class Search:
         limit = len(seen) + _MOST_OBJECTS
         while pending and len(seen) < limit:
             value, place = pending.popleft()
-            if id(value) not in seen and id(value) not in self._passed_over:
+            if id(value) not in seen and id(value) not in self._passed_over and id(value) not in self._optimized:
                 seen[id(value)] = value
                 self._visit(value, place)
         pending.clear()
@@ -91,6 +93,11 @@ class Search:
             self._array(value, place)
         elif kind in pieces.STREAMS:
             self._state.found.append(pieces.Stream(value, place))
+        elif issubclass(kind, Optimizer):
+            self._optimizer(value, place)
+        elif issubclass(kind, Queue):
+            if any(getattr(each, "ndim", 0) for each in flattened([*value.queue][:1])):  # not one of lines for a log
+                self._state.found.append(pieces.Stamp(value, place))
         elif issubclass(kind, LRScheduler):
             self._state.schedulers.append(value)
         elif kind in (SimpleNamespace, argparse.Namespace) or self._code.defines(kind):
@@ -134,8 +141,10 @@ class Search:
                 self._pending.append((piece.value, piece.place))
 
     def _tensor(self, tensor: Tensor, place: Place) -> None:
-        if tensor.requires_grad or not is_dense(tensor) or tensor.is_quantized or tensor.is_inference():
+        if tensor.grad_fn is not None or not is_dense(tensor) or tensor.is_quantized or tensor.is_inference():
             return
+        if tensor.requires_grad:
+            self.add_gradient_of(tensor, Place(place, "grad", place.is_on_module))
         if tensor.data_ptr() in self._weights_memory:  # another name for a weight, which an optimizer may move
             return
         is_near = place.is_on_module and type(tensor) is Tensor  # a frozen weight is rarely written
@@ -145,6 +154,16 @@ class Search:
         self._state.uncopied.append(stamp := pieces.Stamp(tensor, place))
         is_copied = self._is_learning and tensor.nbytes <= (_THOROUGH_BYTES if is_near else _SMALL_BYTES)
         self._state.found.append(pieces.TensorCopy(tensor, place) if is_copied else stamp)
+
+    def add_gradient_of(self, leaf: Tensor, place: Place) -> None:
+        is_copied = leaf.nbytes <= _SMALL_BYTES or place in self._missed
+        self._state.found.append(pieces.LeafGradient(leaf, place, is_copied))
+
+    def _optimizer(self, optimizer: Optimizer, place: Place) -> None:
+        """One that the pass steps by itself, as for a Lagrange multiplier, has state to put back."""
+        weights = optimizer.param_groups[0]["params"] if getattr(optimizer, "param_groups", None) else ()
+        if weights and self._optimized and id(weights[0]) not in self._optimized:
+            self._pending.append((optimizer.state, Place(place, "state", False)))
 
     def _array(self, array: np.ndarray, place: Place) -> None:
         fits = array.nbytes <= (_THOROUGH_BYTES if self._is_thorough else _SMALL_BYTES)

@@ -7,19 +7,30 @@ from collections import deque
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from gradguard import _torch
 from gradguard.ops import all_finite
-from gradguard.state.python.pieces import MISSING, ArrayCopy, Change, Contents, Item, Stream, Tail, TensorCopy
+from gradguard.state.python.pieces import (
+    MISSING,
+    ArrayCopy,
+    Change,
+    Contents,
+    Item,
+    LeafGradient,
+    Stream,
+    Tail,
+    TensorCopy,
+)
 from gradguard.tensors import flattened
 
 
 def after_a_skip(changes: list[Change]) -> list[Change]:
     """Modules go back whole. Counters and logs elsewhere move on: a loop may end by them, or fetch its next batch."""
-    changes = [each for each in changes if not isinstance(each.before, Stream)]  # it would draw the same bad value
+    changes = [each for each in changes if not _moves_on(each)]
     outside = [each for each in changes if not each.before.place.is_on_module]
-    edited = [each for each in outside if isinstance(each.before, TensorCopy)]
+    edited = [each for each in outside if isinstance(each.before, TensorCopy | LeafGradient)]
     return [*(each for each in changes if each.before.place.is_on_module), *edited, *poisoned(outside)]
 
 
@@ -35,6 +46,20 @@ def poisoned(changes: list[Change]) -> list[Change]:
 def after_a_rollback(changes: list[Change]) -> list[Change]:
     """A hidden state or a memory bank belongs with the weights. A log or a counter does not."""
     return [each for each in changes if _carries_tensors(each) or _brings_a_bad_value(each)]
+
+
+def take_back(changes: list[Change]) -> None:
+    """The user's loop may go on to read an input's gradient, and not expect None."""
+    for before, after in changes:
+        before.restore()
+        is_an_input = isinstance(before, LeafGradient) and not isinstance(before.owner, nn.Parameter)
+        if is_an_input and before.owner.grad is None and after.value is not None:
+            before.owner.grad = torch.zeros_like(before.owner)
+
+
+def _moves_on(change: Change) -> bool:
+    """A rewound stream would draw the same bad value, and a switch to `eval()` holds nothing of the batch."""
+    return isinstance(change.before, Stream) or change.before.place.name == "training"
 
 
 def _carries_tensors(change: Change) -> bool:
