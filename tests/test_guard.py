@@ -239,6 +239,7 @@ def test_torch_func_inside_the_step(model):
     torch.testing.assert_close(gradient, torch.tensor([0.0, 1.0]) - model.w.detach().sin())
 
 
+@pytest.mark.filterwarnings("ignore:.*exactly zero gradient")
 @pytest.mark.parametrize("masks", [False, True])
 def test_an_unused_swap_goes_idle_and_still_mends(model, masks):
     guarded, (modes, note) = Guarded(model), recorder()

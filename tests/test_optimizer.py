@@ -209,7 +209,7 @@ def beside_another_optimizer(loss, clears_both):
         return value
 
     optimizer.step(closure)
-    return optimizer.incidents[0].action, model.other.grad.tolist()
+    return optimizer.incidents[0].action, None if model.other.grad is None else model.other.grad.tolist()
 
 
 @pytest.mark.parametrize("clears_both", [False, True])
@@ -219,7 +219,7 @@ def test_replays_leave_no_trace_in_another_optimizers_gradients(clears_both):
 
     assert beside_another_optimizer(discarded, clears_both) == ("repaired", [1, 1])
     action, gradient = beside_another_optimizer(lambda w, other, x: (x * w * other).sum(), clears_both)
-    assert (action, gradient) == ("skipped", pytest.approx([NAN, 12], nan_ok=True))
+    assert (action, gradient) == ("skipped", None)
 
 
 def test_another_optimizer_gets_a_repaired_gradient_only_if_that_is_proved_too():
@@ -230,4 +230,4 @@ def test_another_optimizer_gets_a_repaired_gradient_only_if_that_is_proved_too()
         return ((w[0] - 1).square() + other[1]).sqrt()
 
     assert beside_another_optimizer(discarded, True) == ("repaired", pytest.approx([0.5 / 3**0.5, 0]))
-    assert beside_another_optimizer(matters_to_the_other, True) == ("skipped", [0, torch.inf])
+    assert beside_another_optimizer(matters_to_the_other, True) == ("skipped", None)

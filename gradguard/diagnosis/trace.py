@@ -96,6 +96,21 @@ class Trace:
             known.mask_products,
         )
 
+    def overflowed(self, tensor: Tensor) -> bool:
+        """Whether it holds an infinity that only the type's range made."""
+        return any(map(self._is_an_overflow, self.provenance_of(tensor).infinity))
+
+    def lost_a_number(self, tensor: Tensor) -> bool:
+        """Whether it holds a NaN that a rule would give a value: under a zero mask, over nothing, or by overflow."""
+        known = self.provenance_of(tensor)
+        return bool(known.mask_products) or any(
+            o.source in self._emptiness or self._is_an_overflow(o) for o in known.nan
+        )
+
+    def _is_an_overflow(self, origin: Origin) -> bool:
+        record = self.records.get(origin.source) if isinstance(origin.source, Call) else None
+        return record is not None and record.fault == "overflow"
+
     def add(self, call: Call, invocation: Invocation, outputs: list[Tensor], mask_product: bool) -> None:
         record = self._open(call, invocation.bad_inputs)
         underflows = self._blame_underflows(invocation, outputs)

@@ -81,4 +81,6 @@ class Inquest(Rescue):
 
     def _is_allowed(self) -> bool:
         ops = [each for each in self._result.culprits if each.phase != "input"]
+        if any(each.is_steered for each in self._unchanged.findings):
+            return False
         return not ops or any(map(self._scene.permissions.of, ops))

@@ -320,6 +320,8 @@ class Rescue:
     def _traced(self, plan: Plan) -> Replay:
         replay, result = self._replay(plan, traced=True), self._result
         self._was_traced = True
+        if replay.used and not replay.symptoms and any(each.is_steered for each in replay.findings):
+            replay = replace(replay, symptoms=(GRADIENTS,))  # finite, but of a branch that was taken by accident
         self._refusals += [refusal for each in replay.findings for refusal in each.refusals]
         result.path = result.path or next((each.path for each in replay.findings if each.path), ())
         result.is_compiled |= any(each.is_compiled for each in replay.findings)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from gradguard import _torch
@@ -30,8 +30,20 @@ class Backward:
     @cached_property
     def swapped(self) -> set[Node]:
         """A non-finite loss is never mended: `clamp` gives a NaN no gradient, and yet passes it on."""
-        nodes = set() if self._run.findings.errors else set(filter(self._may_be_singular, self.nodes_at(MEND)))
+        findings = self._run.findings
+        nodes = (
+            set()
+            if findings.errors or findings.is_steered or self._is_left_as_written()
+            else set(filter(self._may_be_singular, self.nodes_at(MEND)))
+        )
         return nodes if nodes and all_finite([r for r in self.request.roots if isinstance(r, Tensor)]) else set()
+
+    def _is_left_as_written(self) -> bool:
+        """A first pass's inner gradient may feed a `sign`, which would leave the step finite without any mend."""
+        request = self.request
+        if self._run.is_replay or request.accumulate_grad or request.create_graph:
+            return False
+        return not all(isinstance(each, nn.Parameter) for each in request.inputs)
 
     def mending(self, fills: Mapping[str, Fill], explain: bool) -> MendingPass:
         run = self._run

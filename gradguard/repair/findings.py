@@ -26,6 +26,8 @@ class Findings:
     errors: list[str] = field(default_factory=list)
     refusals: list[str] = field(default_factory=list)
     """Why a rule declined."""
+    is_steered: bool = False
+    """A non-finite value has made a choice that the gradient depends on, so nothing more may be mended."""
     left_out: tuple[tuple[int, int, int], ...] = ()
     """The samples that the pass ran without, each as its rank, its batch's position in the window, and its row."""
     batch_size: int = 0

@@ -4,13 +4,15 @@ They stay NaN, so the user's code sees what it would without the guard. Beside e
 had if the mask had given 0. Those values are put in place only at a backward pass from a loss that is still NaN, and
 only if no kernel on the way could tell the difference, as those of `nanmean`, `nan_to_num`, `isnan` and `argmax` can.
 
-A number that Python reads cannot be followed, and a NaN would send it down the wrong side of any threshold. So it gets
-the masked value at once, unless the function that reads it tests for NaN.
+A number that Python reads cannot be followed, and a NaN sends it down the wrong side of any threshold. In a replay it
+gets the masked value at once, unless the function that reads it tests for NaN. A first pass must take the course that
+it would unguarded, so there only what cannot steer it gets that value.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
@@ -22,6 +24,7 @@ from torch import Tensor, UntypedStorage
 from gradguard import _torch
 from gradguard.diagnosis.graph import Call
 from gradguard.diagnosis.invocation import Heard
+from gradguard.diagnosis.operations import family
 from gradguard.diagnosis.sites import calling_frame
 from gradguard.tensors import flattened, floats_in, is_dense, is_dense_float, mapped
 
@@ -47,10 +50,51 @@ class _Held:
     products: frozenset[Product]
 
 
+class MaskedNumber(float):
+    """What `item` gives in a first pass: the masked value for the log, which compares as its NaN would."""
+
+    products: WeakSet[Product]
+    """Weakly, since the user may keep the number long after its pass."""
+
+    @staticmethod
+    def of(value: Any, products: Collection[Product]) -> Any:
+        if type(value) is not float or all(each.is_mended for each in products):
+            return value
+        number = MaskedNumber(value)
+        number.products = WeakSet(products)
+        return number
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return float, (float(self),)
+
+    __hash__ = float.__hash__
+
+
+def _carrying(method: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda number, *others: MaskedNumber.of(method(number, *others), number.products)
+
+
+def _comparing(method: Callable[..., Any]) -> Callable[..., Any]:
+    def compare(number: MaskedNumber, other: Any) -> Any:
+        waiting = [each for each in number.products if not each.is_mended]
+        for product in waiting:
+            product.seen_by = product.seen_by or "item"
+        return method(math.nan if waiting else number, other)
+
+    return compare
+
+
+for _name in family("add radd sub rsub mul rmul truediv rtruediv pow neg abs"):
+    setattr(MaskedNumber, f"__{_name}__", _carrying(getattr(float, f"__{_name}__")))
+for _name in family("lt le gt ge eq ne"):
+    setattr(MaskedNumber, f"__{_name}__", _comparing(getattr(float, f"__{_name}__")))
+
+
 class MaskedNaNs:
     def __init__(self) -> None:
         self._held: WeakKeyDictionary[UntypedStorage, _Held] = WeakKeyDictionary()
         self.products: WeakSet[Product] = WeakSet()
+        self.step_has_failed = False
 
     def start(self, product: Product, result: Tensor) -> None:
         self.products.add(product)
@@ -76,13 +120,21 @@ class MaskedNaNs:
     def read(self, function: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Run a call that hands a tensor's values to Python."""
         with _torch.without_function_modes():
-            products = self.products_in(tensor) if self._held else ()
-            tests = _TESTS.intersection(calling_frame().f_code.co_names) if products else ()
-            for product in products if tests else ():
-                product.seen_by = product.seen_by or min(tests)
-            if products and not any(each.seen_by for each in products):
+            products = self.products_in(tensor) if self._held else frozenset()
+            if products and (objection := self._why_the_nan_must_stay(function)):
+                for product in products:
+                    product.seen_by = product.seen_by or objection
+            is_lent = bool(products) and not any(each.seen_by for each in products)
+            if is_lent:
                 tensor = self.as_masked(tensor).requires_grad_(tensor.requires_grad)
-        return function(tensor, *args, **kwargs)
+        result = function(tensor, *args, **kwargs)
+        return MaskedNumber.of(result, products) if is_lent and not self.step_has_failed else result
+
+    def _why_the_nan_must_stay(self, function: Callable[..., Any]) -> str | None:
+        name = getattr(function, "__name__", "").strip("_")
+        if tests := _TESTS.intersection(calling_frame().f_code.co_names):
+            return min(tests)
+        return None if self.step_has_failed or name in ("item", "format", "repr") else name
 
     def products_in(self, values: Any) -> frozenset[Product]:
         found: frozenset[Product] = frozenset()

@@ -85,7 +85,7 @@ class OpenSession(Session):
                 self.findings.is_compiled = any(each.context.is_compiled for each in trace.records.values())
         for holder in (self._run.mended, self._hooks, self._losses, self._route, self._unmended):
             holder.clear()
-        self._trace = self._run.trace = self._refused = None
+        self._trace = self._run.trace = self._refused = self._steering = None
         return self.findings
 
     def _trimmed(self, culprits: list[Culprit]) -> list[Culprit]:
@@ -93,7 +93,8 @@ class OpenSession(Session):
         return [replace(each, stack=tuple(f for f in each.stack if f not in self._callers)) for each in culprits]
 
     def _examined(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not torch.is_grad_enabled():
+        # A trace also follows code without gradients, which may choose what is trained.
+        if not torch.is_grad_enabled() and (self._trace is None or torch.is_inference_mode_enabled()):
             return function(*args, **kwargs)
         self.calls += 1
         if self._trace is None:
@@ -103,7 +104,8 @@ class OpenSession(Session):
             return super()._examined(op, function, args, kwargs)
         if self.interceptor.recomputing or self.findings.errors:
             return function(*args, **kwargs)
-        if self._saw_bad_values and not all_finite(floats_in((args, kwargs))):
+        follows_a_choice = self._steering is not None and self._steering.follows_a_choice
+        if follows_a_choice or (self._saw_bad_values and not all_finite(floats_in((args, kwargs)))):
             return super()._examined(op, function, args, kwargs)
         first_node = _torch.next_node_number()
         result = function(*args, **kwargs)

@@ -22,6 +22,7 @@ from gradguard.diagnosis.invocation import Heard, Invocation
 from gradguard.diagnosis.own_checks import OwnChecks
 from gradguard.diagnosis.path import path_of
 from gradguard.diagnosis.sites import call_site
+from gradguard.diagnosis.steering import Steering
 from gradguard.diagnosis.survey import Survey
 from gradguard.diagnosis.trace import Trace
 from gradguard.incident import Culprit, Site
@@ -71,6 +72,7 @@ class Session:
         self._losses: list[Tensor] = []
         self._route: list[Node] = []
         self._own_checks = OwnChecks() if trace else None
+        self._steering = Steering(trace) if trace else None
         self._refused: tuple[int, list[Tensor]] | None = None
         """The `id` of an exception that an op raised for its non-finite operands, and those."""
 
@@ -116,7 +118,7 @@ class Session:
         run.carried.clear()
         if run.trace:
             run.trace.outermost = None  # a frame keeps its callers' variables alive
-        run.trace = self._refused = self._own_checks = None
+        run.trace = self._refused = self._own_checks = self._steering = None
 
     def _note_giving_up(self, trace: Trace) -> None:
         if self._own_checks and self._own_checks.refused is not None:
@@ -195,6 +197,17 @@ class Session:
                 self._run.trace.add(call, invocation, outputs, mask_product=call.is_mask_product)
             if self._own_checks:
                 self._own_checks.see(invocation, result)
+            if self._steering and not self.findings.is_steered:
+                self._steering.see(invocation, result)
+                self._note_steering(self._steering.site)
+
+    def _note_steering(self, site: Site | None) -> None:
+        if site is not None:
+            self.findings.is_steered = True
+            self.findings.refusals.append(
+                f"`{site.op}` at {site.file}:{site.line} chooses by a value that is not finite, "
+                "and might choose otherwise by the true one"
+            )
 
     def backward(self, request: BackwardCall) -> Any:
         run, site = self._run, call_site("autograd.grad")
@@ -220,11 +233,20 @@ class Session:
         with self._contained():
             if mending:
                 note_mends(run, mending)
+            if not request.accumulate_grad:
+                self._note_inner_gradients(request, floats_in(result))
             if graph and not request.accumulate_grad:
                 self._tape.add(call, floats_in(result), lambda node: node not in graph.nodes)
             if survey and run.trace and graph and graph.targets:
                 self._note_survey(run.trace, survey, mending, request, call, result)
         return result
+
+    def _note_inner_gradients(self, request: BackwardCall, gradients: list[Tensor]) -> None:
+        """Untraced, what becomes of a bad one is not followed, and mending the rest would repair half of the step."""
+        if self._steering:
+            self._steering.distrust(gradients)
+        elif not (self._run.is_replay or request.create_graph or all_finite(gradients)):
+            self.findings.is_steered = True
 
     def _survey(self, graph: Graph) -> Survey:
         return Survey(graph, raises_alarm)

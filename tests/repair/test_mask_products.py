@@ -166,7 +166,33 @@ def test_a_branch_on_a_number_that_python_reads_goes_as_it_would_by_hand(read):
         value = second_error(model.w, labels)
         return 0.1 * value if read(value.detach()) > 5 else value
 
-    assert_repairs(model, loss, lambda: loss(TWO_LABELS.nan_to_num()))
+    expected, guarded = plain_gradient(model, lambda: loss(TWO_LABELS.nan_to_num())), Guarded(model)
+    torch.testing.assert_close([guarded.step(loss).gradient for _ in range(2)], [expected] * 2)
+
+
+@pytest.mark.parametrize("read", [float, torch.Tensor.item, lambda x: 2 * x.item()], ids=["float", "item", "scaled"])
+def test_a_later_threshold_that_leaves_the_nan_out_still_does(read):
+    model = Weights([1.0, 1.0])
+    guarded = Guarded(model)
+    guarded.step(lambda: second_error(model.w))
+
+    def loss():
+        extra = second_error(model.w)
+        return model.w.sum() + extra if read(extra.detach()) < 1000 else model.w.sum()
+
+    outcome = guarded.step(loss)
+    assert (outcome.gradient.tolist(), outcome.forwards) == ([1, 1], 1)
+
+
+def test_a_number_for_the_log_is_right_and_costs_no_replay():
+    model, log = Weights([1.0, 1.0]), []
+    guarded = Guarded(model)
+
+    def loss():
+        log.append((value := second_error(model.w)).item())
+        return value
+
+    assert ([guarded.step(loss).forwards > 1 for _ in range(2)], log) == ([True, False], [64, 64])
 
 
 def test_a_later_caller_that_tests_the_number_for_nan_still_sees_one():

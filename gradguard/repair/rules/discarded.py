@@ -60,6 +60,7 @@ class _MaskProducts(Hooks):
         self._factors = run.lasting(Factors)
         self._factors.note_weights(run.scene.model.parameters())
         self._nans = run.lasting(MaskedNaNs)
+        self._nans.step_has_failed = run.is_replay
         self._mended_sites: set[Site] = set()
 
     def overhear(self, heard: Heard) -> Callable[[Any], None]:
@@ -114,6 +115,8 @@ class _MaskProducts(Hooks):
         roots = [each for each in backward.request.roots if isinstance(each, Tensor)]
         products = self._nans.products_in(roots)
         if not products or not all_finite([*map(self._nans.as_masked, roots)]):
+            return
+        if self.run.findings.is_steered and not self.run.trace:
             return
         if objection := self._objection(products):
             self.run.findings.refusals.append(objection)
