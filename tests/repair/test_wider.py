@@ -67,6 +67,13 @@ RANGE_FAULTS = {
     "underflow": (SINGLE, lambda w: (-100 * w).exp().prod().log()),
     "cancellation": (SINGLE, lambda w: ((w + 3e4).square().mean() - (w + 3e4).mean().square()).log()),
     "a determinant": (SINGLE, lambda w: torch.det(torch.diag(w) * 1e-25).log()),
+    "a maximum along a dimension": (SINGLE, lambda w: (100 * w).exp().expand(3, 2).max(1).values.log().sum()),
+    "a minimum along a dimension": (SINGLE, lambda w: torch.min((100 * w).exp().expand(3, 2), dim=1)[0].log().sum()),
+    "a slope that underflows in float32 too": (HALF, lambda w: (1 / (1 + (30 * w).exp())).log().sum()),
+    "an underflow in backward that is harmless": (
+        SINGLE,
+        lambda w: (1 / (250 * w).exp() + (100 * w).exp().log()).sum(),
+    ),
     "a gradient in the forward pass": (SINGLE, penalty),
     "beside a discarded NaN": (
         SINGLE,
@@ -88,6 +95,25 @@ def test_a_repair_equals_float64(device, name):
     for each in (first, second):
         assert (each.gradient.dtype, each.loss.dtype, model.w.dtype) == (dtype,) * 3
         assert_near(each.gradient, expected, 1e-4 if dtype is SINGLE else 1e-2)
+
+
+def softplus_penalty(x):
+    (slope,) = torch.autograd.grad((1 + x.exp()).log().sum(), x, create_graph=True)
+    return (slope + x).sum()
+
+
+@pytest.mark.parametrize(
+    ("loss", "slope"),
+    [(softplus_penalty, 1.0), (lambda x: (1 / (1 + x.exp())).log().sum(), -1.0)],
+    ids=["differentiated twice", "differentiated once"],
+)
+def test_a_slope_that_underflows_in_float64_is_skipped(loss, slope):
+    model = Weights([1.0])
+    guarded = Guarded(model)
+    assert_close(guarded.step(lambda: loss(model.w + 300)).gradient, torch.tensor([slope]))
+    for each in (guarded, Guarded(model)):
+        incident = each.step(lambda: loss(model.w + 400)).incident
+        assert (incident.action, "rounding decides" in incident.reason) == ("skipped", True)
 
 
 FORMULAS = [

@@ -5,20 +5,21 @@
 
 from __future__ import annotations
 
+import linecache
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, astuple, replace
 
 import torch
 
-from gradguard.incident import LOSS, Culprit, Site
+from gradguard.incident import LOSS, Culprit, Frame, Site
 from gradguard.repair.double import has_double
 from gradguard.repair.plan import NOTHING, Plan
 from gradguard.repair.rule import Hooks, Inquiry, Rule
 from gradguard.repair.rules.immaterial import Immaterial
 from gradguard.repair.scene import Pass, Scene
 from gradguard.repair.wide.evidence import Callers
-from gradguard.repair.wide.passes import RUN_IN, SURVEY, WATCH, SurveyPass, WidePass
+from gradguard.repair.wide.passes import FAILED, RUN_IN, SURVEY, WATCH, SurveyPass, WidePass
 from gradguard.repair.wide.proof import name_of
 from gradguard.repair.wide.recall import recalled
 from gradguard.repair.wide.scopes import WHOLE_STEP
@@ -83,6 +84,8 @@ class Wider(Rule):
 
     def cured(self, culprits: Sequence[Culprit], used: Plan, scene: Scene) -> list[Culprit]:
         own = [each for each in culprits if each.phase != "input" and _site_of(each) in used[WATCH]]
+        unseen = used[FAILED] - set(map(_site_of, culprits)) if own else ()
+        own += [_culprit_at(site) for site in sorted(unseen, key=astuple)]
         return [replace(each, rule=self.name, widened=_place_to_cast(each, used)) for each in own]
 
 
@@ -119,6 +122,16 @@ def _widths(inquiry: Inquiry) -> Iterator[torch.dtype]:
 def _site_of(culprit: Culprit) -> Site:
     columns = culprit.end_line, culprit.column, culprit.end_column
     return Site(culprit.op or "", culprit.file or "", culprit.line or 0, *columns)
+
+
+def _culprit_at(site: Site) -> Culprit:
+    """For a call whose failure the trace did not follow to the gradients."""
+    lines = [linecache.getline(site.file, number).encode() for number in range(site.line, site.end_line + 1)]
+    whole = b"".join(lines)
+    end = len(b"".join(lines[:-1])) + site.end_column
+    expression = whole[site.column : end].decode(errors="replace") or None
+    frame = Frame(site.file, site.line, "", linecache.getline(site.file, site.line).strip())
+    return Culprit("forward", expression=expression, stack=(frame,), **asdict(site))
 
 
 def _place_to_cast(culprit: Culprit, used: Plan) -> str:

@@ -39,6 +39,8 @@ class Ranges:
     # From a trial:
     failures: set[Failure] = field(default_factory=set)
     """Those that reach the loss as written."""
+    failed_sites: set[Site] = field(default_factory=set)
+    """Of each call that fails as written, even if a `sign` or an `argmax` keeps that from the loss."""
     overflows: Callers = field(default_factory=set)
     """Around each call of the reference that made or read a value too large for its own type."""
     blind_spot: str | None = None

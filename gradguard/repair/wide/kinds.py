@@ -101,6 +101,13 @@ def kind_of(op: str) -> Kind:
     return Kind.NARROW if op in _NARROW else Kind.ARITHMETIC
 
 
+def works_by_element(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether this call is pointwise. The name does not tell for `max` and `min`, which reduce a single tensor."""
+    if op in ("max", "min"):
+        return "other" in kwargs or (len(args) > 1 and isinstance(args[1], Tensor))
+    return is_pointwise(op)
+
+
 class Op:
     """One call, with its arguments."""
 
@@ -133,7 +140,7 @@ class Op:
 
     @property
     def is_pointwise(self) -> bool:
-        return self.name.rstrip("_") in _POINTWISE_STEPS or is_pointwise(self.name)
+        return self.name.rstrip("_") in _POINTWISE_STEPS or works_by_element(self.name, self.args, self.kwargs)
 
     @property
     def needs_its_own_type(self) -> bool:

@@ -9,13 +9,14 @@ from typing import Any
 from weakref import WeakSet
 
 import torch
-from torch import UntypedStorage
+from torch import Tensor, UntypedStorage
 
 from gradguard import _torch
 from gradguard.diagnosis.graph import Call
 from gradguard.diagnosis.invocation import Invocation
 from gradguard.diagnosis.sites import call_site
 from gradguard.diagnosis.survey import Survey
+from gradguard.incident import Site
 from gradguard.ops import all_finite
 from gradguard.patching import patched
 from gradguard.repair.backward import Backward
@@ -28,6 +29,8 @@ from gradguard.repair.wide.limits import overflows
 from gradguard.repair.wide.scopes import Scope, Scopes, running_functions
 from gradguard.repair.wide.suspects import TrueZeros, born_in
 from gradguard.repair.wide.transforms import TransformWatch
+from gradguard.repair.wide.twins import rehearsed
+from gradguard.repair.wide.underflow import UnderflowShaker
 from gradguard.repair.wide.widening import Widening
 from gradguard.tensors import floats_in
 
@@ -38,6 +41,8 @@ RUN_IN = {
 """The site is a function, or the whole step."""
 WATCH = Use("was_too_narrow", intercepts=False, is_swap=False, needs_replay=True)
 """The site is a culprit that has been reported. A later step may fail there with no new incident."""
+FAILED = Use("failed_as_written", intercepts=False, is_swap=False, needs_replay=True, lasts=False)
+"""Only noted, by a traced pass. The site is a call that the repair changes, so a fix of the source must cover it."""
 REFERENCE = Use("reference", intercepts=False, is_swap=False, needs_replay=True, lasts=False)
 """The trial is the one that others are held to."""
 SPARE_TWINS = Use("spare_twins", intercepts=False, is_swap=False, needs_replay=True, lasts=False)
@@ -67,6 +72,7 @@ class WidePass(Hooks):
                 patched(self.run.interceptor, "adapter", widening),
                 _torch.scripts_rerouted(self._script),
                 self._watch_of_transforms(widening),
+                self._shaker_of_underflows(widening),
             ):
                 yield
         finally:
@@ -80,6 +86,11 @@ class WidePass(Hooks):
         if not self.run.plan[REFERENCE] or widening.scopes.around is None:
             return nullcontext()
         return TransformWatch(widening.values, widening.scopes.around[1], self.run.findings.ranges)
+
+    def _shaker_of_underflows(self, widening: Widening) -> AbstractContextManager[object]:
+        if not self.run.plan[REFERENCE] or widening.scopes.around is None:
+            return nullcontext()
+        return UnderflowShaker(widening.scopes.around[1])
 
     def _script(self, script: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         interceptor = self.run.interceptor
@@ -155,6 +166,30 @@ class _Noting(Widening):
             run.findings.rules[site].add(self._rule)
         if run.plan[REFERENCE] and self.may_have_failed and self._overflows(op, result):
             run.findings.ranges.overflows.add(running_functions(self.scopes.outermost))
+
+    def after_failing(self, site: Site) -> None:
+        run = self._run
+        if run.interceptor.recomputing or _torch.inside_backward():
+            return
+        run.findings.ranges.failed_sites.add(site)
+        if run.trace:
+            run.findings.entries.add((FAILED, site))
+
+    def after_inheriting_a_failure(self, op: Op, result: Tensor) -> None:
+        if self._run.trace and self._would_fail_by_itself(op, result):
+            self.after_failing(call_site(op.name))
+
+    def _would_fail_by_itself(self, op: Op, result: Tensor) -> bool:
+        """Whether it would fail once all that comes before it is fixed."""
+
+        def rounded(tensor: Tensor) -> Tensor:
+            return tensor.detach().to(self.values.nominal(tensor), copy=True)
+
+        if op.target is not None:  # its operand is gone, so any overflow may be its own
+            return overflows(result, self.values.nominal(result))
+        if not all_finite(result) or not all_finite([*map(rounded, op.operands)]):
+            return False
+        return not all_finite(floats_in(rehearsed(op, rounded)))
 
     def _overflows(self, op: Op, result: Any) -> bool:
         with _torch.without_dispatch_modes():

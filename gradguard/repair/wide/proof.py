@@ -81,5 +81,9 @@ def failures_in(trial: Trial) -> set[Failure]:
     return {failure for each in trial.findings for failure in each.ranges.failures}
 
 
+def failed_sites_in(trial: Trial) -> set[Site]:
+    return {site for each in trial.findings for site in each.ranges.failed_sites}
+
+
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")

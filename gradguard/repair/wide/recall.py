@@ -8,7 +8,7 @@ from gradguard.incident import GRADIENTS, LOSS, Site
 from gradguard.repair.plan import NOTHING, Plan, Sites
 from gradguard.repair.rule import Inquiry, Trial
 from gradguard.repair.wide.passes import RUN_IN, SURVEY, WATCH
-from gradguard.repair.wide.proof import Proof, failures_in, overflows_in
+from gradguard.repair.wide.proof import Proof, failed_sites_in, failures_in, overflows_in
 from gradguard.repair.wide.scopes import WHOLE_STEP, whole_step
 
 
@@ -29,7 +29,8 @@ def recalled(inquiry: Inquiry, remembered: Plan) -> Plan:
         if found := _proven(inquiry, proof, known, inquiry.scene.memory.setdefault(use, _Experience())):
             scopes, trial = found
             culprits = {each.site if each.is_permitted else None for each in failures_in(trial)} | bad_slopes
-            return proof.plan_for(scopes) if culprits and culprits <= reported else NOTHING
+            is_known = culprits and culprits | failed_sites_in(trial) <= reported
+            return proof.plan_for(scopes) if is_known else NOTHING
     return NOTHING
 
 

@@ -9,7 +9,7 @@ from gradguard.repair.plan import MEND, Plan, Sites
 from gradguard.repair.rule import Inquiry, Trial
 from gradguard.repair.wide.evidence import Callers
 from gradguard.repair.wide.passes import RUN_IN, WATCH
-from gradguard.repair.wide.proof import Proof, blind_spot_in, failures_in, name_of, overflows_in
+from gradguard.repair.wide.proof import Proof, blind_spot_in, failed_sites_in, failures_in, name_of, overflows_in
 from gradguard.repair.wide.scopes import whole_step
 
 _SCOPES_TO_TRY = 3
@@ -26,7 +26,7 @@ def smallest_plan(inquiry: Inquiry, suspects: dict[Site, Callers], width: torch.
         inquiry.refusals.append(refusal)
         inquiry.tried.update(RUN_IN.values())  # a wider type yet would give the same
         return None
-    proof.besides |= Plan.of(WATCH, (each.site for each in failures_in(whole)))
+    proof.besides |= Plan.of(WATCH, failed_sites_in(whole) | {each.site for each in failures_in(whole)})
     if reference := proof.reference():
         for scopes in _candidates(chains, overflows_in(reference)):
             if proof.proven(reference, scopes):

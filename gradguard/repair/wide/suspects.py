@@ -9,9 +9,9 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, UntypedStorage
 
-from gradguard.diagnosis.invocation import Invocation, is_pointwise
+from gradguard.diagnosis.invocation import Invocation
 from gradguard.ops import all_finite
-from gradguard.repair.wide.kinds import COPIES, Kind, kind_of
+from gradguard.repair.wide.kinds import COPIES, Kind, kind_of, works_by_element
 from gradguard.tensors import all_set, flattened, is_dense, is_dense_float, is_zero_one
 
 _POLE_AT_ZERO = frozenset({"reciprocal", "log", "log2", "log10", "sqrt", "rsqrt"})
@@ -64,7 +64,7 @@ def born_in(invocation: Invocation, result: Any) -> Tensor | None:
         return None
     born = ~output.isfinite()
     if invocation.bad_inputs:
-        if not is_pointwise(invocation.site.op):
+        if not works_by_element(invocation.site.op, invocation.args, invocation.kwargs):
             return None
         born = reduce(torch.logical_and, (each.isfinite() for each in _operands(invocation, output)), born)
     return born if born.any() else None

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard.diagnosis.sites import call_site
+from gradguard.incident import Site
 from gradguard.ops import all_finite
 from gradguard.repair.wide.arithmetic import Arithmetic
 from gradguard.repair.wide.decisions import Decisions, discrete_parts
@@ -62,6 +63,12 @@ class Widening:
 
     def after_widening(self, scope: Scope, op: Op, result: Any) -> None:
         """Also called when a checkpoint recomputes its block."""
+
+    def after_failing(self, site: Site) -> None:
+        """Hears of each call that makes a non-finite value as written, and a finite one here."""
+
+    def after_inheriting_a_failure(self, op: Op, result: Tensor) -> None:
+        """Hears of each call whose operands had already failed as written, which hides any failure of its own."""
 
     def adapted(self, op: str | None, function: Function) -> Function:
         is_under_way = bool(self.values or self.twins)
@@ -302,9 +309,11 @@ class Widening:
         if not all_finite(twin):
             self.may_have_failed = True
             if operands.failures:
+                self.after_inheriting_a_failure(op, result)
                 return operands
             if (result.detach().isfinite() & ~twin.isfinite()).any():
                 failure = Failure(call_site(op.name), running_functions(self.scopes.outermost), self.may_widen(op.name))
+                self.after_failing(failure.site)
                 return Lineage(is_data=False, failures=frozenset({failure}))
         elif operands.failures and not is_an_edit:
             return replace(operands, failures=frozenset())

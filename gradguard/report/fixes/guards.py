@@ -69,15 +69,21 @@ def by_the_selection(source: Source, op: Op, culprit: Culprit, mask: Mask, twice
     return around_operand(source, op, index, where(condition, *(branches if mask.keeps else branches[::-1])))
 
 
-def by_the_domain(source: Source, op: Op, culprit: Culprit, twice: bool) -> list[Edit]:
-    """No gradient where the operand is outside the op's domain. `twice` means that it is differentiated twice."""
+def by_the_domain(source: Source, op: Op, culprit: Culprit, twice: bool, factor: ast.expr | None = None) -> list[Edit]:
+    """No gradient where the operand is outside the op's domain. `twice` means that it is differentiated twice.
+
+    `factor` is a mask that the result is multiplied by. Where that is not zero, a fault still shows in the gradient.
+    """
     values = _values(culprit)
     domain = _domain_of(op, values)
     if domain is None or domain.holds(values[0]) or (op.in_place and op.form == "operator"):
         return []
     operand = Operand.at(source, op.operands[0])
     if not twice:
-        gate = where(operand.fill(domain.code), [operand.again], [operand.again, ".detach()"])
+        keep = operand.fill(domain.code)
+        if factor is not None:
+            keep = ["(", *keep, f") | ({ast.unparse(ast.Compare(factor, [ast.NotEq()], [ast.Constant(0)]))})"]
+        gate = where(keep, [operand.again], [operand.again, ".detach()"])
         return around_operand(source, op, 0, gate)
     if op.in_place or "#" in source.text_of(op.node):
         return []

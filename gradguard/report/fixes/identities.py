@@ -48,6 +48,13 @@ def in_log_space(source: Source, op: Op) -> list[Edit]:
     ]
 
 
+def all_in_log_space(source: Source, node: ast.AST) -> list[list[Edit]]:
+    """The edits for each such formula in the function around this node."""
+    ops = (op_at(source, each) for each in source.scope_of(node).nodes if source.function_of(node))
+    logs = (op for op in ops if op and op.name in ("log", "log1p"))
+    return [edits for log in logs if (edits := in_log_space(source, log))]
+
+
 def _logarithm_of(source: Source, inner: Op | None, log: str) -> tuple[list[Part], ast.AST | None]:
     """The stable call, and the `exp` that it absorbs."""
     if inner is None or inner.in_place or not inner.operands:

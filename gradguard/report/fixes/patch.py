@@ -15,7 +15,7 @@ from gradguard.incident import Culprit, Fix, Incident, Site
 from gradguard.report.fixes.edits import Edit, Editor, on_one_line
 from gradguard.report.fixes.helpers import Helper
 from gradguard.report.fixes.hunks import hunks
-from gradguard.report.fixes.plan import Planner, Rewrite, site_of
+from gradguard.report.fixes.plan import STOPPING_RULES, Planner, Rewrite, site_of
 from gradguard.report.fixes.source import NoFix, Source
 
 _SHOWN_REWRITES = 3
@@ -55,18 +55,24 @@ def suggest(incident: Incident) -> Fix | None:
 
 def build_patch(incidents: Sequence[Incident], root: Path) -> Patch:
     """One diff for every site that can be fixed, with paths relative to `root`."""
-    live = {site_of(culprit) for incident in incidents for culprit in incident.culprits if _mattered(culprit, incident)}
+    live = {site for incident in incidents for site in _live_sites(incident)}
     # Detailed incidents first: the others cannot be checked against the source, and mostly repeat them.
     distinct: dict[tuple[object, ...], Incident] = {}
     for incident in sorted(incidents, key=lambda each: not any(culprit.excerpt for culprit in each.culprits)):
         distinct.setdefault((_fault(incident), *(culprit.excerpt for culprit in incident.culprits)), incident)
-    builder = _PatchBuilder(root, live)
-    builder.add(list(distinct.values()))
-    return builder.patch()
+    inseparable: set[Site] = set()
+    while True:  # each refusal may take other incidents' rewrites with it
+        builder = _PatchBuilder(root, live, inseparable)
+        builder.add(list(distinct.values()))
+        more = {site for incident, _ in builder.unfixed() for site in _widened_together(incident)} - inseparable
+        if not more:
+            return builder.patch()
+        inseparable |= more
 
 
 class _PatchBuilder:
-    def __init__(self, root: Path, live: Container[Site]) -> None:
+    def __init__(self, root: Path, live: Container[Site], inseparable: Container[Site]) -> None:
+        self._inseparable = inseparable
         self._root, self._live, self._open = root, live, cache(Source)
         self._accepted: dict[ast.AST, Rewrite] = {}
         self._fixed: set[tuple[object, ...]] = set()
@@ -94,26 +100,45 @@ class _PatchBuilder:
                 self.add(incidents[len(incidents) // 2 :])
 
     def _rewrites(self, incident: Incident, accepted: Mapping[ast.AST, Rewrite]) -> dict[ast.AST, Rewrite]:
-        rewrites = Planner(incident, self._open, self._live).rewrites()
+        rewrites = Planner(incident, self._open, self._live, self._inseparable).rewrites()
         _require_patchable(rewrites, self._root)
         if any(accepted.get(each.node, each).edits != each.edits for each in rewrites):
             raise NoFix("it needs another rewrite than an earlier incident there: apply this patch, then run again")
         return {each.node: each for each in rewrites}
 
+    def unfixed(self) -> list[tuple[Incident, str]]:
+        return [(incident, reason) for incident, reason in self._refused if _fault(incident) not in self._fixed]
+
     def patch(self) -> Patch:
         patch = Patch(self._diff)
-        for incident, reason in self._refused:
-            if _fault(incident) not in self._fixed:
-                patch.refused.setdefault(incident.place, (incident, reason))
+        for incident, reason in self.unfixed():
+            patch.refused.setdefault(incident.place, (incident, reason))
         return patch
 
 
+def _widened_together(incident: Incident) -> set[Site]:
+    """The sites of a repair in a wider type, if it had several. A fix of only some could hide the others."""
+    sites = {site_of(each) for each in incident.culprits if each.rule == "wider"}
+    return sites if len(sites) > 1 else set()
+
+
+def _live_sites(incident: Incident) -> set[Site]:
+    """Those whose non-finite elements mattered. An op that only passed them on is known by its line alone."""
+    sites = {site_of(each) for each in incident.culprits if _mattered(each, incident)}
+    if incident.culprits and _mattered(incident.culprits[0], incident):
+        sites |= {Site(hop.label, hop.file or "", hop.line or 0) for hop in incident.path if hop.phase == "forward"}
+    return sites
+
+
 def _mattered(culprit: Culprit, incident: Incident) -> bool:
-    """Whether a patch there could have got this step wrong, and left no sign."""
+    """Whether a patch that stops the gradient there could have given this step a finite and wrong one."""
     if culprit.emptiness:
         return incident.action == "skipped" or (culprit.rule == "empty" and not culprit.is_only_summed)
-    is_silent = incident.action == "skipped" and "loss" not in incident.symptoms
-    return culprit.rule == "dropped" or (culprit.rule is None and is_silent)
+    if culprit.rule:
+        return culprit.rule not in STOPPING_RULES
+    if incident.action == "repaired":
+        return any(each.rule not in (None, "empty", *STOPPING_RULES) for each in incident.culprits)
+    return incident.action != "observed"  # where no repair was tried, nothing is known
 
 
 def _fault(incident: Incident) -> tuple[object, ...]:

@@ -17,7 +17,10 @@ from gradguard.report.fixes.source import NoFix, Source
 from gradguard.report.fixes.stable_forms import stable_form
 from gradguard.report.fixes.wrapping import through_helper
 
+STOPPING_RULES = ("discarded", "planted", "immaterial")
+"""Those whose repair passes no gradient through the bad elements."""
 _INNER_GRADIENT = "autograd.grad"
+_FULL_LIST = 200  # `MAX_CULPRITS`, whose module would load torch
 
 
 @dataclass(frozen=True)
@@ -36,9 +39,19 @@ def site_of(culprit: Culprit) -> Site:
 
 
 class Planner:
-    """`live` holds the sites at which some step's singular elements mattered under a finite loss, or its mean did."""
+    """`live` holds the sites at which some step's singular elements mattered, or its mean did.
 
-    def __init__(self, incident: Incident, open_source: Callable[[str], Source], live: Container[Site] = ()) -> None:
+    `inseparable` holds those that some step needed widened together with a call that gets no patch.
+    """
+
+    def __init__(
+        self,
+        incident: Incident,
+        open_source: Callable[[str], Source],
+        live: Container[Site] = (),
+        inseparable: Container[Site] = (),
+    ) -> None:
+        self._inseparable = inseparable
         self._incident, self._open, self._live = incident, open_source, live
         self._ops = [culprit for culprit in incident.culprits if culprit.phase != "input"]
         self._has_inner_gradient = any(each.op == _INNER_GRADIENT for each in self._ops)
@@ -53,7 +66,7 @@ class Planner:
         if not any(culprit.excerpt for culprit in self._ops):
             raise NoFix("the log does not hold the source as it was")
         if self._incident.action != "repaired":
-            return [self._without_a_repair(self._ops[0])]
+            return self._without_a_repair(self._ops[0])
         mended = [culprit for culprit in self._ops if culprit.rule and not self._follows_from_another(culprit)]
         if not mended:
             raise NoFix("no op in the source is to blame")
@@ -74,42 +87,58 @@ class Planner:
         op = op_at(source, node)
         return source, node, op if op and op.operands and op.name == plain_name(culprit.op or "") else None
 
-    def _without_a_repair(self, culprit: Culprit) -> Rewrite:
+    def _without_a_repair(self, culprit: Culprit) -> list[Rewrite]:
         source, node, op = self._locate(culprit)
         if op and (edits := identities.in_log_space(source, op)):
-            return self._stable(source, edits, culprit)
+            # No replay has shown what else fails, and a `sign` or an `argmax` can hide that behind a finite gradient.
+            formulas = dict.fromkeys(map(tuple, [edits, *identities.all_in_log_space(source, node)]))
+            return [self._stable(source, list(each), culprit) for each in formulas]
         # Under a policy that tries no repair, a NaN that never reached the loss was most likely discarded.
         untried = self._incident.action != "skipped" and self._incident.symptoms == ("gradients",)
         mask = mask_for(source, op) if op and untried and culprit.phase == "forward" else None
         if op and mask and (edits := guards.by_the_selection(source, op, culprit, mask, twice=False)):
-            return Rewrite(source, node, tuple(edits), proven=False)
+            return [Rewrite(source, node, tuple(edits), proven=False)]
         raise NoFix("no repair was proven, so a rewrite would be a guess")
 
     def _like_the_repair(self, culprit: Culprit) -> list[Rewrite]:
         if culprit.rule == "wider":
             source, node, _ = self._locate(culprit)
+            self._require_all_failures_listed(source, node, culprit)
             if edits := stable_form(source, node):
                 return [self._stable(source, edits, culprit)]
             raise NoFix(f"no stable form of it is known: compute {culprit.widened}")
         if culprit.rule == "empty":
             return [self._as_zero(culprit)]
-        if culprit.rule not in ("discarded", "planted", "immaterial"):
+        if culprit.rule not in STOPPING_RULES:
             raise NoFix(f"the rule {str(culprit.rule).title()} does not say how the source should read")
         source, node, op = self._locate(culprit)
         selection = self._selection(source, node, culprit) if culprit.rule == "discarded" else None
         # Only where the repair itself put a 0 in the product. Another product's NaN is for later code to discard.
         product = op_at(source, node) if selection is node else None
         if product and product.name == "mul":
+            self._require_not_live(site_of(culprit))
             require_no_reliance(source, node, culprit, NAN_TESTS, self._open)
             edits = through_helper(source, product, helpers.MASKED_PRODUCT, pass_op=False)
             return [Rewrite(source, node, tuple(edits))]
         if op is not None:
             edits = self._edits(source, op, culprit, selection)
         else:
+            self._require_not_live(site_of(culprit), _line_of(culprit))
             edits = guards.around_a_module(source, node, culprit) if isinstance(node, ast.Call) else []
         if not edits:
             raise NoFix(f"no rewrite of `{culprit.op}` is known to be right for these operands")
         return [Rewrite(source, node, tuple(edits))]
+
+    def _require_all_failures_listed(self, source: Source, node: ast.AST, culprit: Culprit) -> None:
+        """An incident holds a limited number of culprits, and one for all calls on a line that read the same."""
+        on_its_line = (each for each in source.scope_of(node).nodes if getattr(each, "lineno", 0) == culprit.line)
+        has_a_double = sum(ast.dump(each) == ast.dump(node) for each in on_its_line) > 1
+        if has_a_double or len(self._incident.culprits) >= _FULL_LIST:
+            raise NoFix(f"more calls may have failed than the log lists: compute {culprit.widened}")
+
+    def _require_not_live(self, *sites: Site) -> None:
+        if any(site in self._live for site in sites):
+            raise NoFix("on another step its singular elements did matter")
 
     def _as_zero(self, culprit: Culprit) -> Rewrite:
         source, node, op = self._locate(culprit)
@@ -122,6 +151,9 @@ class Planner:
     def _stable(self, source: Source, edits: list[Edit], culprit: Culprit) -> Rewrite:
         """A stable form is finite where the formula was not. Its last edit replaces the logarithm."""
         require_no_reliance(source, _node_of(source, edits[-1]), culprit, INFINITY_TESTS, self._open)
+        if site_of(culprit) in self._inseparable:
+            cast = f": compute {culprit.widened}" if culprit.widened else ""
+            raise NoFix(f"it failed together with a call that gets no patch{cast}")
         return Rewrite(source, _node_of(source, edits[0]), tuple(edits))
 
     def _selection(self, source: Source, node: ast.AST, culprit: Culprit) -> ast.AST:
@@ -141,13 +173,15 @@ class Planner:
             and (edits := guards.by_the_selection(source, op, culprit, mask, twice))
         ):
             return edits
+        factor = None if twice else _factor_of(source, op, selection)
+        if factor and culprit.shape and (edits := guards.by_the_domain(source, op, culprit, twice, factor)):
+            return edits
+        # The remaining rewrites stop the gradient at singular elements that a later step may read.
+        self._require_not_live(site_of(culprit), _line_of(culprit))
         if culprit.rule == "immaterial" and not twice and culprit.operands[:1] == ("0",):
             edits = identities.as_norm(source, op)
             if edits:
                 return edits
-        # The remaining rewrites stop the gradient at every singular element, without asking who reads it.
-        if site_of(culprit) in self._live:
-            raise NoFix("on another step its singular elements did matter")
         if culprit.rule != "discarded" and _serves_several_callers(source, op):
             raise NoFix("the operand comes from several callers, and some may need this gradient")
         return (
@@ -158,6 +192,23 @@ class Planner:
             or guards.by_rows(source, op, culprit)
             or guards.by_points(source, op, culprit)
         )
+
+
+def _line_of(culprit: Culprit) -> Site:
+    return Site(culprit.op or "", culprit.file or "", culprit.line or 0)
+
+
+def _factor_of(source: Source, op: Op, selection: ast.AST | None) -> ast.expr | None:
+    """The mask in `mask * op(x)`, if that product discards the result and the mask can be evaluated once more."""
+    product = op_at(source, selection)
+    if product is None or product.name != "mul" or not product.is_elementwise or op.node not in product.operands:
+        return None
+    if op.in_place:  # its operand cannot take the mask's shape
+        return None
+    factor = product.operands[1 - product.operands.index(op.node)]
+    plain = ast.Name | ast.Constant | ast.BinOp | ast.UnaryOp | ast.operator | ast.unaryop | ast.Load
+    rebinds = any(isinstance(each, ast.NamedExpr) for each in ast.walk(op.node))
+    return factor if not rebinds and all(isinstance(each, plain) for each in ast.walk(factor)) else None
 
 
 def _serves_several_callers(source: Source, op: Op) -> bool:
