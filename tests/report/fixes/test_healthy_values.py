@@ -94,7 +94,7 @@ def test_a_test_for_nan_that_makes_the_mask_is_no_reliance():
     assert_close(value_and_gradient(load(file).loss, FAULTY), by_hand)
 
 
-@pytest.mark.parametrize("use", ["z.nanmean()", "z[z >= 0].mean()"])
+@pytest.mark.parametrize("use", ["z.nanmean()", "z[z.isfinite()].mean()"])
 def test_a_product_whose_nan_is_discarded_later_keeps_it(use):
     file = write_loss(f"{PRODUCT}return {use}")
     before = load(file).loss
