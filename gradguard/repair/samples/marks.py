@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from torch import Tensor
 
@@ -57,15 +57,7 @@ def of_culprit(culprit: Culprit) -> Site:
 
 def culprit_at(site: Site) -> Culprit:
     """For an op of which the trace has kept no more than its site."""
-    culprit = Culprit(
-        "forward",
-        op=site.op,
-        file=site.file,
-        line=site.line,
-        end_line=site.end_line,
-        column=site.column,
-        end_column=site.end_column,
-    )
+    culprit = Culprit("forward", **asdict(site))
     return replace(culprit, origin=culprit.place)
 
 
