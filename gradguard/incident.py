@@ -155,6 +155,10 @@ class Culprit:
         return self.count / max(math.prod(self.shape), 1)
 
     @property
+    def site(self) -> Site:
+        return Site(self.op or "", self.file or "", self.line or 0, self.end_line, self.column, self.end_column)
+
+    @property
     def place(self) -> str:
         """A short name for the site, which incidents are grouped by."""
         if self.phase == "input":

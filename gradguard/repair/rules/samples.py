@@ -98,8 +98,8 @@ class Samples(Rule):
 
     def cured(self, culprits: Sequence[Culprit], used: Plan, scene: Scene) -> list[Culprit]:
         """Only the ops. The pass on fewer rows names the inputs itself, without the values that the step handles."""
-        named = [each for each in culprits if marks.of_culprit(each) in used[marks.BLAMED_OP]]
-        hidden = used[marks.BLAMED_OP].difference(map(marks.of_culprit, named))
+        named = [each for each in culprits if each.site in used[marks.BLAMED_OP]]
+        hidden = used[marks.BLAMED_OP].difference(each.site for each in named)
         own = [*named, *map(marks.culprit_at, sorted(hidden, key=str))]
         return [replace(each, rule=self.name, rows_are_samples=True) for each in own]
 

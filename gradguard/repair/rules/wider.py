@@ -83,8 +83,8 @@ class Wider(Rule):
         return f"{cast}; or use a stable form: {form}" if form else cast
 
     def cured(self, culprits: Sequence[Culprit], used: Plan, scene: Scene) -> list[Culprit]:
-        own = [each for each in culprits if each.phase != "input" and _site_of(each) in used[WATCH]]
-        unseen = used[FAILED] - set(map(_site_of, culprits)) if own else ()
+        own = [each for each in culprits if each.phase != "input" and each.site in used[WATCH]]
+        unseen = used[FAILED] - {each.site for each in culprits} if own else ()
         own += [_culprit_at(site) for site in sorted(unseen, key=astuple)]
         return [replace(each, rule=self.name, widened=_place_to_cast(each, used)) for each in own]
 
@@ -98,10 +98,10 @@ def _suspects(inquiry: Inquiry) -> dict[Site, Callers]:
             return {}
         if any(Wider.fidelity not in inquiry.scene.permissions.of(each) for each in ops):
             return {}
-        sites = [site for site in map(_site_of, ops) if site in ranges.suspect or site not in ranges.settled]
+        sites = [each.site for each in ops if each.site in ranges.suspect or each.site not in ranges.settled]
         own = {site: ranges.suspect.get(site) or ranges.callers.get(site) or {()} for site in sites}
         if ops and not own and ranges.suspect:  # an overflow beside a written infinity is blamed on that
-            own = {_site_of(ops[0]): set(), **ranges.suspect}
+            own = {ops[0].site: set(), **ranges.suspect}
         for site, callers in own.items():
             found[site] = found.get(site, set()) | callers
     return found
@@ -117,11 +117,6 @@ def _widths(inquiry: Inquiry) -> Iterator[torch.dtype]:
     can_wait = Immaterial.fidelity in accepted and "approximate" not in accepted and LOSS not in inquiry.symptoms
     if narrowest < torch.float64.itemsize and not (can_wait and Immaterial().propose(inquiry) - inquiry.plan):
         yield torch.float64
-
-
-def _site_of(culprit: Culprit) -> Site:
-    columns = culprit.end_line, culprit.column, culprit.end_column
-    return Site(culprit.op or "", culprit.file or "", culprit.line or 0, *columns)
 
 
 def _culprit_at(site: Site) -> Culprit:

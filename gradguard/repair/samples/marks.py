@@ -50,11 +50,6 @@ def column_in(site: Site) -> int | None:
     return site.column - 1 if site.column else None
 
 
-def of_culprit(culprit: Culprit) -> Site:
-    span = culprit.end_line, culprit.column, culprit.end_column
-    return Site(culprit.op or "", culprit.file or "", culprit.line or 0, *span)
-
-
 def culprit_at(site: Site) -> Culprit:
     """For an op of which the trace has kept no more than its site."""
     culprit = Culprit("forward", **asdict(site))

@@ -141,7 +141,7 @@ def spoils_a_whole_batch(inquiry: Inquiry) -> bool:
 
 
 def _op_suspect(culprit: Culprit, findings: Findings, batch: BatchKey, count: int) -> Suspect:
-    site = marks.of_culprit(culprit)
+    site = culprit.site
     born = findings.notes.get(Births, {}).get(site) if culprit.phase == "forward" else None
     rows = in_rows(born or {culprit.shape[0]: set(culprit.samples)}, count) if culprit.shape else set()
     return _born_at(site, rows, batch)

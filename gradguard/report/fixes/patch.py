@@ -15,7 +15,7 @@ from gradguard.incident import Culprit, Fix, Incident, Site
 from gradguard.report.fixes.edits import Edit, Editor, on_one_line
 from gradguard.report.fixes.helpers import Helper
 from gradguard.report.fixes.hunks import hunks
-from gradguard.report.fixes.plan import STOPPING_RULES, Planner, Rewrite, site_of
+from gradguard.report.fixes.plan import STOPPING_RULES, Planner, Rewrite
 from gradguard.report.fixes.source import NoFix, Source
 
 _SHOWN_REWRITES = 3
@@ -118,13 +118,13 @@ class _PatchBuilder:
 
 def _widened_together(incident: Incident) -> set[Site]:
     """The sites of a repair in a wider type, if it had several. A fix of only some could hide the others."""
-    sites = {site_of(each) for each in incident.culprits if each.rule == "wider"}
+    sites = {each.site for each in incident.culprits if each.rule == "wider"}
     return sites if len(sites) > 1 else set()
 
 
 def _live_sites(incident: Incident) -> set[Site]:
     """Those whose non-finite elements mattered. An op that only passed them on is known by its line alone."""
-    sites = {site_of(each) for each in incident.culprits if _mattered(each, incident)}
+    sites = {each.site for each in incident.culprits if _mattered(each, incident)}
     if incident.culprits and _mattered(incident.culprits[0], incident):
         sites |= {Site(hop.label, hop.file or "", hop.line or 0) for hop in incident.path if hop.phase == "forward"}
     return sites
@@ -142,7 +142,7 @@ def _mattered(culprit: Culprit, incident: Incident) -> bool:
 
 
 def _fault(incident: Incident) -> tuple[object, ...]:
-    return incident.place, incident.action, *((site_of(each), each.rule) for each in incident.culprits)
+    return incident.place, incident.action, *((each.site, each.rule) for each in incident.culprits)
 
 
 def _require_patchable(rewrites: Sequence[Rewrite], root: Path) -> None:

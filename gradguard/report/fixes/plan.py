@@ -33,11 +33,6 @@ class Rewrite:
     """If not, it is shown but never patched in."""
 
 
-def site_of(culprit: Culprit) -> Site:
-    columns = (culprit.end_line, culprit.column, culprit.end_column)
-    return Site(culprit.op or "", culprit.file or "", culprit.line or 0, *columns)
-
-
 class Planner:
     """`live` holds the sites at which some step's singular elements mattered, or its mean did.
 
@@ -116,14 +111,14 @@ class Planner:
         # Only where the repair itself put a 0 in the product. Another product's NaN is for later code to discard.
         product = op_at(source, node) if selection is node else None
         if product and product.name == "mul":
-            self._require_not_live(site_of(culprit))
+            self._require_not_live(culprit.site)
             require_no_reliance(source, node, culprit, NAN_TESTS, self._open)
             edits = through_helper(source, product, helpers.MASKED_PRODUCT, pass_op=False)
             return [Rewrite(source, node, tuple(edits))]
         if op is not None:
             edits = self._edits(source, op, culprit, selection)
         else:
-            self._require_not_live(site_of(culprit), _line_of(culprit))
+            self._require_not_live(culprit.site, _line_of(culprit))
             edits = guards.around_a_module(source, node, culprit) if isinstance(node, ast.Call) else []
         if not edits:
             raise NoFix(f"no rewrite of `{culprit.op}` is known to be right for these operands")
@@ -143,7 +138,7 @@ class Planner:
     def _as_zero(self, culprit: Culprit) -> Rewrite:
         source, node, op = self._locate(culprit)
         edits = empty_means.as_zero(source, op, culprit, self._incident)
-        if site_of(culprit) in self._live:
+        if culprit.site in self._live:
             raise NoFix("on another step that mean could not simply count as 0")
         require_no_reliance(source, node, culprit, NAN_TESTS, self._open)
         return Rewrite(source, node, tuple(edits))
@@ -151,7 +146,7 @@ class Planner:
     def _stable(self, source: Source, edits: list[Edit], culprit: Culprit) -> Rewrite:
         """A stable form is finite where the formula was not. Its last edit replaces the logarithm."""
         require_no_reliance(source, _node_of(source, edits[-1]), culprit, INFINITY_TESTS, self._open)
-        if site_of(culprit) in self._inseparable:
+        if culprit.site in self._inseparable:
             cast = f": compute {culprit.widened}" if culprit.widened else ""
             raise NoFix(f"it failed together with a call that gets no patch{cast}")
         return Rewrite(source, _node_of(source, edits[0]), tuple(edits))
@@ -177,7 +172,7 @@ class Planner:
         if factor and culprit.shape and (edits := guards.by_the_domain(source, op, culprit, twice, factor)):
             return edits
         # The remaining rewrites stop the gradient at singular elements that a later step may read.
-        self._require_not_live(site_of(culprit), _line_of(culprit))
+        self._require_not_live(culprit.site, _line_of(culprit))
         if culprit.rule == "immaterial" and not twice and culprit.operands[:1] == ("0",):
             edits = identities.as_norm(source, op)
             if edits:
