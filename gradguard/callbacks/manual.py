@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradguard._torch import local_part
+from gradguard._torch import local_part, without_function_modes
 from gradguard.callbacks.arguments import Arguments, RecordedArguments, on_batch
 from gradguard.callbacks.loop import LightningLoop, Wrapper
 from gradguard.engine.giving_up import stamp_of
@@ -299,12 +299,13 @@ class ManualLoop(LightningLoop):
     def _pause(self) -> None:
         """Before the first replay."""
         weights = list(dict.fromkeys([*self._module.parameters(), *self._parameters]))
+        unsaved = [each for each in weights if each not in self.state.edited_weights]
         self._present = present = {id(each): local_part(each.detach()).clone() for each in weights}
         gradients, position = [(each, each.grad) for each in self._parameters], self._position()
 
         def resume(own: list[Tensor]) -> None:
             position()
-            _load((each, present[id(each)]) for each in weights if each not in self.state.edited_weights)
+            _load((each, present[id(each)]) for each in unsaved)
             settled = set(map(id, own))
             for parameter, first in gradients:
                 is_stale = self._kept is _Kept.ALL or (
@@ -371,5 +372,6 @@ class ManualLoop(LightningLoop):
 
 def _load(values: Any) -> None:
     """Through `.data`, so that the paused pass's graphs stay valid."""
-    for parameter, value in values:
-        local_part(parameter.data).copy_(value)
+    with without_function_modes():  # or a replay would take it for an edit of the user's
+        for parameter, value in values:
+            local_part(parameter.data).copy_(value)

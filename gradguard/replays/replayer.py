@@ -71,7 +71,7 @@ class Replayer:
     parameters: list[Tensor]
     scaler: GradScaler | None
     count: int = 0
-    stray_writes: StrayWrites = field(default_factory=lambda: StrayWrites(tuple))
+    stray_writes: StrayWrites = field(default_factory=lambda: StrayWrites(tuple, tuple))
 
     @cached_property
     def batches(self) -> list[Any]:

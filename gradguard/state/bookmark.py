@@ -38,10 +38,15 @@ class Bookmark:
         self._checksums = Checksums(state.model.parameters())
         self._found_edits = False
         self.gradients = SavedGradients(parameters)
-        self.stray_writes = StrayWrites(self._saved_tensors)
+        self.stray_writes = StrayWrites(self._saved_tensors, self._uncopied_tensors)
+        self._copied_weights = {*state.edited_weights}
 
     def finds_edits(self) -> bool:
         """Whether the replays have changed a weight or a large buffer that they could not put back."""
+        stale = {*self.stray_writes.uncopied.read_too_late()}
+        weights = [each for each in self._state.model.parameters() if each in stale] if stale else []
+        self._state.edited_weights.update(dict.fromkeys(weights))
+        self._found_edits |= bool(weights)
         self._found_edits |= self._state.learn_edits(self._checksums)
         return self._found_edits or any(each.is_lost for each in self._window.start.buffers)
 
@@ -66,6 +71,9 @@ class Bookmark:
 
     def restore(self) -> None:
         self.restore_rates()
+        if self.stray_writes.uncopied.has_copies:
+            self.finds_edits()  # while they still show, so that later steps keep a copy
+            self.stray_writes.uncopied.restore()
         self._snapshot.restore()
         self._window.python.return_to_the_end()
         self._python.restore()
@@ -81,3 +89,7 @@ class Bookmark:
         yield from (weight.grad for weight in self.gradients.parameters)
         yield from model.buffers()
         yield from self._window.python.copied_tensors()
+
+    def _uncopied_tensors(self) -> Iterator[Tensor]:
+        yield from (each for each in self._state.model.parameters() if each not in self._copied_weights)
+        yield from self._python.tensors_to_check()

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from gradguard import _torch
 from gradguard.state.python.code import is_a_frameworks
+from gradguard.state.python.uncopied_writes import UncopiedWrites
 from gradguard.tensors import flattened, is_dense
 
 _IN_PLACE_OPERATORS = frozenset(
@@ -21,15 +22,17 @@ _IN_PLACE_OPERATORS = frozenset(
 _LEAVE_VALUES_ALONE = frozenset({"requires_grad_", "detach_", "share_memory_"})
 _PASS_CALLS_ON = ("gradguard.", "torch.overrides", "torch._tensor", "torch.nn.functional", "torch.nn.init")
 _READ_NO_VALUE = frozenset({"__get__", "__len__", "size", "dim", "numel"})
+_SET_DATA = vars(Tensor.__base__)["data"].__set__
 
 
 class StrayWrites(TorchFunctionMode):
     """Memory that two replays both write to was not made by either, so each starts from what the last one left."""
 
-    def __init__(self, saved: Callable[[], Iterable[Tensor | None]]) -> None:
-        """`saved` gives the tensors that are put back for each replay."""
+    def __init__(self, saved: Callable[[], Iterable[Tensor | None]], uncopied: Callable[[], Iterable[Tensor]]) -> None:
+        """`saved` gives the tensors that need no watching, and `uncopied` those known to be in no snapshot."""
         super().__init__()
         self._saved = saved
+        self.uncopied = UncopiedWrites(uncopied)
         self._written: WeakSet[UntypedStorage] = WeakSet()
         self._from_earlier: WeakSet[UntypedStorage] = WeakSet()
         self._has_suspects = False
@@ -37,10 +40,11 @@ class StrayWrites(TorchFunctionMode):
         self._read: WeakSet[UntypedStorage] = WeakSet()
 
     def begin_replay(self) -> None:
+        self.uncopied.begin_replay()
         if self._written:
             saved = (_torch.local_part(each) for each in self._saved())
             self._from_earlier = self._written - {*_memory_of(saved)}
-            self._has_suspects = bool(self._from_earlier)
+            self._has_suspects = bool(self._from_earlier) or self.uncopied.has_copies
 
     def run(self, runner: Callable[[], Any]) -> Any:
         with self:
@@ -55,6 +59,9 @@ class StrayWrites(TorchFunctionMode):
         if name in _READ_NO_VALUE:
             return function(*args, **kwargs) if kwargs else function(*args)
         kwargs = kwargs or {}
+        if name == "__set__" and function == _SET_DATA:  # which gives a tensor other memory, and writes to none
+            with _torch.without_function_modes():
+                self.uncopied.before_write(_memory_of(args[:1]))
         target = args[0] if args and (_writes_in_place(name) or kwargs.get("inplace")) else kwargs.get("out")
         if target is not None or self._has_suspects:
             with _torch.without_function_modes():
@@ -64,6 +71,7 @@ class StrayWrites(TorchFunctionMode):
     def _note(self, target: Any, args: Any, kwargs: dict[str, Any]) -> None:
         written = _memory_of(flattened(target))
         self._written.update(written)
+        self.uncopied.before_write(written)
         if not self._has_suspects:
             return
         for memory in written:
@@ -71,6 +79,7 @@ class StrayWrites(TorchFunctionMode):
                 self._written_again.setdefault(memory, line)
         operands = _memory_of(flattened((args, kwargs)))
         self._read.update(each for each in operands if each in self._from_earlier and each not in written)
+        self.uncopied.note_reads(operands)
 
 
 @lru_cache(maxsize=4096)

@@ -1,0 +1,64 @@
+"""Take back what replays write to tensors that no snapshot holds, such as a target network that is seldom updated."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import cached_property
+
+from torch import Tensor, UntypedStorage
+
+from gradguard.state.python.pieces import Place, TensorCopy
+from gradguard.tensors import is_dense
+
+_ANYWHERE = Place(None, "", False)
+
+
+class UncopiedWrites:
+    """Copies such a tensor just before a replay first writes to it, so it keeps what the first pass left."""
+
+    def __init__(self, uncopied: Callable[[], Iterable[Tensor]]) -> None:
+        self._uncopied = uncopied
+        self._copies: dict[UntypedStorage, list[TensorCopy]] = {}
+        self._written_in_this_replay: set[UntypedStorage] = set()
+        self._read_first: set[UntypedStorage] = set()
+
+    @property
+    def has_copies(self) -> bool:
+        return bool(self._copies)
+
+    @cached_property
+    def _by_memory(self) -> dict[UntypedStorage, list[Tensor]]:
+        found = defaultdict(list)
+        for tensor in filter(is_dense, self._uncopied()):
+            found[tensor.untyped_storage()].append(tensor)
+        return found
+
+    def begin_replay(self) -> None:
+        self.restore()
+        self._written_in_this_replay.clear()
+
+    def before_write(self, memories: Iterable[UntypedStorage]) -> None:
+        for memory in memories:
+            if memory not in self._by_memory:
+                continue
+            self._written_in_this_replay.add(memory)
+            if memory not in self._copies:
+                self._copies[memory] = [TensorCopy(each, _ANYWHERE) for each in self._by_memory[memory]]
+
+    def note_reads(self, memories: Iterable[UntypedStorage]) -> None:
+        self._read_first.update(
+            each for each in memories if each in self._copies and each not in self._written_in_this_replay
+        )
+
+    def read_too_late(self) -> list[Tensor]:
+        """Those that a replay read before it wrote them. It got the first pass's result, and not the step's start.
+
+        A write that changes nothing the second time, as `load_state_dict` does, shows in no other way.
+        """
+        return [tensor for memory in self._read_first for tensor in self._by_memory[memory]]
+
+    def restore(self) -> None:
+        for copies in self._copies.values():
+            for copy in copies:
+                copy.restore()
