@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import linecache
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from torch import Tensor
 from torch.autograd.graph import Node
 
 from gradguard.diagnosis.graph import Call, Tape
+from gradguard.diagnosis.sites import expression_at
 from gradguard.diagnosis.trace import Origin, Trace
-from gradguard.incident import Culprit, Site
+from gradguard.incident import Culprit, Frame, Site
 
 MAX_CULPRITS = 200
 _ILLUSTRATED = 4
@@ -50,6 +52,12 @@ def name_culprits(trace: Trace, births: Mapping[Call, Birth], origins: Iterable[
         first = min(met, key=position.__getitem__, default=None)
         culprits[call] = _rooted(culprit) if first is None else replace(culprit, origin=culprits[first].origin)
     return list(culprits.values())
+
+
+def culprit_at(site: Site) -> Culprit:
+    """Describe a failed call of which the trace has kept no more than its site."""
+    frame = Frame(site.file, site.line, "", linecache.getline(site.file, site.line).strip())
+    return _rooted(Culprit("forward", expression=expression_at(site), stack=(frame,), **asdict(site)))
 
 
 def _rooted(culprit: Culprit) -> Culprit:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from gradguard.diagnosis.culprits import culprit_at
 from gradguard.incident import EXCEPTION, LOSS, Culprit
 from gradguard.repair.plan import NOTHING, Plan
 from gradguard.repair.rule import Edit, Hooks, Inquiry, Rule
@@ -100,7 +101,7 @@ class Samples(Rule):
         """Only the ops. The pass on fewer rows names the inputs itself, without the values that the step handles."""
         named = [each for each in culprits if each.site in used[marks.BLAMED_OP]]
         hidden = used[marks.BLAMED_OP].difference(each.site for each in named)
-        own = [*named, *map(marks.culprit_at, sorted(hidden, key=str))]
+        own = [*named, *map(culprit_at, sorted(hidden, key=str))]
         return [replace(each, rule=self.name, rows_are_samples=True) for each in own]
 
     def regret(self, inquiry: Inquiry) -> str | None:

@@ -5,14 +5,14 @@
 
 from __future__ import annotations
 
-import linecache
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, astuple, replace
+from dataclasses import astuple, replace
 
 import torch
 
-from gradguard.incident import LOSS, Culprit, Frame, Site
+from gradguard.diagnosis.culprits import culprit_at
+from gradguard.incident import LOSS, Culprit, Site
 from gradguard.repair.double import has_double
 from gradguard.repair.plan import NOTHING, Plan
 from gradguard.repair.rule import Hooks, Inquiry, Rule
@@ -85,7 +85,7 @@ class Wider(Rule):
     def cured(self, culprits: Sequence[Culprit], used: Plan, scene: Scene) -> list[Culprit]:
         own = [each for each in culprits if each.phase != "input" and each.site in used[WATCH]]
         unseen = used[FAILED] - {each.site for each in culprits} if own else ()
-        own += [_culprit_at(site) for site in sorted(unseen, key=astuple)]
+        own += [culprit_at(site) for site in sorted(unseen, key=astuple)]
         return [replace(each, rule=self.name, widened=_place_to_cast(each, used)) for each in own]
 
 
@@ -117,16 +117,6 @@ def _widths(inquiry: Inquiry) -> Iterator[torch.dtype]:
     can_wait = Immaterial.fidelity in accepted and "approximate" not in accepted and LOSS not in inquiry.symptoms
     if narrowest < torch.float64.itemsize and not (can_wait and Immaterial().propose(inquiry) - inquiry.plan):
         yield torch.float64
-
-
-def _culprit_at(site: Site) -> Culprit:
-    """For a call whose failure the trace did not follow to the gradients."""
-    lines = [linecache.getline(site.file, number).encode() for number in range(site.line, site.end_line + 1)]
-    whole = b"".join(lines)
-    end = len(b"".join(lines[:-1])) + site.end_column
-    expression = whole[site.column : end].decode(errors="replace") or None
-    frame = Frame(site.file, site.line, "", linecache.getline(site.file, site.line).strip())
-    return Culprit("forward", expression=expression, stack=(frame,), **asdict(site))
 
 
 def _place_to_cast(culprit: Culprit, used: Plan) -> str:

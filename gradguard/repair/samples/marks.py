@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import asdict, replace
 
 from torch import Tensor
 
-from gradguard.incident import Culprit, Site
+from gradguard.incident import Site
 from gradguard.repair.plan import Plan, Use
 
 NAME = "samples"
@@ -48,12 +47,6 @@ def of_input(path: str, column: int | None = None) -> Site:
 def column_in(site: Site) -> int | None:
     """None if the site stands for the whole input."""
     return site.column - 1 if site.column else None
-
-
-def culprit_at(site: Site) -> Culprit:
-    """For an op of which the trace has kept no more than its site."""
-    culprit = Culprit("forward", **asdict(site))
-    return replace(culprit, origin=culprit.place)
 
 
 def dropping(rows: Iterable[Row]) -> Plan:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from gradguard.diagnosis.culprits import culprit_at
 from gradguard.diagnosis.evidence import rows_of
 from gradguard.incident import Culprit, Site
 from gradguard.ops import all_finite
@@ -148,7 +149,7 @@ def _op_suspect(culprit: Culprit, findings: Findings, batch: BatchKey, count: in
 
 
 def _born_at(site: Site, rows: set[int], batch: BatchKey) -> Suspect:
-    return Suspect(marks.culprit_at(site).place, marks.BLAMED_OP, site, {(*batch, row): len(rows) for row in rows})
+    return Suspect(culprit_at(site).place, marks.BLAMED_OP, site, {(*batch, row): len(rows) for row in rows})
 
 
 def _accused(findings: Findings, batch: Any, widely: bool) -> list[Culprit]:
