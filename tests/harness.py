@@ -94,15 +94,18 @@ class Guarded:
         )
 
 
-def assert_repairs(model, loss, by_hand, fidelity="exact"):
-    """The first step is repaired and later ones mended without a replay, all to the gradient of the fix by hand."""
+def assert_repairs(model, loss, by_hand, fidelity="exact", needs_a_trace=False):
+    """The first step is repaired and later ones mended, all to the gradient of the fix by hand.
+
+    The later ones take no replay, unless only a trace can tell that a bad value has chosen nothing.
+    """
     assert not plain_gradient(model, loss).isfinite().all(), "the case must be broken to begin with"
     expected, guarded = plain_gradient(model, by_hand), Guarded(model)
     first, second = guarded.step(loss), guarded.step(loss)
     guarded.step(lambda: sum(each.sum() for each in model.parameters()).real)
     after_a_pause = guarded.step(loss)
     assert (first.incident.action, first.incident.fidelity) == ("repaired", fidelity), first.incident.reason
-    assert [(each.incident, each.forwards) for each in (second, after_a_pause)] == [(None, 1)] * 2
+    assert [(each.incident, each.forwards > 1) for each in (second, after_a_pause)] == [(None, needs_a_trace)] * 2
     for outcome in (first, second, after_a_pause):
         torch.testing.assert_close(outcome.gradient, expected, rtol=1e-4, atol=1e-6)
         torch.testing.assert_close(outcome.loss, by_hand().detach())

@@ -84,6 +84,10 @@ class Interceptor(TorchFunctionMode):
                     return self._handler.call(op, function, args, kwargs or {})
         return function(*args, **kwargs) if kwargs else function(*args)
 
+    def hear_all(self) -> None:
+        """For the rest of the pass."""
+        self._ops = None
+
     def is_listening(self) -> bool:
         ours = self.recomputing or threading.get_ident() == self._thread
         return ours and not self._busy and not _torch.inside_func_transform()

@@ -24,6 +24,8 @@ _MOST_ITEMS = 32
 
 
 class OpenTrace(Trace):
+    was_given_the_batch = False
+
     def __init__(self, model: nn.Module, microbatch: int) -> None:
         super().__init__(model, [], microbatch)
         self._model = model

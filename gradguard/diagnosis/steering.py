@@ -2,84 +2,132 @@
 
 An error under a zero mask stands for 0, as does a mean over nothing, and `log(1 + exp(100))` for 100. An `argmin` or a
 threshold that meets the NaN or infinity picks a branch by accident. The gradient of that branch is no repair.
+
+A missing label may decide about its own element, as in `depth > 0`. It may not decide about others, as it does when it
+has turned a median NaN, or wins an `argmin` against finite numbers.
 """
 
 from __future__ import annotations
 
+import math
+from fractions import Fraction
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from gradguard.diagnosis.invocation import BadValue, Invocation, is_pointwise
-from gradguard.diagnosis.operations import family
+from gradguard.diagnosis.operations import ASSEMBLIES, REARRANGEMENTS, family
+from gradguard.diagnosis.orderings import (
+    CONTESTS,
+    ORDERINGS,
+    RANKINGS,
+    SHRINKING,
+    Choices,
+    dense_in,
+    has_a_nan_among_rivals,
+)
 from gradguard.diagnosis.trace import Trace
 from gradguard.incident import Site
 from gradguard.ops import all_finite
-from gradguard.tensors import flattened, is_dense
 
-_RANKINGS = family("sort topk kthvalue median quantile")
-_ORDERINGS = _RANKINGS | family("""lt le gt ge less greater less_equal greater_equal argmin argmax argsort min max amin
-    amax minimum maximum clamp clip clamp_min clamp_max sign sgn bucketize""")
-_SHRINKING = family("log log1p log2 log10 sqrt logsumexp")
-"""After these, what overflowed is no longer beyond every bound."""
-_READS = family("bool int index is_nonzero")
+_NORMALIZATIONS = family("""softmax log_softmax softmin normalize batch_norm instance_norm group_norm layer_norm
+    rms_norm cumsum cumprod""")
+"""Each makes a statistic and spreads it, in one call."""
 
 
 class Steering:
-    """Of one traced pass. A choice that only feeds a metric steers nothing."""
+    """Of one traced pass."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self._stand_ins: WeakSet[UntypedStorage] = WeakSet()
-        self._chosen: WeakKeyDictionary[UntypedStorage, Site] = WeakKeyDictionary()
-        self.site: Site | None = None
+        self._statistics: WeakSet[UntypedStorage] = WeakSet()
+        """Reductions in which a NaN has swallowed finite numbers, and what is made of those."""
+        self._choices = Choices()
+
+    @property
+    def site(self) -> Site | None:
         """The first such choice that a gradient, or a branch in Python, depends on."""
+        return self._choices.steering
 
     @property
     def follows_a_choice(self) -> bool:
-        return bool(self._chosen)
+        return bool(self._choices)
 
     def distrust(self, tensors: list[Tensor]) -> None:
         """Take the non-finite values in these for stand-ins, as those of an inner backward pass are."""
         self._stand_ins.update(each.untyped_storage() for each in tensors if not all_finite(each))
 
     def see(self, invocation: Invocation, result: Any) -> None:
-        if self.site is not None or not (invocation.bad_inputs or self._chosen):
+        if self.site is not None or not (invocation.bad_inputs or invocation.bad_literals or self._choices):
             return
         op = invocation.site.op.rstrip("_")
-        outputs = [
-            each for each in flattened(result if invocation.target is None else invocation.target) if is_dense(each)
-        ]
-        operands = (each for each in flattened((invocation.args, invocation.kwargs)) if is_dense(each))
-        if choice := next(filter(None, (self._chosen.get(each.untyped_storage()) for each in operands)), None):
-            if op in _READS and not outputs:
-                self.site = choice
-            self._follow(choice, outputs)
-        stand_ins = [each for each in invocation.bad_inputs if self._stands_in(each)]
-        if stand_ins and op in _ORDERINGS:
-            self._follow(invocation.site, [each for each in outputs if _hides(op, stand_ins, each)])
+        outputs = dense_in(result if invocation.target is None else invocation.target)
+        self._choices.pass_on(op, dense_in((invocation.args, invocation.kwargs)), outputs)
+        stand_ins = [each for each in invocation.bad_inputs if self._stands_in(each, invocation, outputs)]
+        if stand_ins and op in ORDERINGS:
+            self._choices.add(invocation.site, [each for each in outputs if _hides(op, stand_ins, each)])
+        if op in ORDERINGS and any(map(math.isnan, invocation.bad_literals)):
+            self._choices.add(invocation.site, outputs)
+        self._follow_statistics(op, invocation, outputs)
         if stand_ins or (
-            op in _SHRINKING and any(self._trace.overflowed(each.tensor) for each in invocation.bad_inputs)
+            op in SHRINKING and any(self._trace.overflowed(each.tensor) for each in invocation.bad_inputs)
         ):
             self.distrust([each for each in outputs if each.is_floating_point()])
 
-    def _follow(self, choice: Site, outputs: list[Tensor]) -> None:
-        for each in outputs:
-            self._chosen.setdefault(each.untyped_storage(), choice)
-            if each.requires_grad:
-                self.site = self.site or choice
-
-    def _stands_in(self, bad: BadValue) -> bool:
-        if bad.tensor.untyped_storage() in self._stand_ins:
+    def _stands_in(self, bad: BadValue, invocation: Invocation, outputs: list[Tensor]) -> bool:
+        tensor, op = bad.tensor, invocation.site.op.rstrip("_")
+        if tensor.untyped_storage() in self._stand_ins:
             return True
-        return bad.has_nan and self._trace.lost_a_number(bad.tensor)
+        if not bad.has_nan:
+            return False
+        is_spread = op not in ASSEMBLIES and any(each.numel() > tensor.numel() for each in outputs)
+        if is_spread and (tensor.untyped_storage() in self._statistics or not tensor.dim()):
+            return True
+        if op in CONTESTS and has_a_nan_among_rivals(op, invocation.args, invocation.kwargs):
+            return True
+        return self._trace.lost_a_number(tensor) or (op in ORDERINGS and self._is_all_lost(tensor))
+
+    def _is_all_lost(self, tensor: Tensor) -> bool:
+        """Whether it is nothing but NaN, as after `x - np.median(x)`, and the batch did not bring it so."""
+        origins = self._trace.provenance_of(tensor).nan
+        is_missing_data = self._trace.was_given_the_batch and origins and all(each.kind == "input" for each in origins)
+        return not is_missing_data and bool(tensor.isnan().all())
+
+    def _follow_statistics(self, op: str, invocation: Invocation, outputs: list[Tensor]) -> None:
+        sources = [each.tensor for each in invocation.bad_inputs if each.has_nan]
+        for output in (each for each in outputs if sources and each.is_floating_point()):
+            if op in _NORMALIZATIONS and _has_more_nans(output, sources):
+                self.distrust([output])
+            is_a_reduction = op not in REARRANGEMENTS and any(_reduces(each, output) for each in sources)
+            is_inherited = any(each.untyped_storage() in self._statistics for each in sources)
+            if is_inherited or (is_a_reduction and _has_more_nans(output, sources)):
+                self._statistics.add(output.untyped_storage())
+
+
+def _reduces(operand: Tensor, result: Tensor) -> bool:
+    """By their shapes, which serves for any op."""
+    if result.dim() != operand.dim():
+        return result.dim() < operand.dim()
+    return result.shape != operand.shape and all(
+        new in (old, 1) for old, new in zip(operand.shape, result.shape, strict=True)
+    )
+
+
+def _has_more_nans(result: Tensor, operands: list[Tensor]) -> bool:
+    """As a share of its elements. A row of nothing but NaN reduces to the same share."""
+    return all(_share_of_nans(result) > _share_of_nans(each) for each in operands)
+
+
+def _share_of_nans(tensor: Tensor) -> Fraction:
+    return Fraction(int(tensor.isnan().count_nonzero()), max(tensor.numel(), 1))
 
 
 def _hides(op: str, stand_ins: list[BadValue], output: Tensor) -> bool:
     """Whether a result depends on them and does not show it. One that is NaN itself is left to the rules."""
-    if not output.is_floating_point() or op in _RANKINGS:
+    if not output.is_floating_point() or op in RANKINGS:
         return True
     if not is_pointwise(op) or any(each.tensor.dim() > output.dim() for each in stand_ins):
         return all_finite(output)

@@ -61,6 +61,8 @@ class CallRecord:
 
 
 class Trace:
+    was_given_the_batch = True
+
     def __init__(self, model: nn.Module, inputs: list[tuple[str, Tensor]], microbatch: int) -> None:
         self.records: dict[Call, CallRecord] = {}
         self.outermost: FrameType | None = None

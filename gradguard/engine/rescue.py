@@ -165,7 +165,7 @@ class Rescue:
         self._accepted = self._scene.permissions.anywhere if look.symptoms != (LOSS,) else frozenset()
         if result.overflows or (self._accepted and lacked_swaps and LOSS not in look.symptoms):
             replay = self._replay(self._installed, real=not look.is_scaled)
-            if not replay.symptoms and replay.used and lacked_swaps:
+            if not replay.symptoms and replay.used and lacked_swaps and not replay.may_be_steered:
                 return self._confirm(replay)
             if not replay.symptoms and result.overflows:
                 return
@@ -199,7 +199,7 @@ class Rescue:
                 continue
             plan, is_vouched_for = self._installed | new, self._first_pass_returns()
             found = self._latest[-1] if self._latest and self._latest[-1].plan == plan else self._replay(plan)
-            if is_vouched_for and not found.symptoms and rule in rules_in(found.used):
+            if is_vouched_for and not (found.symptoms or found.may_be_steered) and rule in rules_in(found.used):
                 self._confirm(found)
             if self._result.repair is not None:
                 self._result.rank = min((row[0] for each in found.findings for row in each.left_out), default=0)

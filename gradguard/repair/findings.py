@@ -28,6 +28,8 @@ class Findings:
     """Why a rule declined."""
     is_steered: bool = False
     """A non-finite value has made a choice that the gradient depends on, so nothing more may be mended."""
+    may_be_steered: bool = False
+    """An untraced pass cannot tell, and leaves the step to a traced one."""
     left_out: tuple[tuple[int, int, int], ...] = ()
     """The samples that the pass ran without, each as its rank, its batch's position in the window, and its row."""
     batch_size: int = 0

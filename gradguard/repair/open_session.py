@@ -85,7 +85,7 @@ class OpenSession(Session):
                 self.findings.is_compiled = any(each.context.is_compiled for each in trace.records.values())
         for holder in (self._run.mended, self._hooks, self._losses, self._route, self._unmended):
             holder.clear()
-        self._trace = self._run.trace = self._refused = self._steering = None
+        self._trace = self._run.trace = self._refused = self._steering = self._pasts = self._choices = None
         return self.findings
 
     def _trimmed(self, culprits: list[Culprit]) -> list[Culprit]:

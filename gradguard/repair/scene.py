@@ -8,11 +8,13 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
+from gradguard.diagnosis.choice_watch import Past
 from gradguard.diagnosis.culprits import Birth
 from gradguard.diagnosis.deliveries import Deliveries
 from gradguard.diagnosis.graph import Call, Tape
 from gradguard.diagnosis.interception import Interceptor
 from gradguard.diagnosis.trace import Trace
+from gradguard.incident import Site
 from gradguard.repair.findings import Findings
 from gradguard.repair.mending import Inert
 from gradguard.repair.permissions import Permissions
@@ -38,6 +40,8 @@ class Scene:
     deliveries: Deliveries = field(default_factory=Deliveries)
     memory: dict[Hashable, Any] = field(default_factory=dict)
     """What rules have learnt in this run that is no part of a plan, under keys of their own. Alike on all ranks."""
+    pasts: dict[Site, Past] = field(default_factory=dict)
+    """Of the operands of each ordering that this rank has traced."""
 
 
 @dataclass

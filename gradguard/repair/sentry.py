@@ -14,9 +14,11 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard._torch import BackwardCall
+from gradguard.diagnosis.choice_watch import meets_a_bad_value
 from gradguard.diagnosis.graph import has_side_effects
 from gradguard.diagnosis.interception import Interceptor
-from gradguard.diagnosis.invocation import edited_in_place
+from gradguard.diagnosis.invocation import Heard, edited_in_place
+from gradguard.diagnosis.orderings import ORDERING_CALLS
 from gradguard.diagnosis.sites import call_site
 from gradguard.ops import all_finite
 from gradguard.repair.findings import Findings
@@ -36,7 +38,7 @@ class Sentry:
 
     def __init__(self, plan: Plan, scene: Scene, parameters: list[Tensor]) -> None:
         self._plan, self._scene, self._parameters = plan, scene, parameters
-        self.interceptor, self._until_the_end = Interceptor(self, plan.ops), ExitStack()
+        self.interceptor, self._until_the_end = Interceptor(self, plan.heard_ops), ExitStack()
 
     def run(self, runner: Runner, bystanders: Iterable[Method]) -> Any:
         with self._until_the_end as stack, self.interceptor:
@@ -47,13 +49,16 @@ class Sentry:
     def call(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._session is not None:
             return self._session.call(op, function, args, kwargs)
-        if (site := call_site(op)) not in self._plan.calls:
+        may_steer = op in ORDERING_CALLS and not _orders_finite_values(op, function, args, kwargs)
+        is_swapped = op in self._plan.ops and (site := call_site(op)) in self._plan.calls
+        if not (may_steer or is_swapped) or self.needs_the_whole_pass:
             return function(*args, **kwargs)
         # Inside a checkpoint or an `autograd.Function`, which a session must have seen begin.
         if _torch.saved_tensors_are_hooked() or not torch.is_grad_enabled():
             self.needs_the_whole_pass = True
             return function(*args, **kwargs)
-        if op in FUSED_RECURRENCES or edited_in_place(op, args, kwargs) is not None:  # a session acts before these run
+        # A session acts before these run.
+        if may_steer or op in FUSED_RECURRENCES or edited_in_place(op, args, kwargs) is not None:
             return self._start().call(op, function, args, kwargs)
         first_node = _torch.next_node_number()
         result = function(*args, **kwargs)
@@ -71,6 +76,14 @@ class Sentry:
         self._until_the_end.callback(session.release)
         self._until_the_end.enter_context(self.interceptor.rerouting())
         return session
+
+
+def _orders_finite_values(op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    try:
+        with _torch.without_dispatch_modes():
+            return not meets_a_bad_value(Heard.of(op, function, args, kwargs))
+    except Exception:  # the session notes any error that it meets too
+        return False
 
 
 def _is_surely_regular(result: Any, first_node: int) -> bool:

@@ -15,10 +15,12 @@ from torch.autograd.graph import Node
 from gradguard import _torch
 from gradguard._torch import BackwardCall
 from gradguard.diagnosis import raised
+from gradguard.diagnosis.choice_watch import ChoiceWatch, PastSurvey
 from gradguard.diagnosis.culprits import Birth, by_call, merged, name_culprits
 from gradguard.diagnosis.graph import Call, Graph, made_since
 from gradguard.diagnosis.interception import Interceptor
 from gradguard.diagnosis.invocation import Heard, Invocation
+from gradguard.diagnosis.orderings import ORDERING_CALLS
 from gradguard.diagnosis.own_checks import OwnChecks
 from gradguard.diagnosis.path import path_of
 from gradguard.diagnosis.sites import call_site
@@ -73,6 +75,8 @@ class Session:
         self._route: list[Node] = []
         self._own_checks = OwnChecks() if trace else None
         self._steering = Steering(trace) if trace else None
+        self._pasts = PastSurvey(scene.pasts) if trace and plan else None
+        self._choices = None if trace else ChoiceWatch(scene.pasts)
         self._refused: tuple[int, list[Tensor]] | None = None
         """The `id` of an exception that an op raised for its non-finite operands, and those."""
 
@@ -118,7 +122,7 @@ class Session:
         run.carried.clear()
         if run.trace:
             run.trace.outermost = None  # a frame keeps its callers' variables alive
-        run.trace = self._refused = self._own_checks = self._steering = None
+        run.trace = self._refused = self._own_checks = self._steering = self._pasts = self._choices = None
 
     def _note_giving_up(self, trace: Trace) -> None:
         if self._own_checks and self._own_checks.refused is not None:
@@ -132,19 +136,37 @@ class Session:
         return [] if value is None else [value]
 
     def call(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self._hears_all or self.findings.errors:
+        choices = None if self.interceptor.recomputing else self._choices
+        if choices and not (op in ORDERING_CALLS or choices.is_following):
+            choices = None
+        if not (self._hears_all or choices) or self.findings.errors:
             return self._examined(op, function, args, kwargs)
         waiting = []
         with self._contained(), self._unseen():
             heard = Heard.of(op, function, args, kwargs)
-            waiting = [told for hooks in self._hooks.values() if (told := hooks.overhear(heard))]
+            if self._hears_all:
+                waiting = [told for hooks in self._hooks.values() if (told := hooks.overhear(heard))]
+            if choices:
+                waiting.append(choices.overhear(heard))
+            if self._pasts and not self.interceptor.recomputing:
+                waiting.append(partial(self._pasts.see, heard))
             function = heard.runs_as
         result = self._examined(op, function, args, kwargs)
         if waiting:
             with self._contained(), self._unseen():
                 for tell in waiting:
                     tell(result)
+        if choices:
+            self._note_choices(choices)
         return result
+
+    def _note_choices(self, choices: ChoiceWatch) -> None:
+        if choices.is_following:
+            self.interceptor.hear_all()
+        if choices.needs_a_trace:
+            self.findings.may_be_steered = True
+            self.findings.is_steered |= not self._run.is_replay  # a replay may be confirming a traced one
+            self._choices = None
 
     def _examined(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs the call, with a close look at its values if it is traced or at a site of the plan."""
@@ -193,6 +215,8 @@ class Session:
         if not self.interceptor.recomputing:
             outputs = invocation.outputs(result)
             self._tape.add(call, outputs, made_since(invocation.first_node))
+            if self._choices:
+                self._choices.see_swapped(invocation, outputs)
             if self._run.trace:
                 self._run.trace.add(call, invocation, outputs, mask_product=call.is_mask_product)
             if self._own_checks:

@@ -49,6 +49,10 @@ class Replay:
         return Plan(frozenset().union(*(each.entries for each in self.findings)))
 
     @property
+    def may_be_steered(self) -> bool:
+        return any(each.may_be_steered for each in self.findings)
+
+    @property
     def fidelity(self) -> Fidelity:
         return worst_of(each.fidelity for each in self.findings)
 

@@ -26,7 +26,8 @@ OPS = {
 def test_a_discarded_sample(op):
     model, x = Weights(torch.rand(3, 3) + 0.5), torch.randn(3, 3, 3)
     x[2] = NAN
-    assert_repairs(model, lambda: op(x * model.w)[:2].sin().sum(), lambda: op(x[:2] * model.w).sin().sum())
+    losses = lambda: op(x * model.w)[:2].sin().sum(), lambda: op(x[:2] * model.w).sin().sum()
+    assert_repairs(model, *losses, needs_a_trace=op is OPS["sign"])
 
 
 @pytest.mark.parametrize("padding", [NAN, INF])

@@ -45,4 +45,5 @@ def test_a_signed_root_whose_sign_gets_a_harmless_nan():
     def signed_root(x):
         return x.sign() * x.abs().sqrt()
 
-    assert_repairs(model, lambda: signed_root(x * model.w)[0], lambda: signed_root(x[0] * model.w[0]))
+    losses = lambda: signed_root(x * model.w)[0], lambda: signed_root(x[0] * model.w[0])
+    assert_repairs(model, *losses, needs_a_trace=True)

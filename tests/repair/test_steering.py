@@ -1,10 +1,12 @@
 """A NaN or an infinity that stands for a finite value must not choose the branch that is trained."""
 
+import numpy as np
 import pytest
 import torch
 from harness import NAN, Guarded, Weights, flat_gradient, plain_gradient
 
 from gradguard import GuardedOptimizer
+from gradguard.engine.passes import PATIENCE
 
 LABELS = torch.tensor([[NAN, 3.0], [1.0, 2.0]])
 KNOWN = LABELS.isfinite().float()
@@ -48,22 +50,31 @@ LOSSES = [winner_takes_all, lambda w, fix: min(errors(-w, fix).sum(), errors(w, 
 LOSSES += [weights_from_an_empty_mean, capped_softplus]
 
 
+def stepper(model, has_closure):
+    """A function that takes a step on a loss, and returns its gradient, or None after a skip."""
+    optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), 0.0), model)
+
+    def step(loss):
+        def closure():
+            optimizer.zero_grad()
+            (value := loss()).backward()
+            return value
+
+        optimizer.step(closure) if has_closure else (closure(), optimizer.step())
+        return None if optimizer.skipped else flat_gradient(model)
+
+    return step
+
+
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("has_closure", [True, False])
 def test_each_step_is_skipped_or_is_the_fix_by_hand(loss, has_closure):
     model = Weights([1.5, 1.0])
     expected = plain_gradient(model, lambda: loss(model.w, True))
-    optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), 0.0), model)
-
-    def closure():
-        optimizer.zero_grad()
-        (value := loss(model.w, False)).backward()
-        return value
-
+    step = stepper(model, has_closure)
     for _ in range(4):
-        optimizer.step(closure) if has_closure else (closure(), optimizer.step())
-        if not optimizer.skipped:
-            torch.testing.assert_close(flat_gradient(model), expected)
+        if (gradient := step(lambda: loss(model.w, False))) is not None:
+            torch.testing.assert_close(gradient, expected)
 
 
 def test_an_overflow_under_a_cap_is_repaired_in_a_wider_type():
@@ -96,3 +107,80 @@ def test_a_later_attack_whose_nan_a_sign_removes_is_left_alone():
 
     assert guarded.step(lambda: norm(model.w * torch.zeros(2))).incident.action == "repaired"
     assert guarded.step(loss).gradient.equal(plain_gradient(model, loss))
+
+
+X = torch.linspace(0.5, 2, 12).view(4, 3)
+RULES_FOR_OUTLIERS = {
+    "a median": lambda e: e <= 3 * e.median(),
+    "a row's mean": lambda e: e <= 2 * e.mean(1, keepdim=True),
+    "a z-score": lambda e: ((e - e.mean()) / e.std()).abs() < 3,
+    "a softmax": lambda e: e.softmax(1) < 0.99,
+    "a number": lambda e: e < 2 * e.mean().item(),
+    "a percentile": lambda e: e - float(np.percentile(e.numpy(), 99)) < 0,
+    "a tensor from NumPy": lambda e: torch.from_numpy(e.numpy() - e.numpy().mean()) < 9,
+    "the worst": lambda e: torch.zeros(4, 3, dtype=torch.bool).scatter(1, e.argmax(1, keepdim=True), True),
+}
+
+
+@pytest.mark.parametrize("rule", RULES_FOR_OUTLIERS.values(), ids=RULES_FOR_OUTLIERS)
+@pytest.mark.parametrize("has_closure", [True, False])
+def test_a_missing_label_that_decides_about_other_elements_is_never_repaired(rule, has_closure):
+    """Neither at first, nor by the swap that the same lines have earned before the rule was turned on."""
+    model, labels = Weights([1.5, 1.0, 0.5]), torch.zeros(4, 3)
+    labels[0, 0] = NAN
+
+    def loss(rule):
+        error = (model.w * X - labels).square()
+        return torch.where(labels.isfinite() & rule(error.detach()), error, 0).sum()
+
+    step = stepper(model, has_closure)
+    assert all(step(lambda: loss(rule)) is None for _ in range(4))
+    assert [step(lambda: loss(torch.isfinite)) for _ in range(4)][-1] is not None
+    assert all(step(lambda: loss(rule)) is None for _ in range(3))
+
+
+@pytest.mark.parametrize("healthy_steps", [0, 1, PATIENCE], ids=["alert", "glancing", "idle"])
+def test_a_swap_refuses_the_step_that_a_first_incident_would(healthy_steps):
+    model = Weights([1.5, 1.0, 0.5])
+    guarded, labels, known = Guarded(model), torch.zeros(4, 3), torch.ones(4, 3)
+
+    def loss():
+        rows = ((model.w * X - labels).square() * known).mean(1)
+        return torch.where(rows < 50, rows, 0).sum()
+
+    labels[0] = NAN
+    assert guarded.step(loss).gradient is not None
+    assert guarded.step(loss).gradient is not None
+    labels[0] = 0
+    for _ in range(healthy_steps):
+        guarded.step(loss)
+    labels[:3, 0], known[:3, 0] = NAN, 0
+    assert guarded.step(loss).gradient is None
+
+
+def test_a_swap_leaves_an_overflow_under_a_cap_to_a_wider_type():
+    model = Weights([1.5, 1.0])
+    guarded = Guarded(model)
+
+    def loss(keep, slopes):
+        z = torch.log(1 + (model.w * slopes).exp())
+        return torch.where(torch.tensor(keep), z, 0).clamp(max=1000).mean()
+
+    assert guarded.step(lambda: loss([True, False], torch.tensor([5.0, 100]))).incident.culprits[0].rule == "discarded"
+    expected = plain_gradient(model, lambda: capped_softplus(model.w, True))
+    torch.testing.assert_close(guarded.step(lambda: loss([True, True], torch.tensor([0.5, 100]))).gradient, expected)
+
+
+def test_a_threshold_on_the_data_and_a_metric_cost_no_replay():
+    model = Weights([1.5, 1.0])
+    guarded = Guarded(model)
+
+    def loss(labels):
+        error = (model.w - labels / 2).square()
+        model.accuracy = (error < 1.25).float().mean()
+        return torch.where(labels / 2 > 0, error, 0).clamp(max=9).sum()
+
+    expected = plain_gradient(model, lambda: loss(LABELS.nan_to_num()))
+    steps = [guarded.step(lambda: loss(LABELS)) for _ in range(3)]
+    assert [each.forwards for each in steps[1:]] == [1, 1]
+    torch.testing.assert_close([each.gradient for each in steps], [expected] * 3)

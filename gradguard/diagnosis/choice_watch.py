@@ -1,0 +1,117 @@
+"""Tell when an untraced pass may have been steered by a bad value, so that it leaves its step to a trace.
+
+Most choices that meet a NaN are harmless: `depth > 0` reads the data as it came, and an `argmax` for the log feeds no
+gradient. The first follows from the ops before a line, which a traced pass notes. The second shows in the pass itself.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, UntypedStorage
+
+from gradguard.diagnosis.invocation import Heard, Invocation, bad_values, is_pointwise
+from gradguard.diagnosis.operations import ASSEMBLIES, REARRANGEMENTS, family
+from gradguard.diagnosis.orderings import CONTESTS, ORDERING_CALLS, RANKINGS, SHRINKING, Choices, dense_in
+from gradguard.diagnosis.sites import call_site
+from gradguard.incident import Site
+from gradguard.ops import all_finite
+from gradguard.tensors import floats_in
+
+_KEEP_DATA = REARRANGEMENTS | ASSEMBLIES | family("interpolate grid_sample")
+_HIDE_NANS_IN_FLOATS = RANKINGS | family("sign sgn")
+
+
+@dataclass(frozen=True)
+class Past:
+    """What kind of ops have made a value."""
+
+    is_computed: bool = False
+    """False for data that has at most been rearranged, resampled or rescaled. Each of its NaNs is an element's own."""
+    is_shrunk: bool = False
+    """Whether an infinity in it may stand for a modest number."""
+
+    def __or__(self, other: Past) -> Past:
+        return Past(self.is_computed or other.is_computed, self.is_shrunk or other.is_shrunk)
+
+
+_DATA, _UNKNOWN = Past(), Past(is_computed=True, is_shrunk=True)
+
+
+class PastSurvey:
+    """Notes the past of each ordering's operands in one traced pass. It reads no value."""
+
+    def __init__(self, by_site: dict[Site, Past]) -> None:
+        self._by_site = by_site
+        self._by_memory: WeakKeyDictionary[UntypedStorage, Past] = WeakKeyDictionary()
+
+    def see(self, heard: Heard, result: Any) -> None:
+        op, operands = heard.op.rstrip("_"), dense_in(heard.tensors)
+        past = Past(is_computed=any(each.requires_grad for each in operands))
+        for operand in operands:
+            past |= self._by_memory.get(operand.untyped_storage(), _DATA)
+        if heard.op in ORDERING_CALLS:
+            site = call_site(heard.op)
+            self._by_site[site] = self._by_site.get(site, _DATA) | past
+        keeps_data = op in _KEEP_DATA or (len(operands) <= 1 and is_pointwise(op) and op not in CONTESTS)
+        past |= Past(is_computed=not keeps_data, is_shrunk=op in SHRINKING)
+        for output in dense_in(heard.outputs(result)):
+            self._by_memory[output.untyped_storage()] = past
+
+
+class ChoiceWatch:
+    """Of one untraced pass. It must hear each ordering, and every call once it is `following`."""
+
+    def __init__(self, pasts: dict[Site, Past]) -> None:
+        self._pasts = pasts
+        self._choices = Choices()
+        self._has_overflowed = False
+
+    @property
+    def is_following(self) -> bool:
+        return bool(self._choices)
+
+    @property
+    def needs_a_trace(self) -> bool:
+        return self._choices.steering is not None
+
+    def see_swapped(self, invocation: Invocation, outputs: list[Tensor]) -> None:
+        """Note an infinity that it makes of finite operands. The logarithm of 0 is a true one."""
+        is_from_finite = not (invocation.bad_inputs or invocation.bad_literals)
+        if is_from_finite and not self._has_overflowed and invocation.site.op.rstrip("_") not in SHRINKING:
+            self._has_overflowed = any(each.has_infinity for each in bad_values(outputs))
+
+    def overhear(self, heard: Heard) -> Callable[[Any], None]:
+        """Call before an op runs, and give its result to what this returns."""
+        op = heard.op.rstrip("_")
+        meets_nan = meets_overflow = False
+        site = call_site(heard.op) if heard.op in ORDERING_CALLS and meets_a_bad_value(heard) else None
+        if site is not None:
+            past, values = self._pasts.get(site, _UNKNOWN), bad_values(floats_in(heard.tensors))
+            nans = [each.tensor for each in values if each.has_nan]
+            is_own = not (past.is_computed or op in CONTESTS or any(each.isnan().all() for each in nans))
+            meets_nan = _has_a_literal_nan(heard) or (bool(nans) and not is_own)
+            meets_overflow = self._has_overflowed and past.is_shrunk and any(each.has_infinity for each in values)
+
+        def after(result: Any) -> None:
+            outputs = dense_in(heard.outputs(result))
+            self._choices.pass_on(op, dense_in(heard.tensors), outputs)
+            if site and meets_overflow:
+                self._choices.add(site, outputs)
+            elif site and meets_nan:
+                hiding = [each for each in outputs if op in _HIDE_NANS_IN_FLOATS or not each.is_floating_point()]
+                self._choices.add(site, hiding)
+
+        return after
+
+
+def meets_a_bad_value(heard: Heard) -> bool:
+    return _has_a_literal_nan(heard) or not all_finite(floats_in(heard.tensors))
+
+
+def _has_a_literal_nan(heard: Heard) -> bool:
+    return any(isinstance(each, float) and math.isnan(each) for each in (*heard.args, *heard.kwargs.values()))
