@@ -1,8 +1,12 @@
-"""A step that edits weights only now and then may first do so on a bad step, when no copy of them was kept."""
+"""A step may edit or replace weights by itself, and may first do so on a bad step, when no copy of them was kept."""
+
+import copy
 
 import pytest
 import torch
+from harness import NAN, Guarded
 from torch import nn
+from torchmetrics.aggregation import RunningMean
 
 from gradguard import GuardedOptimizer
 
@@ -65,3 +69,67 @@ def test_the_first_edit_happens_once_and_the_next_is_repaired(update, updates_fi
     found, skipped = run(update, updates_first, is_in_the_model)
     assert skipped in ([5], [])
     torch.testing.assert_close(found, run(update, updates_first, is_in_the_model, lost=skipped)[0])
+
+
+def test_an_average_outside_the_model_that_starts_late_and_that_nothing_reads():
+    model, average = nn.Linear(1, 1), nn.Linear(1, 1).requires_grad_(False)
+    guarded, start = Guarded(model), average.bias.item()
+
+    def loss(step):
+        if step >= 5:
+            average.bias.data.add_(1)
+        return (model.weight.square() * torch.tensor([step < 6, 1.0])).sqrt()[0, 1]
+
+    taken = [guarded.step(lambda step=step: loss(step)).gradient is not None for step in range(8)]
+    assert (taken[-1], average.bias.item()) == (True, pytest.approx(start + 3))
+
+
+class Learner(nn.Module):
+    """Each step reads a target network and a codebook, and then replaces both."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.online = nn.Linear(2, 2)
+        self.target = nn.Linear(2, 2)
+        self.codebook = nn.Parameter(torch.ones(2))
+        self.snapshots = nn.ModuleList()
+        self.running = RunningMean(window=3, nan_strategy="disable")
+
+    def forward(self, x, penalty):
+        z = self.online(x)
+        loss = (z - self.target(x).detach() - self.codebook.detach()).square().mean() + penalty(z)
+        self.target = copy.deepcopy(self.online)
+        self.codebook = nn.Parameter(0.5 * self.codebook + 0.5 * z.mean(0))
+        self.snapshots.append(nn.Identity())
+        self.register_buffer(f"mean_{len(self.snapshots)}", x.mean())
+        self.running.update(x[0, 0])
+        return loss
+
+
+FAULTS = {
+    "an empty mean": (lambda z: (z * (z > 99)).sum() / (z > 99).sum(), lambda z: 0),
+    "an overflow": (lambda z: (z + 200).exp().sum().log(), lambda z: z.logsumexp((0, 1))),
+    "no repair": (lambda z: z.sum() * NAN, None),
+}
+
+
+@pytest.mark.parametrize(("fault", "fix"), FAULTS.values(), ids=FAULTS)
+def test_submodules_weights_and_buffers_that_a_step_replaces_have_seen_it_once(fault, fix):
+    def train(penalties, is_guarded):
+        model = Learner()
+        optimizer = torch.optim.SGD(model.online.parameters(), lr=0.1)
+        stepper = GuardedOptimizer(optimizer, model) if is_guarded else optimizer
+        for x, penalty in zip(torch.randn(len(penalties), 3, 2), penalties, strict=True):
+
+            def closure(x=x, penalty=penalty):
+                optimizer.zero_grad()
+                (loss := model(x, penalty)).backward()
+                return loss
+
+            if penalty:
+                stepper.step(closure)
+        return model.state_dict(), len(model.snapshots), model.running.compute()
+
+    healthy = [torch.mean] * 4
+    torch.testing.assert_close(train([*healthy, fault, torch.mean], True), train([*healthy, fix, torch.mean], False))

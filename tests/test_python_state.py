@@ -206,14 +206,18 @@ def test_after_a_skip_a_cursor_and_a_log_outside_move_on_but_a_running_mean_is_n
     assert (len(log), mean) == (3, 12)
 
 
-@pytest.mark.parametrize("hide", [lambda f: f, unseen], ids=["begun late", "out of reach"])
-def test_a_tensor_with_no_copy_costs_one_step_and_is_named(hide):
+@pytest.mark.parametrize(
+    ("hide", "name"),
+    [(lambda f: f, "`bank`"), (unseen, f"a tensor at {__file__}:{overwrite.__code__.co_firstlineno + 3}")],
+    ids=["begun late", "out of reach"],
+)
+def test_a_tensor_with_no_copy_costs_one_step_and_is_named(hide, name):
     bank = torch.ones(3)
     use = hide(lambda value: through_data(bank, value) if value > 6 else 1.0)
     found, guarded = gradients_of([HEALTHY] * 5 + [REPAIRABLE] * 2, lambda _, value: use(value))
     reason = guarded.optimizer.incidents[0].reason
     assert found[5] is None
-    assert f"writes to a tensor at {__file__}:{overwrite.__code__.co_firstlineno + 3}" in reason
+    assert f"writes to {name}" in reason
     torch.testing.assert_close(found[6], torch.full((2,), 7 * 0.5**0.5))
 
 
@@ -223,7 +227,10 @@ def test_a_sum_that_nothing_reads_prevents_no_repair():
     assert gradients_of([REPAIRABLE], lambda _, value: (add(value), 1.0)[1])[0][0] is not None
 
 
-@pytest.mark.parametrize("make", [itertools.count, lambda: iter(range(99)), lambda: (i for i in range(99))])
+@pytest.mark.parametrize(
+    "make",
+    [itertools.count, lambda: iter(range(99)), lambda: (i for i in range(99)), lambda: itertools.cycle(range(99))],
+)
 def test_an_iterator_cannot_be_put_back_and_is_named(make):
     schedule = make()
     found, guarded = gradients_of([HEALTHY, REPAIRABLE], lambda *_: 1 + 1e-9 * next(schedule))

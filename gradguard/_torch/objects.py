@@ -42,6 +42,10 @@ def own_children(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def own_weights(module: torch.nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
 def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
     """The live tables of the hooks that a pass runs, on the module and on its own weights."""
     tables: list[Any] = [module._forward_pre_hooks, module._forward_hooks]

@@ -22,6 +22,7 @@ from gradguard.patching import wrapped
 from gradguard.state.edited_weights import SavedWeight
 from gradguard.state.python.code import UserCode
 from gradguard.state.snapshots import Saved, SavedBuffer, Snapshot
+from gradguard.state.structure import Structure
 from gradguard.state.window import ModelState
 
 Wrapper = tuple[object, str, Callable[..., Any]]
@@ -179,7 +180,7 @@ class LightningLoop(Loop):
     def _withdraw_logs(self, start: Snapshot) -> None:
         names = self._logged.names()
         for piece in start.pieces:
-            if not isinstance(piece, SavedBuffer | SavedWeight):
+            if not isinstance(piece, SavedBuffer | SavedWeight | Structure):
                 piece.restore()
         for piece in self._logs_before_hooks:
             piece.restore()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -13,8 +14,11 @@ from gradguard import _torch
 from gradguard.state.edited_weights import Checksums
 from gradguard.state.gradients import SavedGradients
 from gradguard.state.python.finder import Depth
+from gradguard.state.python.pieces import Place
 from gradguard.state.python.stray_writes import StrayWrites
 from gradguard.state.window import Window
+
+_GROUPS = Place(None, "optimizer.param_groups", False)
 
 
 class Bookmark:
@@ -40,11 +44,11 @@ class Bookmark:
         self.gradients = SavedGradients(parameters)
         self.stray_writes = StrayWrites(self._saved_tensors, self._uncopied_tensors)
         self._copied_weights = {*state.edited_weights}
+        self._groups = [(each.param_groups, [*each.param_groups]) for each in optimizers]
 
     def finds_edits(self) -> bool:
         """Whether the replays have changed a weight or a large buffer that they could not put back."""
-        stale = {*self.stray_writes.uncopied.read_too_late()}
-        weights = [each for each in self._state.model.parameters() if each in stale] if stale else []
+        weights = [each for each in self.stray_writes.uncopied.edited() if each not in self._uncopied_elsewhere]
         self._state.edited_weights.update(dict.fromkeys(weights))
         self._found_edits |= bool(weights)
         self._found_edits |= self._state.learn_edits(self._checksums)
@@ -58,6 +62,9 @@ class Bookmark:
         changes = [each for each in (*self._python.changes(), *hooks) if not record.can_undo(each)]
         finder.learn_from(changes)
         self._lost += [each.before.place for each in changes]
+        self._learn_uncopied_writes()
+        if any(len(groups) != len(saved) for groups, saved in self._groups):
+            self._lost.append(_GROUPS)
         finder.missed.update(self._lost)
         strays = self.stray_writes.found()
         finder.learn_strays(strays)
@@ -71,8 +78,11 @@ class Bookmark:
 
     def restore(self) -> None:
         self.restore_rates()
+        for groups, saved in self._groups:
+            groups[:] = saved
         if self.stray_writes.uncopied.has_copies:
             self.finds_edits()  # while they still show, so that later steps keep a copy
+            self._learn_uncopied_writes()
             self.stray_writes.uncopied.restore()
         self._snapshot.restore()
         self._window.python.return_to_the_end()
@@ -92,4 +102,16 @@ class Bookmark:
 
     def _uncopied_tensors(self) -> Iterator[Tensor]:
         yield from (each for each in self._state.model.parameters() if each not in self._copied_weights)
-        yield from self._python.tensors_to_check()
+        yield from self._uncopied_elsewhere
+
+    @cached_property
+    def _uncopied_elsewhere(self) -> dict[Tensor, Place]:
+        """Those that are no weights of the model."""
+        copied = {*self._window.python.copied_tensors()}
+        return {tensor: place for tensor, place in self._python.tensors_to_check().items() if tensor not in copied}
+
+    def _learn_uncopied_writes(self) -> None:
+        for tensor in self.stray_writes.uncopied.edited():
+            if place := self._uncopied_elsewhere.get(tensor):
+                self._state.finder.learn(place)
+                self._lost.append(place)

@@ -20,7 +20,7 @@ def is_metric(module: object) -> TypeGuard[Metric]:
 class SavedMetric:
     def __init__(self, metric: Metric) -> None:
         self._metric = metric
-        self._bookkeeping = {name: getattr(metric, name) for name in ("_update_count", "_computed", "_forward_cache")}
+        self._bookkeeping = vars(metric).copy()  # a metric may count by itself, as a running window does
         states = {name: getattr(metric, name) for name in metric._defaults}
         # A list state only grows, so its length is enough. Copying it would make an epoch quadratic.
         self._states = {name: (state, _mark(state)) for name, state in states.items()}
@@ -28,8 +28,7 @@ class SavedMetric:
         self.stamp = (metric._update_count, *map(id, states.values()))
 
     def restore(self) -> None:
-        for name, value in self._bookkeeping.items():
-            setattr(self._metric, name, value)
+        vars(self._metric).update(self._bookkeeping)
         for name, (state, mark) in self._states.items():
             setattr(self._metric, name, mark.clone() if isinstance(state, Tensor) else state[:mark])
 

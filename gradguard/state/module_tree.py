@@ -16,6 +16,7 @@ from gradguard.state.metrics import SavedMetric, is_metric
 from gradguard.state.python.finder import Finder
 from gradguard.state.shelf import Shelf
 from gradguard.state.snapshots import Saved, SavedBuffer, ShelvedBuffer, Slot, Snapshot
+from gradguard.state.structure import Structure
 from gradguard.tensors import all_kept
 
 
@@ -54,24 +55,23 @@ class ModuleTree:
         self.model, self.shelf, self._extra = model, Shelf(), extra
         self.edited_weights: dict[Tensor, None] = {}
         self.finder = Finder(model)
+        self._is_sharded = _torch.any_sharded(model.parameters())
         self._walk()
 
     def _walk(self) -> None:
         modules = list(self.model.modules())
         self._metrics = [each for each in modules if is_metric(each)]
-        tables, families = [*map(_torch.own_buffers, modules)], [*map(_torch.own_children, modules)]
-        self._buffered = [(module, table) for module, table in zip(modules, tables, strict=True) if table]
-        self._families = [each.values() for each in families if each]
-        self._children = list(chain.from_iterable(self._families))
-        self._sized = [*tables, *families]
-        self._sizes = [*map(len, self._sized)]
+        self._buffered = [(module, table) for module in modules if (table := _torch.own_buffers(module))]
+        self._structure = Structure(modules, has_own_weights=not self._is_sharded)
 
     def snapshot(self, reviews_shelf: bool = False) -> Snapshot:
         """All but plain attributes, which are `finder`'s."""
-        if [*map(len, self._sized)] != self._sizes or [*chain(*self._families)] != self._children:
+        if not self._structure.has_the_same_modules():
             self._walk()
             self.finder.survey_model()
-        parts = [self._extra()]
+        elif not self._structure.has_the_same_weights():
+            self._walk()
+        parts: list[Iterable[Saved]] = [(self._structure,), self._extra()]
         if self._metrics or self.edited_weights:
             parts += [*map(SavedMetric, self._metrics)], [*map(SavedWeight, self.edited_weights)]
         buffers = self._save_buffers(parts, reviews_shelf) if self._buffered else []

@@ -127,7 +127,8 @@ class Arithmetic:
         call = op.with_operands(converted)
         result = self._run_wide(call, width, written) if width else call.run()
         for original, copy, version in copies.values():
-            if _torch.version(copy) != version or op.may_have_written(original, copy):
+            is_edited = _torch.version(copy) != version
+            if is_edited or (op.may_have_written(original, copy) and not copy.equal(original.to(copy.dtype))):
                 (original.data if _is_a_weight(original) or not copy.grad_fn else original).copy_(copy)
                 result = original if result is copy else result
                 if op.target is None:

@@ -71,6 +71,7 @@ class WidePass(Hooks):
             with (
                 patched(self.run.interceptor, "adapter", widening),
                 _torch.scripts_rerouted(self._script),
+                widening.values.marking_new_weights(),
                 self._watch_of_transforms(widening),
                 self._shaker_of_underflows(widening),
             ):

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradguard import _torch
+from gradguard.patching import patched
 from gradguard.tensors import is_dense, is_dense_float
 
 
@@ -63,6 +65,17 @@ class WideValues:
             self._copies[tensor] = copy, _torch.versions([tensor, copy])
         return copy
 
+    def marking_new_weights(self) -> AbstractContextManager[object]:
+        """`nn.Parameter(x)` is no torch call, and gives wide memory another owner that may outlive the pass."""
+        plain = nn.Parameter.__new__
+
+        def new(kind: type[nn.Parameter], *args: Any, **kwargs: Any) -> Tensor:
+            weight = plain(kind, *args, **kwargs)
+            self._tensors.append(weakref.ref(weight))
+            return weight
+
+        return patched(nn.Parameter, "__new__", staticmethod(new))
+
     def forget_copies(self) -> None:
         """For when weights may change in a way that their versions do not show."""
         self._copies.clear()
@@ -73,4 +86,6 @@ class WideValues:
         for tensor in (each() for each in self._tensors):
             if tensor is not None and self.is_wide(tensor):
                 tensor.data = read(tensor).detach().to(self.nominal(tensor))
+                if isinstance(tensor, nn.Parameter) and tensor.grad is not None:
+                    tensor.grad = tensor.grad.to(tensor.dtype)
         self._tensors.clear()

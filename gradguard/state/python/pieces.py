@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 import operator
 import random
@@ -420,8 +421,13 @@ def _position_of(iterator: Any) -> list[Any]:
         return [*variables, *_position_of(iterator.gi_yieldfrom)]
     if isinstance(iterator, itertools.count):
         return [repr(iterator)]
-    counters = (each for each in getattr(iterator, "__dict__", {}).values() if type(each) is int)
-    return [*counters] if hasattr(iterator, "__dict__") else [operator.length_hint(iterator)]
+    if hasattr(iterator, "__dict__"):
+        return [each for each in vars(iterator).values() if type(each) is int]
+    if hasattr(iterator, "__length_hint__"):
+        return [operator.length_hint(iterator)]
+    # One that is written in C and wraps others, as `cycle` and `zip` do.
+    parts = (each for part in gc.get_referents(iterator) for each in (part if type(part) is tuple else [part]))
+    return [mark for each in parts if isinstance(each, Iterator) for mark in _position_of(each)]
 
 
 def _is_same(old: Any, new: Any) -> bool:

@@ -61,7 +61,7 @@ class StrayWrites(TorchFunctionMode):
         kwargs = kwargs or {}
         if name == "__set__" and function == _SET_DATA:  # which gives a tensor other memory, and writes to none
             with _torch.without_function_modes():
-                self.uncopied.before_write(_memory_of(args[:1]))
+                self.uncopied.before_new_memory(args[0])
         target = args[0] if args and (_writes_in_place(name) or kwargs.get("inplace")) else kwargs.get("out")
         if target is not None or self._has_suspects:
             with _torch.without_function_modes():

@@ -46,17 +46,27 @@ class UncopiedWrites:
             if memory not in self._copies:
                 self._copies[memory] = [TensorCopy(each, _ANYWHERE) for each in self._by_memory[memory]]
 
+    def before_new_memory(self, tensor: Tensor) -> None:
+        """For an assignment to its `data`, which leaves any other tensor in the same memory alone."""
+        if is_dense(tensor) and any(each is tensor for each in self._by_memory.get(tensor.untyped_storage(), ())):
+            self.before_write([tensor.untyped_storage()])
+
     def note_reads(self, memories: Iterable[UntypedStorage]) -> None:
         self._read_first.update(
             each for each in memories if each in self._copies and each not in self._written_in_this_replay
         )
 
-    def read_too_late(self) -> list[Tensor]:
-        """Those that a replay read before it wrote them. It got the first pass's result, and not the step's start.
+    def edited(self) -> list[Tensor]:
+        """Those for which the replays would have needed the step's start.
 
-        A write that changes nothing the second time, as `load_state_dict` does, shows in no other way.
+        A write that changes nothing the second time, as `load_state_dict` does, counts if a read came before it.
         """
-        return [tensor for memory in self._read_first for tensor in self._by_memory[memory]]
+        return [
+            copy.owner
+            for memory, copies in self._copies.items()
+            for copy in copies
+            if memory in self._read_first or copy.again_if_changed() is not copy
+        ]
 
     def restore(self) -> None:
         for copies in self._copies.values():

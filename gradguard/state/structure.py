@@ -1,0 +1,52 @@
+"""Which submodules, weights and buffers a model has. A step may replace one, as `self.target = deepcopy(net)` does."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from itertools import chain
+from operator import is_
+from typing import Any
+
+from torch import nn
+
+from gradguard import _torch
+
+
+class Structure:
+    """As it was when this was made. Steps seldom change it, so one serves many snapshots."""
+
+    key: Hashable = "structure"
+
+    def __init__(self, modules: list[nn.Module], has_own_weights: bool) -> None:
+        """FSDP swaps a module's weights by itself, and they are then left to it."""
+        self.stamp: Hashable = object()
+        families = [*map(_torch.own_children, modules)]
+        weights = [*map(_torch.own_weights, modules)] if has_own_weights else []
+        buffers = [*map(_torch.own_buffers, modules)]
+        self._sized = [*families, *weights, *buffers]
+        self._sizes = [*map(len, self._sized)]
+        self._families = [each.values() for each in families if each]
+        self._children = [*chain(*self._families)]
+        self._weight_views = [each.values() for each in weights if each and isinstance(each, dict)]
+        self._weights = [*chain(*self._weight_views)]
+        # TorchScript has tables of its own.
+        self._copies = [(each, each.copy()) for each in (*families, *weights) if isinstance(each, dict)]
+        self._buffer_names = [(each, {*each}) for each in buffers if isinstance(each, dict)]
+
+    def has_the_same_modules(self) -> bool:
+        return [*map(len, self._sized)] == self._sizes and [*chain(*self._families)] == self._children
+
+    def has_the_same_weights(self) -> bool:
+        return all(map(is_, chain(*self._weight_views), self._weights))
+
+    def restore(self) -> None:
+        """The buffers that it had are saved with their values, elsewhere."""
+        if self.has_the_same_modules() and self.has_the_same_weights():
+            return
+        table: dict[str, Any]
+        for table, copy in self._copies:
+            table.clear()
+            table.update(copy)
+        for table, names in self._buffer_names:
+            for name in table.keys() - names:
+                del table[name]
