@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import torch
 from torch import Tensor
@@ -24,18 +24,22 @@ def sketch_of(gradient: Tensor | None) -> Tensor | None:
         return None
     values = _flat(gradient)
     wide = torch.promote_types(values.dtype, torch.float32)
-    if len(values) <= 4 * _WIDTH:
+    rows, left_over = divmod(values.numel(), _WIDTH)
+    if rows < 4:
         return values.to(wide, copy=True)
-    rows, sums = len(values) // _WIDTH, values.new_zeros(_WIDTH, dtype=wide)
-    weights = _weights_of(rows).to(sums)
-    for block, each in zip(values[: rows * _WIDTH].split(_CHUNK), weights.split(_CHUNK // _WIDTH), strict=True):
-        sums += each @ block.view(-1, _WIDTH).to(wide)
-    return torch.cat([sums, values[rows * _WIDTH :].to(wide)])
+    whole_rows, rest = values.split_with_sizes([rows * _WIDTH, left_over])
+    weights, matrix = _weights_of(rows, wide, values.device), whole_rows.view(rows, _WIDTH)
+    if values.dtype == wide:
+        return torch.cat([weights @ matrix, rest])
+    # A block at a time, since a wider copy of the whole would take twice its memory.
+    blocks = zip(weights.split(_CHUNK // _WIDTH), matrix.split(_CHUNK // _WIDTH), strict=True)
+    return torch.cat([reduce(torch.add, (each @ block.to(wide) for each, block in blocks)), rest.to(wide)])
 
 
 @lru_cache(maxsize=64)
-def _weights_of(rows: int) -> Tensor:
-    return Noise().signed_like(torch.empty(rows, dtype=torch.float32, device="cpu")) / rows**0.5
+def _weights_of(rows: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    weights = Noise().signed_like(torch.empty(rows, dtype=torch.float32, device="cpu")) / rows**0.5
+    return weights.to(device, dtype)
 
 
 @dataclass
