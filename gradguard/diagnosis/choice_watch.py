@@ -9,19 +9,32 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import starmap
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor, UntypedStorage
 
+from gradguard.diagnosis.choices import READS, Choices, dense_in
 from gradguard.diagnosis.invocation import Heard, Invocation, bad_values, is_pointwise
 from gradguard.diagnosis.operations import ASSEMBLIES, REARRANGEMENTS, family
-from gradguard.diagnosis.orderings import CONTESTS, ORDERING_CALLS, RANKINGS, SHRINKING, Choices, dense_in
+from gradguard.diagnosis.orderings import (
+    CONTESTS,
+    ORDERING_CALLS,
+    RANKINGS,
+    SHRINKING,
+    STATISTICS,
+    has_a_false_infinity,
+)
 from gradguard.diagnosis.sites import call_site
 from gradguard.incident import Site
 from gradguard.ops import all_finite
 from gradguard.tensors import floats_in
 
+WATCHED_CALLS = ORDERING_CALLS | STATISTICS | READS
+"""What a pass without a trace must hear."""
+_LARGEST_STATISTIC = 1 << 16
+_MOST_UNREAD = 256
 _KEEP_DATA = REARRANGEMENTS | ASSEMBLIES | family("interpolate grid_sample")
 _HIDE_NANS_IN_FLOATS = RANKINGS | family("sign sgn")
 
@@ -63,21 +76,38 @@ class PastSurvey:
             self._by_memory[output.untyped_storage()] = past
 
 
-class ChoiceWatch:
-    """Of one untraced pass. It must hear each ordering, and every call once it is `following`."""
+class Statistics:
+    """A pass's sums and maxima. They are read together and late, since that waits for the device."""
 
-    def __init__(self, pasts: dict[Site, Past]) -> None:
+    def __init__(self) -> None:
+        self._values: list[tuple[Tensor, bool]] = []
+        self._has_found_one = False
+
+    def add(self, op: str, result: Any) -> None:
+        if op in STATISTICS:
+            small = (each for each in floats_in(result) if each.numel() <= _LARGEST_STATISTIC)
+            self._values += [(each.detach(), each.requires_grad) for each in small]
+            if len(self._values) > _MOST_UNREAD:
+                self.have_a_false_infinity()
+
+    def have_a_false_infinity(self) -> bool:
+        unread, self._values = self._values, []
+        if not all_finite([values for values, _ in unread]):
+            self._has_found_one |= any(starmap(has_a_false_infinity, unread))
+        return self._has_found_one
+
+
+class ChoiceWatch:
+    """Of one untraced pass. It must hear `WATCHED_CALLS`, and every call once `choices` is following any."""
+
+    def __init__(self, pasts: dict[Site, Past], choices: Choices, statistics: Statistics) -> None:
         self._pasts = pasts
-        self._choices = Choices()
+        self._choices = choices
+        self._statistics = statistics
         self._has_overflowed = False
 
-    @property
-    def is_following(self) -> bool:
-        return bool(self._choices)
-
-    @property
     def needs_a_trace(self) -> bool:
-        return self._choices.steering is not None
+        return self._choices.steering is not None or self._statistics.have_a_false_infinity()
 
     def see_swapped(self, invocation: Invocation, outputs: list[Tensor]) -> None:
         """Note an infinity that it makes of finite operands. The logarithm of 0 is a true one."""
@@ -98,8 +128,10 @@ class ChoiceWatch:
             meets_overflow = self._has_overflowed and past.is_shrunk and any(each.has_infinity for each in values)
 
         def after(result: Any) -> None:
-            outputs = dense_in(heard.outputs(result))
-            self._choices.pass_on(op, dense_in(heard.tensors), outputs)
+            results = result if heard.target is None else heard.target
+            outputs = dense_in(results)
+            self._choices.see(op, (heard.args, heard.kwargs), results)
+            self._statistics.add(op, result)
             if site and meets_overflow:
                 self._choices.add(site, outputs)
             elif site and meets_nan:

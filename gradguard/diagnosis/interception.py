@@ -47,6 +47,8 @@ class Interceptor(TorchFunctionMode):
     adapter: Adapter | None = None
     read_item: Callable[[Callable[..., Any], Tensor], Any] | None = None
     """Runs `item`, which is no op, for a rule that has a say in the number."""
+    see_item: Callable[[Tensor, Any], Any] | None = None
+    """Gets the tensor and that number, and returns what the user's code is to have."""
 
     def __init__(self, handler: Handler, ops: frozenset[str] | None) -> None:
         """The handler gets the calls of these ops, or with None of all."""
@@ -77,12 +79,19 @@ class Interceptor(TorchFunctionMode):
             is_an_item = op is None and function is Tensor.item
             if self.adapter and self.is_listening():
                 function = self.adapter.adapted(op, function)
-            if is_an_item and self.read_item and self.is_listening():
-                return self.read_item(function, *args)
+            if is_an_item and self.is_listening():
+                return self._item(function, args[0])
             if op is not None and (self._ops is None or op in self._ops) and self.is_listening():
                 with patched(self, "_busy", True):
                     return self._handler.call(op, function, args, kwargs or {})
         return function(*args, **kwargs) if kwargs else function(*args)
+
+    def _item(self, function: Callable[..., Any], tensor: Tensor) -> Any:
+        value = self.read_item(function, tensor) if self.read_item else function(tensor)
+        if self.see_item is None or self.recomputing:
+            return value
+        with self.paused():
+            return self.see_item(tensor, value)
 
     def hear_all(self) -> None:
         """For the rest of the pass."""

@@ -14,6 +14,7 @@ from gradguard import _torch
 from gradguard.diagnosis.evidence import gather
 from gradguard.diagnosis.graph import Call, Graph, has_side_effects
 from gradguard.diagnosis.invocation import BadValue
+from gradguard.diagnosis.operations import family
 from gradguard.diagnosis.quick_sites import QuickContext
 from gradguard.diagnosis.survey import Gradients, Survey
 from gradguard.diagnosis.trace import CallRecord, Origin, Provenance, Trace
@@ -21,6 +22,7 @@ from gradguard.ops import all_finite
 from gradguard.tensors import is_dense, non_finite
 
 _MOST_ITEMS = 32
+_ENDS_OF_MEANS = family("div divide true_divide mul mean nanmean")
 
 
 class OpenTrace(Trace):
@@ -29,6 +31,12 @@ class OpenTrace(Trace):
     def __init__(self, model: nn.Module, microbatch: int) -> None:
         super().__init__(model, [], microbatch)
         self._model = model
+
+    def lost_a_number(self, tensor: Tensor) -> bool:
+        """Only a replay tells a mean over nothing from another 0/0, so any may be one."""
+        births = (each.source for each in self.provenance_of(tensor).nan if each.kind == "computed")
+        may_be_empty = any(isinstance(each, Call) and each.site.op.rstrip("_") in _ENDS_OF_MEANS for each in births)
+        return may_be_empty or super().lost_a_number(tensor)
 
     def context_of(self, op: str) -> QuickContext:
         return QuickContext(op, self._module_paths)

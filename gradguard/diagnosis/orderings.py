@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from gradguard.diagnosis.operations import family
-from gradguard.incident import Site
-from gradguard.tensors import flattened, is_dense
 
 RANKINGS = family("sort topk kthvalue median quantile")
 """Even their float results hide a NaN."""
@@ -21,40 +18,11 @@ ORDERING_CALLS = ORDERINGS | {f"{op}_" for op in ORDERINGS}
 """With their in-place forms."""
 SHRINKING = family("log log1p log2 log10 sqrt logsumexp")
 """After these, what overflowed is no longer beyond every bound."""
-_READS = family("bool int index is_nonzero")
-"""These hand a choice to Python, which may branch on it."""
+STATISTICS = family("sum mean norm vector_norm max min amax amin quantile")
+"""Each can turn one infinity in the data into the scale of all of it."""
 
 _WITH_A_COUNT = family("topk kthvalue quantile")
 _ALONG_THE_LAST = family("sort argsort topk kthvalue")
-
-
-class Choices:
-    """Follows the results of some orderings through a pass. One that only feeds a metric steers nothing."""
-
-    def __init__(self) -> None:
-        self._by_memory: WeakKeyDictionary[UntypedStorage, Site] = WeakKeyDictionary()
-        self.steering: Site | None = None
-        """The first that a gradient, or a branch in Python, depends on."""
-
-    def __bool__(self) -> bool:
-        return bool(self._by_memory)
-
-    def add(self, choice: Site, outputs: list[Tensor]) -> None:
-        for each in outputs:
-            self._by_memory.setdefault(each.untyped_storage(), choice)
-            if each.requires_grad:
-                self.steering = self.steering or choice
-
-    def pass_on(self, op: str, operands: list[Tensor], outputs: list[Tensor]) -> None:
-        known = (self._by_memory.get(each.untyped_storage()) for each in operands)
-        if choice := next(filter(None, known), None):
-            if op in _READS and not outputs:
-                self.steering = self.steering or choice
-            self.add(choice, outputs)
-
-
-def dense_in(values: Any) -> list[Tensor]:
-    return [*filter(is_dense, flattened(values))]
 
 
 def has_a_nan_among_rivals(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -67,3 +35,8 @@ def has_a_nan_among_rivals(op: str, args: tuple[Any, ...], kwargs: dict[str, Any
         return False
     nans = values.isnan()
     return bool((nans.any(dim) & ~nans.all(dim)).any())
+
+
+def has_a_false_infinity(statistic: Tensor, is_computed: bool) -> bool:
+    """A computed sum of -inf is the true logarithm of an impossible event. Any other has swallowed finite numbers."""
+    return bool((statistic.isposinf() if is_computed and not statistic.is_complex() else statistic.isinf()).any())

@@ -24,8 +24,8 @@ from torch import Tensor, UntypedStorage
 from gradguard import _torch
 from gradguard.diagnosis.graph import Call
 from gradguard.diagnosis.invocation import Heard
-from gradguard.diagnosis.operations import family
 from gradguard.diagnosis.sites import calling_frame
+from gradguard.diagnosis.watched_numbers import WatchedNumber
 from gradguard.tensors import flattened, floats_in, is_dense, is_dense_float, mapped
 
 _READS = frozenset({"float", "format", "repr", "tolist", "numpy", "array"})
@@ -50,7 +50,7 @@ class _Held:
     products: frozenset[Product]
 
 
-class MaskedNumber(float):
+class MaskedNumber(WatchedNumber):
     """What `item` gives in a first pass: the masked value for the log, which compares as its NaN would."""
 
     products: WeakSet[Product]
@@ -64,30 +64,14 @@ class MaskedNumber(float):
         number.products = WeakSet(products)
         return number
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return float, (float(self),)
+    def carried(self, result: Any, operands: tuple[Any, ...]) -> Any:
+        return MaskedNumber.of(result, self.products)
 
-    __hash__ = float.__hash__
-
-
-def _carrying(method: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda number, *others: MaskedNumber.of(method(number, *others), number.products)
-
-
-def _comparing(method: Callable[..., Any]) -> Callable[..., Any]:
-    def compare(number: MaskedNumber, other: Any) -> Any:
-        waiting = [each for each in number.products if not each.is_mended]
+    def compared(self, name: str) -> float:
+        waiting = [each for each in self.products if not each.is_mended]
         for product in waiting:
             product.seen_by = product.seen_by or "item"
-        return method(math.nan if waiting else number, other)
-
-    return compare
-
-
-for _name in family("add radd sub rsub mul rmul truediv rtruediv pow neg abs"):
-    setattr(MaskedNumber, f"__{_name}__", _carrying(getattr(float, f"__{_name}__")))
-for _name in family("lt le gt ge eq ne"):
-    setattr(MaskedNumber, f"__{_name}__", _comparing(getattr(float, f"__{_name}__")))
+        return math.nan if waiting else float(self)
 
 
 class MaskedNaNs:

@@ -56,6 +56,7 @@ class OpenSession(Session):
     """With a trace, a call gets a close look only if it meets or makes a bad value, or is at a site of the plan."""
 
     findings: OpenFindings
+    is_heard_between_steps = True
 
     def __init__(
         self, plan: Plan, scene: Scene, interceptor: Interceptor, trace: OpenTrace | None, carried: dict[type, Any]
@@ -85,7 +86,8 @@ class OpenSession(Session):
                 self.findings.is_compiled = any(each.context.is_compiled for each in trace.records.values())
         for holder in (self._run.mended, self._hooks, self._losses, self._route, self._unmended):
             holder.clear()
-        self._trace = self._run.trace = self._refused = self._steering = self._pasts = self._choices = None
+        self._trace = self._run.trace = self._refused = self._steering = self._pasts = self._watch = None
+        self.interceptor.see_item = None
         return self.findings
 
     def _trimmed(self, culprits: list[Culprit]) -> list[Culprit]:
@@ -104,8 +106,7 @@ class OpenSession(Session):
             return super()._examined(op, function, args, kwargs)
         if self.interceptor.recomputing or self.findings.errors:
             return function(*args, **kwargs)
-        follows_a_choice = self._steering is not None and self._steering.follows_a_choice
-        if follows_a_choice or (self._saw_bad_values and not all_finite(floats_in((args, kwargs)))):
+        if self._choices or (self._saw_bad_values and not all_finite(floats_in((args, kwargs)))):
             return super()._examined(op, function, args, kwargs)
         first_node = _torch.next_node_number()
         result = function(*args, **kwargs)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from gradguard.diagnosis.orderings import ORDERING_CALLS
+from gradguard.diagnosis.choice_watch import WATCHED_CALLS
 from gradguard.incident import Site
 
 Sites = frozenset[Site]
@@ -106,7 +106,7 @@ class Plan:
     @cached_property
     def heard_ops(self) -> frozenset[str] | None:
         """The ops whose calls an untraced pass must be told of. None means all."""
-        return None if any(use.hears_all for use in self.uses) else self.ops | ORDERING_CALLS
+        return None if any(use.hears_all for use in self.uses) else self.ops | WATCHED_CALLS
 
     @cached_property
     def swapped(self) -> tuple[Site, ...]:

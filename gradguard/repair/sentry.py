@@ -5,6 +5,7 @@ That is enough where each proof concerns only what comes after such a call, as a
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
@@ -14,7 +15,8 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard._torch import BackwardCall
-from gradguard.diagnosis.choice_watch import meets_a_bad_value
+from gradguard.diagnosis.choice_watch import Statistics, meets_a_bad_value
+from gradguard.diagnosis.choices import READS
 from gradguard.diagnosis.graph import has_side_effects
 from gradguard.diagnosis.interception import Interceptor
 from gradguard.diagnosis.invocation import Heard, edited_in_place
@@ -39,6 +41,8 @@ class Sentry:
     def __init__(self, plan: Plan, scene: Scene, parameters: list[Tensor]) -> None:
         self._plan, self._scene, self._parameters = plan, scene, parameters
         self.interceptor, self._until_the_end = Interceptor(self, plan.heard_ops), ExitStack()
+        self._statistics = Statistics()
+        self.interceptor.see_item = self._see_item
 
     def run(self, runner: Runner, bystanders: Iterable[Method]) -> Any:
         with self._until_the_end as stack, self.interceptor:
@@ -49,41 +53,54 @@ class Sentry:
     def call(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._session is not None:
             return self._session.call(op, function, args, kwargs)
-        may_steer = op in ORDERING_CALLS and not _orders_finite_values(op, function, args, kwargs)
+        may_steer = _may_steer(op, function, args, kwargs)
         is_swapped = op in self._plan.ops and (site := call_site(op)) in self._plan.calls
-        if not (may_steer or is_swapped) or self.needs_the_whole_pass:
-            return function(*args, **kwargs)
-        # Inside a checkpoint or an `autograd.Function`, which a session must have seen begin.
-        if _torch.saved_tensors_are_hooked() or not torch.is_grad_enabled():
-            self.needs_the_whole_pass = True
-            return function(*args, **kwargs)
+        if not (may_steer or is_swapped) or not self._can_start():
+            result = function(*args, **kwargs)
+            self._statistics.add(op, result)
+            return result
         # A session acts before these run.
         if may_steer or op in FUSED_RECURRENCES or edited_in_place(op, args, kwargs) is not None:
             return self._start().call(op, function, args, kwargs)
         first_node = _torch.next_node_number()
         result = function(*args, **kwargs)
+        self._statistics.add(op, result)
         if not _is_surely_regular(result, first_node):
             self._start().take_over(site, function, args, kwargs, first_node, result)
         return result
+
+    def _see_item(self, tensor: Tensor, value: Any) -> Any:
+        is_bad = type(value) is float and not math.isfinite(value)
+        return self._start().see_item(tensor, value) if is_bad and self._can_start() else value
+
+    def _can_start(self) -> bool:
+        """Not inside a checkpoint or an `autograd.Function`, which a session must have seen begin."""
+        self.needs_the_whole_pass |= _torch.saved_tensors_are_hooked() or not torch.is_grad_enabled()
+        return not self.needs_the_whole_pass
 
     def backward(self, request: BackwardCall) -> Any:
         assert self._session is not None  # only a session reroutes backward passes
         return self._session.backward(request)
 
     def _start(self) -> Session:
-        session = self._session = Session(self._plan, self._scene, self._parameters, interceptor=self.interceptor)
+        session = self._session = Session(
+            self._plan, self._scene, self._parameters, interceptor=self.interceptor, statistics=self._statistics
+        )
         self.findings = session.findings
         self._until_the_end.callback(session.release)
         self._until_the_end.enter_context(self.interceptor.rerouting())
         return session
 
 
-def _orders_finite_values(op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _may_steer(op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the call orders a bad value, or hands one to Python."""
+    if op not in ORDERING_CALLS and (op not in READS or function is Tensor.float):
+        return False
     try:
         with _torch.without_dispatch_modes():
-            return not meets_a_bad_value(Heard.of(op, function, args, kwargs))
+            return meets_a_bad_value(Heard.of(op, function, args, kwargs))
     except Exception:  # the session notes any error that it meets too
-        return False
+        return True
 
 
 def _is_surely_regular(result: Any, first_node: int) -> bool:

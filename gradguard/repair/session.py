@@ -15,12 +15,12 @@ from torch.autograd.graph import Node
 from gradguard import _torch
 from gradguard._torch import BackwardCall
 from gradguard.diagnosis import raised
-from gradguard.diagnosis.choice_watch import ChoiceWatch, PastSurvey
+from gradguard.diagnosis.choice_watch import WATCHED_CALLS, ChoiceWatch, PastSurvey, Statistics
+from gradguard.diagnosis.choices import Choices
 from gradguard.diagnosis.culprits import Birth, by_call, merged, name_culprits
 from gradguard.diagnosis.graph import Call, Graph, made_since
 from gradguard.diagnosis.interception import Interceptor
 from gradguard.diagnosis.invocation import Heard, Invocation
-from gradguard.diagnosis.orderings import ORDERING_CALLS
 from gradguard.diagnosis.own_checks import OwnChecks
 from gradguard.diagnosis.path import path_of
 from gradguard.diagnosis.sites import call_site
@@ -50,6 +50,8 @@ Method = tuple[object, str]
 class Session:
     """Without a trace, only the plan's sites are looked at. An error in here is noted, and the pass goes on."""
 
+    is_heard_between_steps = False
+
     def __init__(
         self,
         plan: Plan,
@@ -59,6 +61,7 @@ class Session:
         is_replay: bool = False,
         interceptor: Interceptor | None = None,
         carried: dict[type, Any] | None = None,
+        statistics: Statistics | None = None,
     ) -> None:
         """With an `interceptor`, its handler passes the calls on, and nobody calls `run`."""
         self.interceptor = interceptor or Interceptor(self, None if trace else plan.heard_ops)
@@ -74,9 +77,11 @@ class Session:
         self._losses: list[Tensor] = []
         self._route: list[Node] = []
         self._own_checks = OwnChecks() if trace else None
-        self._steering = Steering(trace) if trace else None
+        self._choices = Choices(self.is_heard_between_steps)
+        self.interceptor.see_item = self.see_item
+        self._steering = Steering(trace, self._choices) if trace else None
         self._pasts = PastSurvey(scene.pasts) if trace and plan else None
-        self._choices = None if trace else ChoiceWatch(scene.pasts)
+        self._watch = None if trace else ChoiceWatch(scene.pasts, self._choices, statistics or Statistics())
         self._refused: tuple[int, list[Tensor]] | None = None
         """The `id` of an exception that an op raised for its non-finite operands, and those."""
 
@@ -122,7 +127,8 @@ class Session:
         run.carried.clear()
         if run.trace:
             run.trace.outermost = None  # a frame keeps its callers' variables alive
-        run.trace = self._refused = self._own_checks = self._steering = self._pasts = self._choices = None
+        run.trace = self._refused = self._own_checks = self._steering = self._pasts = self._watch = None
+        self.interceptor.see_item = None
 
     def _note_giving_up(self, trace: Trace) -> None:
         if self._own_checks and self._own_checks.refused is not None:
@@ -136,18 +142,17 @@ class Session:
         return [] if value is None else [value]
 
     def call(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        choices = None if self.interceptor.recomputing else self._choices
-        if choices and not (op in ORDERING_CALLS or choices.is_following):
-            choices = None
-        if not (self._hears_all or choices) or self.findings.errors:
+        is_watched = (op in WATCHED_CALLS or self._choices) and not self.interceptor.recomputing
+        watch = self._watch if is_watched else None
+        if not (self._hears_all or watch) or self.findings.errors:
             return self._examined(op, function, args, kwargs)
         waiting = []
         with self._contained(), self._unseen():
             heard = Heard.of(op, function, args, kwargs)
             if self._hears_all:
                 waiting = [told for hooks in self._hooks.values() if (told := hooks.overhear(heard))]
-            if choices:
-                waiting.append(choices.overhear(heard))
+            if watch:
+                waiting.append(watch.overhear(heard))
             if self._pasts and not self.interceptor.recomputing:
                 waiting.append(partial(self._pasts.see, heard))
             function = heard.runs_as
@@ -156,17 +161,16 @@ class Session:
             with self._contained(), self._unseen():
                 for tell in waiting:
                     tell(result)
-        if choices:
-            self._note_choices(choices)
+        if watch and self._choices:
+            self.interceptor.hear_all()
         return result
 
-    def _note_choices(self, choices: ChoiceWatch) -> None:
-        if choices.is_following:
+    def see_item(self, tensor: Tensor, value: Any) -> Any:
+        with self._contained():
+            value = self._choices.see_item(tensor, value)
+        if self._choices:
             self.interceptor.hear_all()
-        if choices.needs_a_trace:
-            self.findings.may_be_steered = True
-            self.findings.is_steered |= not self._run.is_replay  # a replay may be confirming a traced one
-            self._choices = None
+        return value
 
     def _examined(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs the call, with a close look at its values if it is traced or at a site of the plan."""
@@ -215,18 +219,22 @@ class Session:
         if not self.interceptor.recomputing:
             outputs = invocation.outputs(result)
             self._tape.add(call, outputs, made_since(invocation.first_node))
-            if self._choices:
-                self._choices.see_swapped(invocation, outputs)
+            if self._watch:
+                self._watch.see_swapped(invocation, outputs)
             if self._run.trace:
                 self._run.trace.add(call, invocation, outputs, mask_product=call.is_mask_product)
             if self._own_checks:
                 self._own_checks.see(invocation, result)
-            if self._steering and not self.findings.is_steered:
+            if self._steering:
                 self._steering.see(invocation, result)
-                self._note_steering(self._steering.site)
 
-    def _note_steering(self, site: Site | None) -> None:
-        if site is not None:
+    def _note_steering(self) -> None:
+        """As a backward pass begins. What is chosen after the last one cannot change the gradient."""
+        if self._watch:
+            if self._watch.needs_a_trace():
+                self.findings.may_be_steered = True
+                self.findings.is_steered |= not self._run.is_replay  # a replay may be confirming a traced one
+        elif (site := self._choices.steering) and not self.findings.is_steered:
             self.findings.is_steered = True
             self.findings.refusals.append(
                 f"`{site.op}` at {site.file}:{site.line} chooses by a value that is not finite, "
@@ -238,6 +246,8 @@ class Session:
         call = Call(site, run.scene.permissions.here(site))
         if self.interceptor.recomputing or (call.under_checkpoint and not request.accumulate_grad):
             return request.run()  # a block must compute the same values each time it runs
+        with self._contained():
+            self._note_steering()
         backward, fills = Backward(request, run), dict[str, Fill]()
         for rule, hooks in self._hooks.items():
             with self._contained():  # each by itself, since other ranks may count on a rule's collectives

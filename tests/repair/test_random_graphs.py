@@ -140,7 +140,7 @@ def is_right(gradient, slopes, fidelity):
 
 
 def verdicts(seeds, device):
-    """For each graph whose gradient is not finite: its seed, and the label, the action or `wrong`."""
+    """For each graph whose gradient is not finite: its seed, and the label, the action, `replayed` or `wrong`."""
     for seed in seeds:
         graph = Graph(seed)
         model = Weights(graph.start).to(device)
@@ -158,9 +158,9 @@ def verdicts(seeds, device):
         slopes, again, fidelity = graph.slopes(), guarded.step(loss), first.incident.fidelity
         guarded.step(model.w.sum)
         after_a_pause = guarded.step(loss)
-        assert again.forwards == after_a_pause.forwards == 1, f"seed {seed}"
+        is_replayed = again.forwards > 1 or after_a_pause.forwards > 1
         are_right = all(is_right(each.gradient.cpu(), slopes, fidelity) for each in (first, again, after_a_pause))
-        yield seed, fidelity if are_right else "wrong"
+        yield seed, "wrong" if not are_right else "replayed" if is_replayed else fidelity
 
 
 def test_every_repair_matches_float64_finite_differences(device, sweep):
@@ -170,6 +170,7 @@ def test_every_repair_matches_float64_finite_differences(device, sweep):
     # A guard that skipped everything would pass the check above.
     seen = Counter(found.values())
     assert seen["exact"] >= count / 4 and seen["skipped"] >= count / 10 and seen["convention"] >= count // 100, seen
+    assert seen["replayed"] <= count / 20, seen  # a later step needs a trace only if a sum in it is infinite
 
 
 @pytest.fixture

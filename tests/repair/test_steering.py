@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from harness import NAN, Guarded, Weights, flat_gradient, plain_gradient
+from harness import INF, NAN, Guarded, Weights, flat_gradient, plain_gradient
 
 from gradguard import GuardedOptimizer
 from gradguard.engine.passes import PATIENCE
@@ -46,8 +46,18 @@ def capped_softplus(w, fix):
     return (torch.nn.functional.softplus(z) if fix else torch.log(1 + z.exp())).clamp(max=1000).mean()
 
 
+def best_permutation(w, fix):
+    return min((errors(each, fix).sum() for each in (-w, w)), key=lambda loss: loss.item())
+
+
+def rows_with_an_empty_mean(w, fix):
+    mask = torch.tensor([[0.0, 0.0], [1.0, 1.0]])
+    rows = (w.square() * mask).sum(1) / mask.sum(1).clamp(min=fix)
+    return rows[rows < 900].mean()
+
+
 LOSSES = [winner_takes_all, lambda w, fix: min(errors(-w, fix).sum(), errors(w, fix).sum()), small_losses, attack]
-LOSSES += [weights_from_an_empty_mean, capped_softplus]
+LOSSES += [weights_from_an_empty_mean, capped_softplus, best_permutation, rows_with_an_empty_mean]
 
 
 def stepper(model, has_closure):
@@ -118,6 +128,13 @@ RULES_FOR_OUTLIERS = {
     "a number": lambda e: e < 2 * e.mean().item(),
     "a percentile": lambda e: e - float(np.percentile(e.numpy(), 99)) < 0,
     "a tensor from NumPy": lambda e: torch.from_numpy(e.numpy() - e.numpy().mean()) < 9,
+    "a column's sum": lambda e: e.sum(0) > 0,
+    "a branch": lambda e: torch.tensor(True) if e.sum() > 0 else e < 1,
+    "a branch on an item": lambda e: torch.tensor(True) if 2 * e.max().item() > 0 else e < 1,
+    "a branch on a float": lambda e: torch.tensor(True) if float(e.mean()) > 0 else e < 1,
+    "a branch on a verdict": lambda e: torch.tensor(True) if (e.mean() > 0).item() else e < 1,
+    "an order from NumPy": lambda e: torch.from_numpy(e.numpy().argsort(1) < 2),
+    "an order from a list": lambda e: torch.tensor([[each == max(row) for each in row] for row in e.tolist()]),
     "the worst": lambda e: torch.zeros(4, 3, dtype=torch.bool).scatter(1, e.argmax(1, keepdim=True), True),
 }
 
@@ -184,3 +201,37 @@ def test_a_threshold_on_the_data_and_a_metric_cost_no_replay():
     steps = [guarded.step(lambda: loss(LABELS)) for _ in range(3)]
     assert [each.forwards for each in steps[1:]] == [1, 1]
     torch.testing.assert_close([each.gradient for each in steps], [expected] * 3)
+
+
+SCALES = [torch.max, torch.mean, lambda depth: depth.max().item(), lambda depth: depth.sum(1, keepdim=True)]
+
+
+@pytest.mark.parametrize("scale", SCALES)
+@pytest.mark.parametrize("has_closure", [True, False])
+def test_an_infinite_label_that_rescales_the_others_is_never_repaired(scale, has_closure):
+    model, depth = Weights([1.5, 1.0, 0.5]), X.clone()
+    depth[0, 0] = INF
+
+    def loss(scale):
+        prediction = model.w * X
+        return torch.where(depth.isfinite(), (prediction - depth / scale(depth)).square(), 0).sum()
+
+    step = stepper(model, has_closure)
+    assert all(step(lambda: loss(scale)) is None for _ in range(3))
+    assert [step(lambda: loss(lambda _: 2)) for _ in range(4)][-1] is not None
+    assert all(step(lambda: loss(scale)) is None for _ in range(3))
+
+
+@pytest.mark.parametrize("has_closure", [True, False])
+def test_nans_that_are_only_logged_prevent_no_repair(has_closure):
+    model, log = Weights([1.5, 1.0]), []
+
+    def loss():
+        error = (model.w - LABELS).square()
+        value = torch.where(LABELS > 0, error, 0).sum()
+        log.append((f"{100 * error.mean().item():.1f}", error.detach().numpy()))
+        return value / 2
+
+    step = stepper(model, has_closure)
+    gradients = [step(loss) for _ in range(6)]
+    torch.testing.assert_close(gradients[-3:], [plain_gradient(model, lambda: errors(model.w, True).sum() / 2)] * 3)

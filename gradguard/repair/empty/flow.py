@@ -213,7 +213,7 @@ def _nonlinearity(
 
 
 def _read(name: str, means: frozenset[EmptyMean], result: Any) -> Any:
-    are_floats = all(type(each) is float for each in flattened(result))
+    are_floats = all(isinstance(each, float) for each in flattened(result))
     for mean in means:
         mean.was_read |= name in _READS or name in _BLIND_READS
         mean.decides |= name in _DECISIONS or (name in _READS and not are_floats)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -14,8 +13,8 @@ from torch.autograd.graph import Node
 from gradguard.diagnosis.graph import Call, Tape, made_since
 from gradguard.diagnosis.invocation import Invocation
 from gradguard.diagnosis.means import Emptiness
-from gradguard.diagnosis.operations import family
 from gradguard.diagnosis.survey import Gradients
+from gradguard.diagnosis.watched_numbers import WatchedNumber
 from gradguard.repair.shadows import Shadow
 from gradguard.tensors import all_set
 
@@ -65,7 +64,7 @@ def _cut(empty: Tensor, in_base: Tensor | None, gradients: Gradients, _: Gradien
     return tuple(None if each is None else cut(index, each) for index, each in enumerate(gradients))
 
 
-class Reading(float):
+class Reading(WatchedNumber):
     """What `item` gives for a value that depends on such means. Logging it is harmless; comparing it is not."""
 
     means: frozenset[EmptyMean]
@@ -74,39 +73,18 @@ class Reading(float):
     def of(value: Any, means: frozenset[EmptyMean]) -> Any:
         if isinstance(value, list):
             return [Reading.of(each, means) for each in value]
-        if type(value) is not float:
+        if not isinstance(value, float):
             return value
         reading = Reading(value)
         reading.means = means
         return reading
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return float, (float(self),)
-
-    __hash__ = float.__hash__
-
-
-def _carrying(method: Callable[..., Any]) -> Callable[..., Any]:
-    def carry(*numbers: Any) -> Any:
-        means = frozenset[EmptyMean]().union(*(each.means for each in numbers if isinstance(each, Reading)))
+    def carried(self, result: Any, operands: tuple[Any, ...]) -> Any:
+        means = self.means.union(*(each.means for each in operands if isinstance(each, Reading)))
         means = frozenset(mean for mean in means if mean.was_read)  # which ends with its pass
-        return Reading.of(method(*numbers), means) if means else method(*numbers)
+        return Reading.of(result, means) if means else result
 
-    return carry
-
-
-def _deciding(method: Callable[..., Any]) -> Callable[..., Any]:
-    def decide(reading: Reading, *others: Any) -> Any:
-        for mean in reading.means:
+    def compared(self, name: str) -> float:
+        for mean in self.means:
             mean.decides = True
-        return method(reading, *others)
-
-    return decide
-
-
-for _name in family(
-    "add radd sub rsub mul rmul truediv rtruediv floordiv rfloordiv mod rmod pow rpow neg pos abs round"
-):
-    setattr(Reading, f"__{_name}__", _carrying(getattr(float, f"__{_name}__")))
-for _name in family("lt le gt ge eq ne bool"):
-    setattr(Reading, f"__{_name}__", _deciding(getattr(float, f"__{_name}__")))
+        return float(self)
