@@ -1,17 +1,20 @@
 """The adapter to Lightning's manual optimization, where `training_step` steps its optimizers itself.
 
 A bad step is replayed from inside that optimizer's `step`: `training_step` runs again up to the same call, with the
-earlier optimizers' steps played back from copies. Then the first pass goes on, with the repaired gradients.
+earlier optimizers' steps played back from copies. Then the first pass goes on, with the repaired gradients
+and the variables of that replay.
 """
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Callable, Container, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial, partialmethod
+from types import FrameType
 from typing import Any
 
 import torch
@@ -21,6 +24,7 @@ from torch.optim import Optimizer
 from gradguard._torch import local_part, without_function_modes
 from gradguard.callbacks.arguments import Arguments, RecordedArguments, on_batch
 from gradguard.callbacks.loop import LightningLoop, Wrapper
+from gradguard.callbacks.paused_frames import Variables, hand_over, is_in_a_loop, users_frames, variables_of
 from gradguard.engine.giving_up import stamp_of
 from gradguard.engine.guard import Guard
 from gradguard.engine.step import GuardedStep
@@ -72,10 +76,20 @@ class _Taken:
 class _Pass:
     """One run of `training_step`."""
 
+    outermost: FrameType | None
+    """The frame that runs it."""
+    innermost: FrameType | None = None
+    """While a first pass is inside an optimizer's step."""
+    variables: Variables = field(default_factory=dict)
+    """With which a replay has arrived at the step in question."""
     steps: int = 0
     losses: list[Tensor] = field(default_factory=list)
     """Since the last optimizer step; but two optimizers can share a backward pass."""
     losses_are_used: bool = False
+
+    @property
+    def frames(self) -> list[FrameType]:
+        return users_frames(self.innermost, self.outermost)
 
     @property
     def loss(self) -> Tensor | None:
@@ -114,6 +128,9 @@ class ManualLoop(LightningLoop):
         """False while the passes before an optimizer's step are checked, without its closure."""
         self._acted_first: Callable[[], bool] = bool
         self._present: dict[int, Tensor] = {}
+        self._followers: list[tuple[Tensor, Tensor]] = []
+        """The weights that no optimizer trains, such as a teacher's, as they were when a step was skipped."""
+        self._paused: list[FrameType] = []
         self._resume: Callable[[list[Tensor]], None] | None = None
         self._scheduled: set[int] = set()
         self._scheduled_before: set[int] = set()
@@ -152,7 +169,7 @@ class ManualLoop(LightningLoop):
             self._gradients = StartingGradients(self._parameters, copy=self._copies_gradients is not False)
         assert self._step is not None
         whole, window, arguments, position = self._step, self._step.window, self._record(kwargs), self._position()
-        self._pass, self._taken = (first := _Pass()), []
+        self._pass, self._taken = (first := _Pass(sys._getframe())), []
         self._scheduled_before, self._scheduled = self._scheduled, set()
         try:
             whole.first_pass(partial(plain, arguments.kwargs), (arguments, position))
@@ -165,6 +182,8 @@ class ManualLoop(LightningLoop):
             self._trainer.fit_loop.epoch_loop.manual_optimization._output = {"loss": torch.tensor(torch.nan)}
         finally:
             self._pass, taken, self._taken = None, self._taken, []
+            first.outermost = None  # that frame refers to the pass in turn
+            followers, self._followers = self._followers, []
         window.close(first.loss, more_follow=not taken)
         if taken:
             self._most_steps = max(self._most_steps, len(taken))
@@ -175,6 +194,7 @@ class ManualLoop(LightningLoop):
                 self._excuse_users_hooks()
             self._after_batch(window.start, weights_moved=not all(each.was_undone for each in taken))
             self._withdraw_logs(window.start)
+            _take_back(window.start, followers, taken)
 
     def _skips_for(self, error: Exception, whole: GuardedStep) -> bool:
         stepped = [each.optimizer for each in self._taken]
@@ -265,12 +285,17 @@ class ManualLoop(LightningLoop):
         arrival = _Arrival(step.parameters if is_own else [], self.state.edited_weights)
         is_last = self._most_steps and len(self._taken) + 1 >= max(self._most_steps, len(self._trainer.optimizers))
         before = None if is_last else [(each, local_part(each.detach()).clone()) for each in step.parameters]
-        self._stepping = True
+        self._stepping, current.innermost = True, sys._getframe(1)
         try:
             result = step.take(update)
         finally:
             acted = self._acted_first if step.checks <= 1 else lambda: True
             self._stepping, self._closure_is_due, self._acted_first = False, True, bool
+            current.innermost = None
+        if step.was_undone and not self._taken:
+            trained = {*self._parameters}
+            followers = (each for each in self._module.parameters() if each not in trained)
+            self._followers = [(each, local_part(each.detach()).clone()) for each in followers]
         self._taken.append(_Taken(before, step.window.snapshot(), step.was_undone, optimizer, acted))
         return result
 
@@ -283,7 +308,11 @@ class ManualLoop(LightningLoop):
             self._kept = _Kept.MENDED if repaired else _Kept.NONE
             for old, new in zip(current.losses, self._pass.losses, strict=False) if repaired and self._pass else ():
                 self._kept = self._kept if old.equal(new) else _Kept.ALL
-                old.data.copy_(new)  # what the rest of `training_step` goes on to log
+                old.data.copy_(new)  # a closure returns it
+            if repaired and self._pass:
+                stepped = {step.optimizer, *(each.optimizer for each in self._taken)}
+                untrained = {p for each in self.optimizers() if each not in stepped for p in parameters_of(each)}
+                hand_over(self._pass.variables, current.frames, untrained)
 
     @contextmanager
     def _resumable(self, own: list[Tensor]) -> Iterator[None]:
@@ -294,10 +323,11 @@ class ManualLoop(LightningLoop):
         finally:
             if self._resume is not None:
                 self._resume(own)
-            self._pass, self._present = current, {}
+            self._pass, self._present, self._paused = current, {}, []
 
     def _pause(self) -> None:
         """Before the first replay."""
+        self._paused = self._pass.frames if self._pass else []
         weights = list(dict.fromkeys([*self._module.parameters(), *self._parameters]))
         unsaved = [each for each in weights if each not in self.state.edited_weights]
         self._present = present = {id(each): local_part(each.detach()).clone() for each in weights}
@@ -328,12 +358,15 @@ class ManualLoop(LightningLoop):
         position()
         kwargs, batch = self._copy_of(arguments)
         run = partial(self._rerun, kwargs, sync)
+        if any(map(is_in_a_loop, self._paused)):
+            return Rerun(run, batch)
         return Rerun(run, batch, partial(on_batch, run, kwargs, self._logged.weigh_by))
 
     def _rerun(self, kwargs: Arguments, sync: bool) -> Tensor | None:
-        self._pass = current = _Pass()
+        self._pass = current = _Pass(sys._getframe())
         strategy, profiler = self._trainer.strategy, self._trainer.profiler
         with ExitStack() as stack, torch.enable_grad(), suppress(_Arrived):
+            stack.callback(setattr, current, "outermost", None)
             # With unused parameters DDP would remember those of a local pass, and fail on the next.
             if not sync and not getattr(strategy.model, "find_unused_parameters", True):
                 stack.enter_context(strategy.block_backward_sync())
@@ -347,6 +380,7 @@ class ManualLoop(LightningLoop):
         has_arrived = current.steps == len(self._taken)
         result = closure() if closure and (self._closure_is_due or not has_arrived) else None
         if has_arrived:
+            current.variables = variables_of(users_frames(sys._getframe(1), current.outermost))
             raise _Arrived
         taken, current.steps, current.losses_are_used = self._taken[current.steps], current.steps + 1, True
         later = next((each for each in self._taken[current.steps :] if each.optimizer is taken.optimizer), None)
@@ -368,6 +402,15 @@ class ManualLoop(LightningLoop):
             if is_per_step and own and own[-1].was_undone:
                 return None
         return plain(scheduler, *args, **kwargs)
+
+
+def _take_back(start: Snapshot, followers: list[tuple[Tensor, Tensor]], taken: list[_Taken]) -> None:
+    """What `training_step` wrote after a skipped step. If another was taken, only the buffers that it has spoiled."""
+    if all(each.was_undone for each in taken):
+        _load(followers)
+        start.restore()
+    else:
+        Snapshot(each for each in start.buffers if not all_finite([each.current]) and each.was_finite).restore()
 
 
 def _load(values: Any) -> None:

@@ -1,0 +1,129 @@
+"""What `training_step` does after its optimizer's step, or a hook between batches, with the results of a bad pass."""
+
+import copy
+
+import lightning as L
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import NAN, fit
+from torch import nn
+
+from gradguard import GradGuard
+
+BAD = 4
+
+
+def batches(spoil=None):
+    found = list(torch.randn(8, 6, 4, generator=torch.Generator().manual_seed(0)))
+    if spoil is not None:
+        found[BAD][2] = spoil
+    return found
+
+
+def softplus(z, by_hand):
+    return F.softplus(z) if by_hand else torch.log(1 + z.exp())
+
+
+class Balanced(L.LightningModule):
+    def __init__(self, by_hand=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.automatic_optimization, self.by_hand = False, by_hand
+        self.net = nn.Linear(4, 4, bias=False)
+        self.teacher = copy.deepcopy(self.net).requires_grad_(False)
+        self.register_buffer("centre", torch.zeros(4))
+        self.usual = {"norm": 1.0, "term": 1.0}
+
+    def training_step(self, x, batch_idx):
+        self.optimizers().zero_grad()
+        h = self.net(x)
+        size = h.norm(dim=1) if self.by_hand else h.square().sum(1).sqrt()
+        terms = {"soft": softplus(h.tanh() + x.amax(), self.by_hand).mean()}
+        term = terms["soft"].item()
+        self.manual_backward(
+            size.mean()
+            + terms["soft"] / self.usual["term"]
+            + (h.tanh() * (self.centre + self.teacher(x).tanh())).mean()
+        )
+        norm = nn.utils.clip_grad_norm_(self.net.parameters(), self.usual["norm"])
+        self.optimizers().step()
+        self.usual = {"norm": (self.usual["norm"] + norm.item()) / 2, "term": (self.usual["term"] + term) / 2}
+        self.centre.lerp_(h.detach().tanh().mean(0), 0.5)
+        self.teacher.weight.lerp_(self.net.weight.detach(), 0.5)
+        self.log_dict(terms, on_epoch=True, batch_size=1)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.net.parameters(), 0.1)
+
+
+def outcome(trainer):
+    module = trainer.lightning_module
+    return module.state_dict(), getattr(module, "usual", {}), trainer.callback_metrics
+
+
+@pytest.mark.parametrize(
+    ("spoil", "policy", "action"),
+    [(0, None, "repaired"), (100, None, "repaired"), (NAN, None, "skipped"), (NAN, "unattended", "repaired")],
+    ids=["a slope", "an overflow", "a bad row", "a dropped row"],
+)
+def test_the_rest_of_the_step_has_the_repaired_values_or_leaves_nothing(spoil, policy, action):
+    guard, data = GradGuard(policy), batches(spoil)
+    guarded = fit(Balanced(), data, guard)
+    data[BAD] = data[BAD][data[BAD].isfinite().all(1)]
+    kept = data[:BAD] + data[BAD + (action == "skipped") :]
+    assert [each.action for each in guard.incidents] == [action]
+    torch.testing.assert_close(outcome(guarded), outcome(fit(Balanced(by_hand=True), kept)), rtol=1e-4, atol=1e-5)
+
+
+class SharedFake(L.LightningModule):
+    """The second optimizer goes back through a graph that the first one's repair has changed."""
+
+    def __init__(self, by_hand=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.automatic_optimization, self.by_hand = False, by_hand
+        self.generator, self.critic = nn.Linear(4, 4), nn.Linear(4, 1)
+
+    def generate(self, x):
+        z = self.generator(x.tanh()) + x
+        return (F.softplus(z) if self.by_hand else torch.log(1 + z.exp())) @ torch.eye(4) / 100
+
+    def training_step(self, x, batch_idx):
+        fake = self.generate(x)
+        for optimizer, sample in zip(self.optimizers(), [fake.detach(), None], strict=True):
+            optimizer.zero_grad()
+            self.manual_backward(self.critic(-fake if sample is None else sample).square().mean())
+            optimizer.step()
+
+    def configure_optimizers(self):
+        return [torch.optim.SGD(each.parameters(), 0.1) for each in (self.critic, self.generator)]
+
+
+def test_a_graph_that_a_repair_has_changed_can_still_be_used():
+    guarded = fit(SharedFake(), batches(100), guard := GradGuard())
+    assert {each.action for each in guard.incidents} == {"repaired"}
+    torch.testing.assert_close(outcome(guarded), outcome(fit(SharedFake(by_hand=True), batches(100))))
+
+
+class FedByAHook(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net, self.usual = nn.Linear(4, 4), 1.0
+
+    def training_step(self, x, batch_idx):
+        term = softplus(self.net(x).tanh() + x, False).mean()
+        return {"loss": term / self.usual + self.net(x.tanh()).square().mean(), "term": term.detach()}
+
+    def on_train_batch_end(self, outputs, x, batch_idx):
+        self.usual = (self.usual + outputs["term"].item()) / 2
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def test_a_step_is_skipped_if_a_hook_has_kept_a_failed_batchs_outputs_for_the_next():
+    fit(module := FedByAHook(), batches(100), guard := GradGuard(), accumulate_grad_batches=2)
+    assert [(each.action, "usual" in each.reason) for each in guard.incidents] == [("skipped", True)]
+    assert 0 < module.usual < 2
