@@ -341,7 +341,7 @@ def test_a_queue_of_tensors_cannot_be_put_back_and_is_named():
 
 
 def test_an_optimizer_that_the_step_runs_by_itself_steps_once():
-    def run(x):
+    def run(kinds):
         multiplier = torch.ones((), requires_grad=True)
         inner = torch.optim.SGD([multiplier], 0.1, momentum=0.9)
 
@@ -351,7 +351,16 @@ def test_an_optimizer_that_the_step_runs_by_itself_steps_once():
             inner.step()
             return multiplier.item()
 
-        gradients_of([HEALTHY] * 4 + [x, HEALTHY], factor)
+        gradients_of(kinds, factor)
         return multiplier
 
-    torch.testing.assert_close(run(REPAIRABLE), run(HEALTHY))
+    torch.testing.assert_close(run([HEALTHY] * 4 + [REPAIRABLE, HEALTHY]), run([HEALTHY] * 6))
+    torch.testing.assert_close(run([HOPELESS, HEALTHY, HEALTHY]), run([HEALTHY] * 2))
+
+
+def test_a_large_array_that_is_first_written_after_a_warm_up_is_soon_copied():
+    def run(bank):
+        return lambda _, value: overwrite(bank, value) if value > 6 else 1.0
+
+    kinds = [HEALTHY] * 9 + [REPAIRABLE, HEALTHY]
+    torch.testing.assert_close(gradients_of(kinds, run(np.ones(2**17)))[0], by_hand(kinds, run(np.ones(2**17))))

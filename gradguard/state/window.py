@@ -20,6 +20,7 @@ from gradguard.state.random_streams import RandomStreams
 from gradguard.state.snapshots import Saved, Snapshot
 
 _WINDOWS_TO_WATCH = 3  # a momentum encoder starts as a copy, so its first update changes nothing
+_FIRST_LOOK, _MOST_BETWEEN_LOOKS = 8, 1024
 
 Loss = Tensor | None
 Runner = Callable[[], Any]
@@ -61,6 +62,7 @@ class ModelState(ModuleTree):
         self.unread_checksums: Checksums | None = None
         self.windows_to_watch = _WINDOWS_TO_WATCH
         """The first few show what steps edit: weights, large buffers and Python state."""
+        self._windows, self._next_look = 0, _FIRST_LOOK
         self.is_new = True
         """Until an optimizer has been seen to leave the weights alone before it calls its closure."""
         weights: list[Tensor] = [*model.parameters()]
@@ -73,6 +75,14 @@ class ModelState(ModuleTree):
         is_watched = self.windows_to_watch > 0
         self.windows_to_watch -= 1
         return is_watched
+
+    def is_due_a_look(self) -> bool:
+        """Call for each window. A bank may first be written after a warm-up, and a large array shows no sign of it."""
+        self._windows += 1
+        if self._windows < self._next_look:
+            return False
+        self._next_look += min(self._windows, _MOST_BETWEEN_LOOKS)
+        return True
 
     def watch_again(self) -> None:
         """Only once: a step that undoes its edit exactly shows nothing new the next time either."""
@@ -104,7 +114,7 @@ class Window:
         """What kept the record from being complete."""
         is_watched = watches_weights and state.windows_to_watch >= 0 and state.begin_window()
         self.start = start or self.snapshot(is_watched)
-        self.python = PythonRecord(state.finder, is_thorough=is_watched)
+        self.python = PythonRecord(state.finder, is_thorough=(watches_weights and state.is_due_a_look()) or is_watched)
         self.roots: Sequence[Any] = ()
         """What the passes run besides the model."""
         self.losses: list[Loss] = []

@@ -76,6 +76,7 @@ class PythonRecord:
         """Where the first passes wrote what cannot be put back. Call after `close`."""
         for each in self._passes:
             yield from (change.before.place for change in self._writes_of(each) if not change.before.can_undo(change))
+            yield from (change.before.place for change in self._spoiled_by_hooks(each))
 
     def can_undo(self, change: Change) -> bool:
         return any(each.before.can_undo(change) for each in self._passes)
@@ -131,7 +132,7 @@ class PythonRecord:
     def withdraw(self) -> bool:
         """After a skip. Returns whether the passes had left anything to take back."""
         choose = withdrawal.poisoned if self.is_torn else withdrawal.after_a_skip
-        by_pass = [choose(self._writes_of(each)) for each in self._passes]
+        by_pass = [self._spoiled_by_hooks(each) + choose(self._writes_of(each)) for each in self._passes]
         for changes in reversed(by_pass):
             withdrawal.take_back(changes)
         return any(by_pass)
@@ -139,3 +140,9 @@ class PythonRecord:
     @staticmethod
     def _writes_of(own: _Pass) -> list[Change]:
         return own.before.changes(own.after)
+
+    @staticmethod
+    def _spoiled_by_hooks(own: _Pass) -> list[Change]:
+        """What a hook has made of a failed pass's outputs. A replay does not run the hook again."""
+        changes = own.after.changes(own.before_next) if own.after and own.before_next else []
+        return [*filter(withdrawal.brings_a_bad_value, changes)]

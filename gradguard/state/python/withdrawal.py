@@ -30,7 +30,7 @@ def after_a_skip(changes: list[Change]) -> list[Change]:
     """Modules go back whole. Counters and logs elsewhere move on: a loop may end by them, or fetch its next batch."""
     changes = [each for each in changes if not _moves_on(each)]
     outside = [each for each in changes if not each.before.place.is_on_module]
-    edited = [each for each in outside if isinstance(each.before, TensorCopy | LeafGradient)]
+    edited = [each for each in outside if isinstance(each.before, TensorCopy | LeafGradient) or _is_per_weight(each)]
     return [*(each for each in changes if each.before.place.is_on_module), *edited, *poisoned(outside)]
 
 
@@ -39,13 +39,13 @@ def poisoned(changes: list[Change]) -> list[Change]:
 
     All other carried tensors then go back with them, so that a queue's features keep their labels.
     """
-    found = [each for each in changes if _brings_a_bad_value(each)]
+    found = [each for each in changes if brings_a_bad_value(each)]
     return [*found, *filter(_carries_tensors, changes)] if found else []
 
 
 def after_a_rollback(changes: list[Change]) -> list[Change]:
     """A hidden state or a memory bank belongs with the weights. A log or a counter does not."""
-    return [each for each in changes if _carries_tensors(each) or _brings_a_bad_value(each)]
+    return [each for each in changes if _carries_tensors(each) or brings_a_bad_value(each)]
 
 
 def take_back(changes: list[Change]) -> None:
@@ -62,6 +62,11 @@ def _moves_on(change: Change) -> bool:
     return isinstance(change.before, Stream) or change.before.place.name == "training"
 
 
+def _is_per_weight(change: Change) -> bool:
+    """As the state is that an optimizer makes on its first step."""
+    return isinstance(change.before, Item) and isinstance(change.before.name, Tensor)
+
+
 def _carries_tensors(change: Change) -> bool:
     before, after = change
     if isinstance(before, Item):
@@ -71,7 +76,7 @@ def _carries_tensors(change: Change) -> bool:
     return isinstance(before, TensorCopy | ArrayCopy)
 
 
-def _brings_a_bad_value(change: Change) -> bool:
+def brings_a_bad_value(change: Change) -> bool:
     """A name that had no value, and a list of numbers, are for the user's loop to read next, and no step's input."""
     before, after = change
     if isinstance(before, Item):
