@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+from collections import Counter
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 
@@ -107,6 +108,8 @@ class Planner:
         if culprit.rule not in STOPPING_RULES:
             raise NoFix(f"the rule {str(culprit.rule).title()} does not say how the source should read")
         source, node, op = self._locate(culprit)
+        if _has_a_double(source, node, culprit):
+            raise NoFix("its line has the same call twice, and the log lists only one")
         selection = self._selection(source, node, culprit) if culprit.rule == "discarded" else None
         # Only where the repair itself put a 0 in the product. Another product's NaN is for later code to discard.
         product = op_at(source, node) if selection is node else None
@@ -125,10 +128,8 @@ class Planner:
         return [Rewrite(source, node, tuple(edits))]
 
     def _require_all_failures_listed(self, source: Source, node: ast.AST, culprit: Culprit) -> None:
-        """An incident holds a limited number of culprits, and one for all calls on a line that read the same."""
-        on_its_line = (each for each in source.scope_of(node).nodes if getattr(each, "lineno", 0) == culprit.line)
-        has_a_double = sum(ast.dump(each) == ast.dump(node) for each in on_its_line) > 1
-        if has_a_double or len(self._incident.culprits) >= _FULL_LIST:
+        """An incident holds a limited number of culprits."""
+        if _has_a_double(source, node, culprit) or len(self._incident.culprits) >= _FULL_LIST:
             raise NoFix(f"more calls may have failed than the log lists: compute {culprit.widened}")
 
     def _require_not_live(self, *sites: Site) -> None:
@@ -187,6 +188,16 @@ class Planner:
             or guards.by_rows(source, op, culprit)
             or guards.by_points(source, op, culprit)
         )
+
+
+def _has_a_double(source: Source, node: ast.AST, culprit: Culprit) -> bool:
+    """An incident holds one culprit for all calls on a line that read the same."""
+    return source.analysed(_calls_by_line, node)[culprit.line, ast.dump(node)] > 1
+
+
+def _calls_by_line(_: Source, scope: Scope) -> Counter[tuple[int | None, str]]:
+    calls = (each for each in scope.nodes if isinstance(each, ast.Call | ast.BinOp))
+    return Counter((each.lineno, ast.dump(each)) for each in calls)
 
 
 def _line_of(culprit: Culprit) -> Site:

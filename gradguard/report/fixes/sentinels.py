@@ -30,7 +30,7 @@ def require_no_reliance(
 ) -> None:
     """Raises `NoFix` if the node's value may reach one of the `tests`."""
     if node in _tested_in(source, tests).nodes or _is_tested_by_a_caller(source, node, culprit, tests, open_source):
-        raise NoFix("later code may rely on its NaN or infinity, as `nanmean`, `isnan` and `nan_to_num` do")
+        raise NoFix("later code may rely on its NaN or infinity, as `nanmean`, `isnan` and a threshold do")
 
 
 def _is_tested_by_a_caller(
@@ -75,7 +75,7 @@ class _Tested:
         self.functions: set[str] = set()
         """The names of those whose results may."""
         self.lines_of_calls: set[int] = set()
-        pending = [node for node in source.parents if _is_a_test(node, tests)]
+        pending = [node for node in source.parents if _is_a_test(source, node, tests)]
         if not pending:
             return
         self._sources: dict[tuple[object, str], list[ast.AST]] = defaultdict(list)
@@ -147,23 +147,43 @@ class _Tested:
         writes = self._sources[function, use.id]
         while writes and source.span(writes[-1]).start < end:
             yield writes.pop()
-        if isinstance(function, ast.FunctionDef) and use.id in _parameters_of(function):
-            for call in self._calls.pop(function.name, ()):
+        for name in self._functions_that_take(use):
+            for call in self._calls.pop(name, ()):
                 yield from (*call.args, *call.keywords)
+
+    def _functions_that_take(self, use: ast.Name) -> Iterator[str]:
+        """The name of the one whose parameter this is. A lambda goes by the variable that holds it."""
+        for scope in self._source.ancestors(use):
+            if isinstance(scope, ast.FunctionDef | ast.Lambda) and use.id in _parameters_of(scope):
+                holders = getattr(self._source.parents[scope], "targets", ())
+                yield from [scope.name] if isinstance(scope, ast.FunctionDef) else map(_word, holders)
 
 
 _ANALYSES = {tests: partial(_Tested, tests) for tests in (NAN_TESTS, INFINITY_TESTS)}
 
 
-def _is_a_test(node: ast.AST, tests: frozenset[str]) -> bool:
+def _is_a_test(source: Source, node: ast.AST, tests: frozenset[str]) -> bool:
     if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Eq | ast.NotEq):
         return ast.dump(node.left) == ast.dump(node.comparators[0])
+    if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE):
+        return _may_choose_a_result(source, node)
     return isinstance(node, ast.Call) and _word(node.func).removesuffix("_") in tests
+
+
+def _may_choose_a_result(source: Source, comparison: ast.Compare) -> bool:
+    """A threshold leaves out a NaN along with the outliers. An assertion chooses nothing, nor does `if loss < best`."""
+    statement, function = source.statement_of(comparison), source.function_of(comparison)
+    if function is None or isinstance(statement, ast.Assert):
+        return False
+    assignments = (each for each in ast.walk(statement) if isinstance(each, ast.Assign) and each is not statement)
+    written = (target for each in assignments for whole in each.targets for target in ast.walk(whole))
+    sides = {*map(ast.unparse, [comparison.left, *comparison.comparators])}
+    return sides.isdisjoint(map(ast.unparse, written))
 
 
 def _word(node: ast.AST) -> str:
     return getattr(node, "id", None) or getattr(node, "attr", "")
 
 
-def _parameters_of(function: ast.FunctionDef) -> set[str]:
+def _parameters_of(function: ast.FunctionDef | ast.Lambda) -> set[str]:
     return {each.arg for each in ast.walk(function.args) if isinstance(each, ast.arg)} - {"self"}

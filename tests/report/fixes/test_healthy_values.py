@@ -65,6 +65,8 @@ RELIANCE = {
     "in a branch that did not run": ("if x.dim() == 1:\n    return z.nanmean()\n", ""),
     "through a list": ("kept = []\nkept.append(z)\nif x.dim() == 1:\n    return torch.stack(kept).nan_to_num(1)\n", ""),
     "through a helper": ("if x.dim() == 1:\n    return finite(z)\n", "def finite(v):\n    return v[v == v].mean()\n"),
+    "through a lambda": ("if x.dim() == 1:\n    return usable(z)\n", "usable = lambda v: v.isfinite()\n"),
+    "by a threshold": ("if x.dim() == 1 and z.sum() < 100:\n    return w.sum()\n", ""),
     "through an attribute": ("x.last = z\n", "def report(x):\n    return x.last.isnan().sum()\n"),
     "in validation": ("", "def validate(w, xs):\n    return torch.stack([loss(w, x) for x in xs]).nanmean()\n"),
 }
@@ -85,6 +87,16 @@ def test_so_may_a_file_that_imports_it(start, x):
     assert build_patch([incident], Path.cwd()).diff
     Path("evaluate.py").write_text("from model import loss\nimport numpy as np\n\nprint(np.nanmean([loss(1, 2)]))\n")
     assert "may rely on" in refusal_of(incident)
+
+
+def test_keeping_the_best_loss_is_no_reliance():
+    head = "def train(w, x, best):\n    if loss(w, x) < best:\n        best = loss(w, x)\n"
+    assert suggest(incident_in(write_loss(f"{PRODUCT}return z.sum()", head=IMPORTS + head)))
+
+
+def test_an_op_that_a_line_has_twice_gets_advice():
+    file = write_loss("return torch.where(x > 0, y.sqrt() + y.sqrt().square(), 0).sum()")
+    assert "twice" in refusal_of(incident_in(file))
 
 
 def test_a_test_for_nan_that_makes_the_mask_is_no_reliance():
