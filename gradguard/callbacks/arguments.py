@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -51,11 +51,13 @@ class _Player(Iterator[Any]):
 
 
 class RecordedArguments:
-    __slots__ = ("_recorder", "kwargs", "records")
+    __slots__ = ("_recorder", "kwargs", "progress", "records")
 
     def __init__(self, kwargs: Arguments, copy: bool) -> None:
         self.kwargs = kwargs
         """For the first pass."""
+        self.progress: Sequence[dict[str, Any]] = ()
+        """The Trainer's counters, unless they are sure to be the same in a replay."""
         self._recorder = _Recorder(kwargs[_ITERATOR], copy) if _ITERATOR in kwargs else None
         if self._recorder is not None:
             self.kwargs, self.records = OrderedDict({_ITERATOR: self._recorder}), self._recorder.items

@@ -102,7 +102,7 @@ class AutomaticLoop(LightningLoop):
 
         def run() -> Any:
             with block() if record.more_follow and block else nullcontext():
-                return closure()
+                return self._as_it_came(record.arguments, closure)
 
         return Rerun(run, batch, partial(on_batch, run, kwargs, self._logged.weigh_by))
 

@@ -133,8 +133,23 @@ class LightningLoop(Loop):
         return self._step
 
     def _record(self, kwargs: Arguments) -> RecordedArguments:
-        self._arguments.append(RecordedArguments(kwargs, copy=self._copies_batches is not False))
-        return self._arguments[-1]
+        arguments = RecordedArguments(kwargs, copy=self._copies_batches is not False)
+        if self.goes_on_after_a_skip or self._trainer.accumulate_grad_batches > 1:  # a later batch may follow
+            arguments.progress = [vars(each).copy() for each in self._batch_counters()]
+        self._arguments.append(arguments)
+        return arguments
+
+    def _batch_counters(self) -> list[Any]:
+        progress = self._trainer.fit_loop.epoch_loop.batch_progress
+        return [progress, progress.total, progress.current]
+
+    def _as_it_came(self, arguments: RecordedArguments, run: Callable[[], Any]) -> Any:
+        """Replay a batch with the Trainer's count of batches as it was then, which a warm-up may read."""
+        with ExitStack() as stack:
+            for counter, values in zip(self._batch_counters(), arguments.progress, strict=False):
+                stack.callback(vars(counter).update, vars(counter).copy())
+                vars(counter).update(values)
+            return run()
 
     def _copy_of(self, arguments: RecordedArguments) -> tuple[Arguments, Any]:
         kwargs, batch = arguments.fresh_copy()

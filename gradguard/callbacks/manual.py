@@ -33,6 +33,9 @@ from gradguard.ops import all_finite
 from gradguard.patching import patched
 from gradguard.state.edited_weights import Checksums
 from gradguard.state.gradients import StartingGradients
+from gradguard.state.python.pieces import LeafGradient
+from gradguard.state.python.snapshot import PythonState, redo
+from gradguard.state.random_streams import RandomStreams
 from gradguard.state.replaying import in_a_replay
 from gradguard.state.snapshots import Snapshot
 from gradguard.state.weights import may_act_around_its_closure, parameters_of
@@ -70,6 +73,8 @@ class _Taken:
     optimizer: Optimizer
     acted_around_closure: Callable[[], bool] = bool
     """Whether the optimizer called its closure again, or changed something for it. Then it cannot be played back."""
+    side_effects: Callable[[], object] = bool
+    """Repeats what its hooks wrote to Python state, and what it drew from random streams."""
 
 
 @dataclass
@@ -285,6 +290,7 @@ class ManualLoop(LightningLoop):
         arrival = _Arrival(step.parameters if is_own else [], self.state.edited_weights)
         is_last = self._most_steps and len(self._taken) + 1 >= max(self._most_steps, len(self._trainer.optimizers))
         before = None if is_last else [(each, local_part(each.detach()).clone()) for each in step.parameters]
+        found = None if is_last else step.window.python.now()
         self._stepping, current.innermost = True, sys._getframe(1)
         try:
             result = step.take(update)
@@ -296,7 +302,10 @@ class ManualLoop(LightningLoop):
             trained = {*self._parameters}
             followers = (each for each in self._module.parameters() if each not in trained)
             self._followers = [(each, local_part(each.detach()).clone()) for each in followers]
-        self._taken.append(_Taken(before, step.window.snapshot(), step.was_undone, optimizer, acted))
+        taken = _Taken(before, step.window.snapshot(), step.was_undone, optimizer, acted)
+        if found is not None:
+            taken.side_effects = partial(_repeat, found, found.again(may_wait=False), self.state.streams())
+        self._taken.append(taken)
         return result
 
     def _check(self, step: GuardedStep, current: _Pass) -> None:
@@ -357,7 +366,7 @@ class ManualLoop(LightningLoop):
                 _load(taken.weights_before or ())
         position()
         kwargs, batch = self._copy_of(arguments)
-        run = partial(self._rerun, kwargs, sync)
+        run = partial(self._as_it_came, arguments, partial(self._rerun, kwargs, sync))
         if any(map(is_in_a_loop, self._paused)):
             return Rerun(run, batch)
         return Rerun(run, batch, partial(on_batch, run, kwargs, self._logged.weigh_by))
@@ -387,6 +396,7 @@ class ManualLoop(LightningLoop):
         moved = parameters_of(taken.optimizer)
         _load((later.weights_before or ()) if later else ((each, self._present[id(each)]) for each in moved))
         taken.state_after.restore()
+        taken.side_effects()
         for parameter in moved if taken.was_undone else ():
             parameter.grad = None
         return result
@@ -402,6 +412,12 @@ class ManualLoop(LightningLoop):
             if is_per_step and own and own[-1].was_undone:
                 return None
         return plain(scheduler, *args, **kwargs)
+
+
+def _repeat(before: PythonState, after: PythonState, streams: RandomStreams) -> None:
+    with without_function_modes():
+        redo(each for each in before.changes(after) if not isinstance(each.before, LeafGradient))
+    streams.restore()
 
 
 def _take_back(start: Snapshot, followers: list[tuple[Tensor, Tensor]], taken: list[_Taken]) -> None:

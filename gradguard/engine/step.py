@@ -102,6 +102,8 @@ class GuardedStep:
         elif self._stamps and self._stamps[-1] != stamp_of(self.parameters):
             self.obstacle = Reason.EDITS_GRADIENTS
         self.window.open(record, self.loop.roots, self.parameters, self._is_in_an_own_optimizer)
+        if self.window.was_rebuilt:
+            self.obstacle = Reason.REBUILT
         guard.history.counts.guard_seconds += perf_counter() - began
         # A function mode would recompile compiled code, so there swaps mend in replays.
         if not plan.entries or guard.alertness.is_idle or guard.history.is_compiled:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import replace
 from time import perf_counter
 from typing import TYPE_CHECKING
@@ -86,7 +87,8 @@ class Treatment:
             outcome.replays, outcome.replay_seconds = found.replays, perf_counter() - began
             self._install(found, rescue, look.symptoms, outcome)
         elif not outcome.is_withheld:
-            damage = guard.damage(self._loop.optimizers())
+            with self._step.window.unedited(self._step.start) if look.symptoms != (LOSS,) else nullcontext():
+                damage = guard.damage(self._loop.optimizers())
             found = replace(found, reason=Reason.EARLIER_WEIGHTS) if WEIGHTS in damage else found
             if outcome.incident and not found.culprits:  # an earlier call of the closure has named them
                 found = replace(found, culprits=outcome.incident.culprits)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from itertools import chain
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
@@ -56,7 +57,14 @@ class ModuleTree:
         self.edited_weights: dict[Tensor, None] = {}
         self.finder = Finder(model)
         self._is_sharded = _torch.any_sharded(model.parameters())
+        self._replaced: list[ref[Structure]] = []
         self._walk()
+
+    def keep_structure(self) -> None:
+        """No earlier snapshot is to undo the submodules, weights and buffers that the latest one found."""
+        while self._replaced:
+            if structure := self._replaced.pop()():
+                structure.is_outdated = True
 
     def _walk(self) -> None:
         modules = list(self.model.modules())
@@ -66,11 +74,12 @@ class ModuleTree:
 
     def snapshot(self, reviews_shelf: bool = False) -> Snapshot:
         """All but plain attributes, which are `finder`'s."""
-        if not self._structure.has_the_same_modules():
+        has_other_modules = not self._structure.has_the_same_modules()
+        if has_other_modules or not self._structure.has_the_same_weights():
+            self._replaced.append(ref(self._structure))
             self._walk()
+        if has_other_modules:
             self.finder.survey_model()
-        elif not self._structure.has_the_same_weights():
-            self._walk()
         parts: list[Iterable[Saved]] = [(self._structure,), self._extra()]
         if self._metrics or self.edited_weights:
             parts += [*map(SavedMetric, self._metrics)], [*map(SavedWeight, self.edited_weights)]

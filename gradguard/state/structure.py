@@ -16,6 +16,8 @@ class Structure:
     """As it was when this was made. Steps seldom change it, so one serves many snapshots."""
 
     key: Hashable = "structure"
+    is_outdated = False
+    """Whether a change since then is to stay. One that no step made may come with hooks, as pruning does."""
 
     def __init__(self, modules: list[nn.Module], has_own_weights: bool) -> None:
         """FSDP swaps a module's weights by itself, and they are then left to it."""
@@ -41,7 +43,7 @@ class Structure:
 
     def restore(self) -> None:
         """The buffers that it had are saved with their values, elsewhere."""
-        if self.has_the_same_modules() and self.has_the_same_weights():
+        if self.is_outdated or (self.has_the_same_modules() and self.has_the_same_weights()):
             return
         table: dict[str, Any]
         for table, copy in self._copies:

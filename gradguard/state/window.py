@@ -18,6 +18,7 @@ from gradguard.state.module_tree import ModuleTree
 from gradguard.state.python.record import PythonRecord
 from gradguard.state.random_streams import RandomStreams
 from gradguard.state.snapshots import Saved, Snapshot
+from gradguard.state.structure import Structure
 
 _WINDOWS_TO_WATCH = 3  # a momentum encoder starts as a copy, so its first update changes nothing
 _FIRST_LOOK, _MOST_BETWEEN_LOOKS = 8, 1024
@@ -114,6 +115,10 @@ class Window:
         """What kept the record from being complete."""
         is_watched = watches_weights and state.windows_to_watch >= 0 and state.begin_window()
         self.start = start or self.snapshot(is_watched)
+        if watches_weights and start is None:
+            state.keep_structure()
+        self.was_rebuilt = False
+        """Whether the model got other submodules, weights or buffers between two batches."""
         self.python = PythonRecord(state.finder, is_thorough=(watches_weights and state.is_due_a_look()) or is_watched)
         self.roots: Sequence[Any] = ()
         """What the passes run besides the model."""
@@ -138,6 +143,9 @@ class Window:
         changes = None
         if self._after_last is not None:
             changes = self.snapshot().changes_since(self._after_last)
+            if any(isinstance(each, Structure) for each in changes.pieces):
+                self.was_rebuilt = True
+                self.state.keep_structure()
         elif optimizer_came_first and self.state.edited_weights:
             changes = Snapshot(map(SavedWeight, self.state.edited_weights))
         self.roots = roots
@@ -194,6 +202,18 @@ class Window:
             rerun = ready(microbatch.record, sync and microbatch is self.microbatches[-1])
             microbatch.streams.rewind()
             yield rerun
+
+    @staticmethod
+    @contextmanager
+    def unedited(start: Snapshot) -> Iterator[None]:
+        """Show the weights that the step edits as a skip will leave them."""
+        saved = [each for each in start.pieces if isinstance(each, SavedWeight)]
+        present = Snapshot(SavedWeight(each.weight) for each in saved)
+        Snapshot(saved).restore()
+        try:
+            yield
+        finally:
+            present.restore()
 
     @contextmanager
     def shielded(self) -> Iterator[None]:

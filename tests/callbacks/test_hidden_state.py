@@ -9,6 +9,7 @@ import torch
 from harness import NAN, Guarded, Weights, fit, reversed_by, unseen
 from tasks import Task, actions, assert_like_the_run_by_hand, batches, everything
 from torch import nn
+from torch.nn.utils import prune
 
 import gradguard
 from gradguard import GradGuard, GuardedOptimizer, GuardWarning
@@ -285,3 +286,44 @@ def test_a_reproducer_knows_what_hooks_switched_on_and_the_learning_rate():
     fit(Switches(), batches("..r"), guard)
     assert gradguard.replay(guard.incidents[0].reproducer, Switches()).reproduced
     assert gradguard.replay(guard.incidents[0].reproducer, Switches(by_hand=True)).gradient_matches
+
+
+class WithAProbe(Task):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.probe = nn.Linear(1, 1)
+        self.probe_optimizer = torch.optim.Adam(self.probe.parameters(), 0.1)
+        self.probe_schedule = torch.optim.lr_scheduler.StepLR(self.probe_optimizer, 2, 0.5)
+
+    def loss(self, x, gain):
+        self.probe_optimizer.zero_grad()
+        self.probe(x.mean()[None]).square().sum().backward()
+        self.probe_optimizer.step()
+        self.probe_schedule.step()
+        return super().loss(x, gain)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD([each for name, each in self.named_parameters() if "probe" not in name], 0.1)
+
+
+def test_an_optimizer_and_a_scheduler_that_the_step_runs_by_itself():
+    assert_like_the_run_by_hand(WithAProbe, "....r.xr.")
+
+
+def test_a_warm_up_by_the_trainers_count_of_batches():
+    class WarmingUp(Task):
+        def loss(self, x, gain):
+            return reversed_by(1.0 + self.trainer.fit_loop.total_batch_idx, super().loss(x, gain))
+
+    assert_like_the_run_by_hand(WarmingUp, "..r.r.", accumulate_grad_batches=2)
+
+
+def test_a_layer_that_a_hook_prunes_between_a_steps_batches_stays_pruned():
+    class Pruned(Task):
+        def on_train_batch_start(self, batch, batch_idx):
+            if batch_idx == 3:
+                layer = next(each for each in self.modules() if isinstance(each, nn.Linear))
+                prune.l1_unstructured(layer, "weight", 0.5)
+
+    fit(module := Pruned(), batches("..r..."), guard := GradGuard(), accumulate_grad_batches=2)
+    assert (actions(guard), prune.is_pruned(module)) == ([(1, "skipped")], True)

@@ -141,3 +141,17 @@ def test_a_forward_pass_that_raises():
     guarded = fit(Raises(), made, guard)
     torch.testing.assert_close(everything(guarded), everything(fit(Raises(), made[::2])))
     assert (actions(guard), guarded.global_step) == ([(1, "skipped")], 3)
+
+
+def test_what_a_hook_did_in_an_earlier_optimizers_step_is_done_once():
+    class Noisy(Gan):
+        size = 0.1
+
+        def on_before_optimizer_step(self, optimizer):
+            self.size = self.size * 0.9
+            for weight in optimizer.param_groups[0]["params"]:
+                weight.grad += self.size * torch.randn_like(weight)
+
+    guarded = fit(Noisy(), batches(".r.r"), guard := GradGuard())
+    assert [action for _, action in actions(guard)] == ["repaired"]
+    torch.testing.assert_close(comparable(guarded), comparable(fit(Noisy(by_hand=True), batches(".r.r"))))

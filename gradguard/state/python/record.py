@@ -50,6 +50,10 @@ class PythonRecord:
     def start(self) -> PythonState:
         return self._passes[0].before if self._passes else NO_STATE
 
+    def now(self) -> PythonState:
+        """What the latest pass can reach, as it stands. It does not wait for the device."""
+        return self._passes[-1].before.again(may_wait=False) if self._passes else NO_STATE
+
     def open(self, roots: Sequence[Any]) -> None:
         """Call before a first pass."""
         if self._passes:

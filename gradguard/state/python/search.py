@@ -99,7 +99,7 @@ class Search:
             if any(getattr(each, "ndim", 0) for each in flattened([*value.queue][:1])):  # not one of lines for a log
                 self._state.found.append(pieces.Stamp(value, place))
         elif issubclass(kind, LRScheduler):
-            self._state.schedulers.append(value)
+            self._scheduler(value, place)
         elif kind in (SimpleNamespace, argparse.Namespace) or self._code.defines(kind):
             self._object(value, place)
         elif issubclass(kind, Iterator):
@@ -161,9 +161,20 @@ class Search:
 
     def _optimizer(self, optimizer: Optimizer, place: Place) -> None:
         """One that the pass steps by itself, as for a Lagrange multiplier, has state to put back."""
-        weights = optimizer.param_groups[0]["params"] if getattr(optimizer, "param_groups", None) else ()
-        if weights and self._optimized and id(weights[0]) not in self._optimized:
+        if self._is_the_steps_own(optimizer):
             self._pending.append((optimizer.state, Place(place, "state", False)))
+            groups = Place(place, "param_groups", place.is_on_module)
+            self._state.found += [pieces.Table(each, groups) for each in optimizer.param_groups]
+
+    def _scheduler(self, scheduler: LRScheduler, place: Place) -> None:
+        if self._is_the_steps_own(getattr(scheduler, "optimizer", None)):
+            self._attributes(vars(scheduler), place, frozenset())
+        else:
+            self._state.schedulers.append(scheduler)
+
+    def _is_the_steps_own(self, optimizer: Any) -> bool:
+        weights = optimizer.param_groups[0]["params"] if getattr(optimizer, "param_groups", None) else []
+        return bool(weights and self._optimized) and id(weights[0]) not in self._optimized
 
     def _array(self, array: np.ndarray, place: Place) -> None:
         fits = array.nbytes <= (_THOROUGH_BYTES if self._is_thorough else _SMALL_BYTES)

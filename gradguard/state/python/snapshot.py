@@ -28,7 +28,7 @@ class PythonState:
         self.uncopied: list[Piece] = []
         """Stamps of what ordinary snapshots hold no copy of, so that a write to it is noticed."""
         self.schedulers: list[Any] = []
-        """Those that the step can reach. They are no part of this state, since their optimizers are not."""
+        """Those of the loop's optimizers. They are no part of this state, since their optimizers are not."""
 
     @cached_property
     def pieces(self) -> list[Piece]:
