@@ -94,6 +94,22 @@ class Guarded:
         )
 
 
+def stepper(model, has_closure):
+    """A function that takes a step on a loss, and returns its gradient, or None after a skip."""
+    optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), 0.0), model)
+
+    def step(loss):
+        def closure():
+            optimizer.zero_grad()
+            (value := loss()).backward()
+            return value
+
+        optimizer.step(closure) if has_closure else (closure(), optimizer.step())
+        return None if optimizer.skipped else flat_gradient(model)
+
+    return step
+
+
 def assert_repairs(model, loss, by_hand, fidelity="exact", needs_a_trace=False):
     """The first step is repaired and later ones mended, all to the gradient of the fix by hand.
 

@@ -16,22 +16,24 @@ from weakref import WeakKeyDictionary
 from torch import Tensor, UntypedStorage
 
 from gradguard.diagnosis.choices import READS, Choices, dense_in
+from gradguard.diagnosis.faults import fault_in_value
 from gradguard.diagnosis.invocation import Heard, Invocation, bad_values, is_pointwise
 from gradguard.diagnosis.operations import ASSEMBLIES, REARRANGEMENTS, family
 from gradguard.diagnosis.orderings import (
     CONTESTS,
+    NAN_TESTS,
     ORDERING_CALLS,
     RANKINGS,
-    SHRINKING,
     STATISTICS,
     has_a_false_infinity,
+    shrinks,
 )
 from gradguard.diagnosis.sites import call_site
 from gradguard.incident import Site
 from gradguard.ops import all_finite
 from gradguard.tensors import floats_in
 
-WATCHED_CALLS = ORDERING_CALLS | STATISTICS | READS
+WATCHED_CALLS = ORDERING_CALLS | NAN_TESTS | STATISTICS | READS
 """What a pass without a trace must hear."""
 _LARGEST_STATISTIC = 1 << 16
 _MOST_UNREAD = 256
@@ -71,8 +73,9 @@ class PastSurvey:
             site = call_site(heard.op)
             self._by_site[site] = self._by_site.get(site, _DATA) | past
         keeps_data = op in _KEEP_DATA or (len(operands) <= 1 and is_pointwise(op) and op not in CONTESTS)
-        past |= Past(is_computed=not keeps_data, is_shrunk=op in SHRINKING)
-        for output in dense_in(heard.outputs(result)):
+        outputs = dense_in(heard.outputs(result))
+        past |= Past(is_computed=not keeps_data, is_shrunk=shrinks(op, outputs))
+        for output in outputs:
             self._by_memory[output.untyped_storage()] = past
 
 
@@ -110,10 +113,10 @@ class ChoiceWatch:
         return self._choices.steering is not None or self._statistics.have_a_false_infinity()
 
     def see_swapped(self, invocation: Invocation, outputs: list[Tensor]) -> None:
-        """Note an infinity that it makes of finite operands. The logarithm of 0 is a true one."""
-        is_from_finite = not (invocation.bad_inputs or invocation.bad_literals)
-        if is_from_finite and not self._has_overflowed and invocation.site.op.rstrip("_") not in SHRINKING:
-            self._has_overflowed = any(each.has_infinity for each in bad_values(outputs))
+        """Note whether it has overflowed."""
+        if not self._has_overflowed:
+            faults = (fault_in_value(invocation, each.tensor) for each in bad_values(outputs))
+            self._has_overflowed = "overflow" in faults
 
     def overhear(self, heard: Heard) -> Callable[[Any], None]:
         """Call before an op runs, and give its result to what this returns."""
@@ -126,6 +129,8 @@ class ChoiceWatch:
             is_own = not (past.is_computed or op in CONTESTS or any(each.isnan().all() for each in nans))
             meets_nan = _has_a_literal_nan(heard) or (bool(nans) and not is_own)
             meets_overflow = self._has_overflowed and past.is_shrunk and any(each.has_infinity for each in values)
+        elif self._has_overflowed and op in NAN_TESTS and meets_a_bad_value(heard):
+            site, meets_overflow = call_site(heard.op), True
 
         def after(result: Any) -> None:
             results = result if heard.target is None else heard.target

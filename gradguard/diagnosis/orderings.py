@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradguard.diagnosis.operations import family
@@ -16,13 +17,20 @@ ORDERINGS = CONTESTS | family("""lt le gt ge less greater less_equal greater_equ
     clamp_min clamp_max sign sgn bucketize""")
 ORDERING_CALLS = ORDERINGS | {f"{op}_" for op in ORDERINGS}
 """With their in-place forms."""
-SHRINKING = family("log log1p log2 log10 sqrt logsumexp")
-"""After these, what overflowed is no longer beyond every bound."""
+NAN_TESTS = family("isnan isinf isfinite nan_to_num nan_to_num_ nansum nanmean")
+"""They are written for missing data and poles, and drop what has merely overflowed too."""
 STATISTICS = family("sum mean norm vector_norm max min amax amin quantile")
 """Each can turn one infinity in the data into the scale of all of it."""
 
+_SHRINKING = family("log log1p log2 log10 sqrt logsumexp")
+_SCALING = family("mul div sub mean")
 _WITH_A_COUNT = family("topk kthvalue quantile")
 _ALONG_THE_LAST = family("sort argsort topk kthvalue")
+
+
+def shrinks(op: str, results: list[Tensor]) -> bool:
+    """Whether what overflowed before this op is no longer beyond every bound. In float16 it never was by much."""
+    return op in _SHRINKING or (op in _SCALING and any(each.dtype is torch.float16 for each in results))
 
 
 def has_a_nan_among_rivals(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

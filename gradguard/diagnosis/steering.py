@@ -22,11 +22,12 @@ from gradguard.diagnosis.invocation import BadValue, Invocation, is_pointwise
 from gradguard.diagnosis.operations import ASSEMBLIES, REARRANGEMENTS
 from gradguard.diagnosis.orderings import (
     CONTESTS,
+    NAN_TESTS,
     ORDERINGS,
     RANKINGS,
-    SHRINKING,
     has_a_false_infinity,
     has_a_nan_among_rivals,
+    shrinks,
 )
 from gradguard.diagnosis.trace import Trace
 from gradguard.ops import all_finite
@@ -58,14 +59,16 @@ class Steering:
         outputs = dense_in(results)
         floats = [each for each in outputs if each.is_floating_point()]
         stand_ins = [each for each in bad_inputs if self._stands_in(each, invocation, outputs)]
-        if op in ORDERINGS and any(map(math.isnan, invocation.bad_literals)):
+        orders_a_nan = op in ORDERINGS and any(map(math.isnan, invocation.bad_literals))
+        drops_an_overflow = op in NAN_TESTS and any(self._trace.holds_an_overflow(each.tensor) for each in bad_inputs)
+        if orders_a_nan or drops_an_overflow:
             self._choices.add(invocation.site, outputs)
         elif stand_ins and op in ORDERINGS:
             self._choices.add(invocation.site, [each for each in outputs if _hides(op, stand_ins, each)])
         elif stand_ins and op not in _SELECTIONS and is_pointwise(op):  # as `x / inf` does
             infinite = [each for each in stand_ins if each.has_infinity]
             self._choices.add(invocation.site, [each for each in floats if _hides(op, infinite, each)])
-        if stand_ins or (op in SHRINKING and any(self._trace.overflowed(each.tensor) for each in bad_inputs)):
+        if stand_ins or (shrinks(op, floats) and any(self._trace.overflowed(each.tensor) for each in bad_inputs)):
             self.distrust(floats)
         elif bad_inputs and op not in _SELECTIONS:
             self.distrust([each for each in floats if _has_swallowed_numbers(op, bad_inputs, each)])

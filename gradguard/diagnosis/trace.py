@@ -102,6 +102,11 @@ class Trace:
         """Whether it holds an infinity that only the type's range made."""
         return any(map(self._is_an_overflow, self.provenance_of(tensor).infinity))
 
+    def holds_an_overflow(self, tensor: Tensor) -> bool:
+        """As an infinity, or as the NaN that one has led to."""
+        known = self.provenance_of(tensor)
+        return any(map(self._is_an_overflow, known.infinity | known.nan))
+
     def lost_a_number(self, tensor: Tensor) -> bool:
         """Whether it holds a NaN that a rule would give a value: under a zero mask, over nothing, or by overflow."""
         known = self.provenance_of(tensor)

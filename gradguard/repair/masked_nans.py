@@ -6,7 +6,8 @@ only if no kernel on the way could tell the difference, as those of `nanmean`, `
 
 A number that Python reads cannot be followed, and a NaN sends it down the wrong side of any threshold. In a replay it
 gets the masked value at once, unless the function that reads it tests for NaN. A first pass must take the course that
-it would unguarded, so there only what cannot steer it gets that value.
+it would unguarded, so there only text gets that value. A loop with no replays gets it from `item` too, on condition
+that no term joins the loss afterwards.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from gradguard import _torch
-from gradguard.diagnosis.graph import Call
+from gradguard.diagnosis.graph import Call, made_since
 from gradguard.diagnosis.invocation import Heard
 from gradguard.diagnosis.sites import calling_frame
 from gradguard.diagnosis.watched_numbers import WatchedNumber
@@ -40,6 +41,8 @@ class Product:
     """Its NaNs at the mask's zeros."""
     seen_by: str | None = None
     """The first op whose result shows whether they were NaN or 0."""
+    lent_at: int | None = None
+    """The number of the next autograd node, when a first pass first gave Python its masked value."""
     is_mended: bool = False
 
 
@@ -51,7 +54,7 @@ class _Held:
 
 
 class MaskedNumber(WatchedNumber):
-    """What `item` gives in a first pass: the masked value for the log, which compares as its NaN would."""
+    """What `item` gives in a loop with no replays: the masked value for the log, which compares as its NaN would."""
 
     products: WeakSet[Product]
     """Weakly, since the user may keep the number long after its pass."""
@@ -79,6 +82,7 @@ class MaskedNaNs:
         self._held: WeakKeyDictionary[UntypedStorage, _Held] = WeakKeyDictionary()
         self.products: WeakSet[Product] = WeakSet()
         self.step_has_failed = False
+        self.can_be_replayed = True
 
     def start(self, product: Product, result: Tensor) -> None:
         self.products.add(product)
@@ -112,13 +116,18 @@ class MaskedNaNs:
             if is_lent:
                 tensor = self.as_masked(tensor).requires_grad_(tensor.requires_grad)
         result = function(tensor, *args, **kwargs)
-        return MaskedNumber.of(result, products) if is_lent and not self.step_has_failed else result
+        if not is_lent or self.step_has_failed or isinstance(result, str):
+            return result
+        for product in products:
+            product.lent_at = product.lent_at or _torch.next_node_number()
+        return MaskedNumber.of(result, products)
 
     def _why_the_nan_must_stay(self, function: Callable[..., Any]) -> str | None:
         name = getattr(function, "__name__", "").strip("_")
         if tests := _TESTS.intersection(calling_frame().f_code.co_names):
             return min(tests)
-        return None if self.step_has_failed or name in ("item", "format", "repr") else name
+        is_for_the_log = name in ("format", "repr") or (name == "item" and not self.can_be_replayed)
+        return None if self.step_has_failed or is_for_the_log else name
 
     def products_in(self, values: Any) -> frozenset[Product]:
         found: frozenset[Product] = frozenset()
@@ -155,6 +164,18 @@ class MaskedNaNs:
                 del self._held[storage]
         for product in products:
             product.is_mended = True
+
+
+def was_joined_after_a_read(roots: list[Tensor], products: Collection[Product]) -> bool:
+    """Whether the loss has been more than scaled since Python got a masked value, which it may have tested for NaN."""
+    since = min((each.lent_at for each in products if each.lent_at is not None), default=None)
+    pending = [root.grad_fn for root in roots if since is not None]
+    while pending:
+        if (node := pending.pop()) is not None and since is not None and made_since(since)(node):
+            if len(children := [child for child, _ in node.next_functions if child is not None]) > 1:
+                return True
+            pending += children
+    return False
 
 
 class _Follower(_torch.TorchDispatchMode):

@@ -56,7 +56,7 @@ class OpenSession(Session):
     """With a trace, a call gets a close look only if it meets or makes a bad value, or is at a site of the plan."""
 
     findings: OpenFindings
-    is_heard_between_steps = True
+    can_be_replayed = False
 
     def __init__(
         self, plan: Plan, scene: Scene, interceptor: Interceptor, trace: OpenTrace | None, carried: dict[type, Any]

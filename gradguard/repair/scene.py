@@ -55,6 +55,8 @@ class Pass:
     trace: Trace | None
     is_replay: bool
     """All ranks run a replay together, and so can run extra backward passes in it."""
+    can_be_replayed: bool = True
+    """False in a loop with no closure, which is also heard between its steps."""
     tape: Tape = field(default_factory=Tape)
     findings: Findings = field(default_factory=Findings)
     inert: Inert = field(default_factory=dict)

@@ -50,7 +50,7 @@ Method = tuple[object, str]
 class Session:
     """Without a trace, only the plan's sites are looked at. An error in here is noted, and the pass goes on."""
 
-    is_heard_between_steps = False
+    can_be_replayed = True
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class Session:
     ) -> None:
         """With an `interceptor`, its handler passes the calls on, and nobody calls `run`."""
         self.interceptor = interceptor or Interceptor(self, None if trace else plan.heard_ops)
-        self._run = Pass(plan, scene, parameters, self.interceptor, trace, is_replay)
+        self._run = Pass(plan, scene, parameters, self.interceptor, trace, is_replay, self.can_be_replayed)
         if carried is not None:
             self._run.carried = carried
         self.findings, self._tape = self._run.findings, self._run.tape
@@ -77,7 +77,7 @@ class Session:
         self._losses: list[Tensor] = []
         self._route: list[Node] = []
         self._own_checks = OwnChecks() if trace else None
-        self._choices = Choices(self.is_heard_between_steps)
+        self._choices = Choices(is_heard_between_steps=not self.can_be_replayed)
         self.interceptor.see_item = self.see_item
         self._steering = Steering(trace, self._choices) if trace else None
         self._pasts = PastSurvey(scene.pasts) if trace and plan else None

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 import torchmetrics
-from harness import INF, NAN, Guarded, Weights, assert_repairs, assert_skips, plain_gradient
+from harness import INF, NAN, Guarded, Weights, assert_repairs, assert_skips, plain_gradient, stepper
 from repair.later_steps import AfterARepair, in_both_loops
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -184,7 +184,7 @@ def test_a_later_threshold_that_leaves_the_nan_out_still_does(read):
     assert (outcome.gradient.tolist(), outcome.forwards) == ([1, 1], 1)
 
 
-def test_a_number_for_the_log_is_right_and_costs_no_replay():
+def test_a_number_for_the_log_is_right():
     model, log = Weights([1.0, 1.0]), []
     guarded = Guarded(model)
 
@@ -192,7 +192,7 @@ def test_a_number_for_the_log_is_right_and_costs_no_replay():
         log.append((value := second_error(model.w)).item())
         return value
 
-    assert ([guarded.step(loss).forwards > 1 for _ in range(2)], log) == ([True, False], [64, 64])
+    assert ([guarded.step(loss).gradient.tolist() for _ in range(2)], log) == ([[0, -16]] * 2, [64, 64])
 
 
 def test_a_later_caller_that_tests_the_number_for_nan_still_sees_one():
@@ -205,6 +205,28 @@ def test_a_later_caller_that_tests_the_number_for_nan_still_sees_one():
         return model.w.sum() if math.isnan(value.item()) else value
 
     assert guarded.step(careful).gradient.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("has_closure", [True, False])
+def test_a_test_for_nan_in_another_function_is_never_got_round(has_closure):
+    model, log = Weights([1.0, 1.0]), []
+    step = stepper(model, has_closure)
+
+    def logged():
+        log.append(number_in(value := second_error(model.w)))
+        return value / 2
+
+    def careful():
+        extra = second_error(model.w)
+        return model.w.sum() + extra if math.isfinite(number_in(extra)) else model.w.sum()
+
+    assert ([step(logged) for _ in range(4)][-1].tolist(), log[-1]) == ([0, -8], 64)
+    gradient = step(careful)
+    assert (gradient is None and not has_closure) or gradient.tolist() == [1, 1]
+
+
+def number_in(value):
+    return value.item()
 
 
 def test_a_metric_of_the_masked_loss_gets_its_true_value():

@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from harness import INF, NAN, Guarded, Weights, flat_gradient, plain_gradient
+from harness import INF, NAN, Guarded, Weights, plain_gradient, stepper
 
-from gradguard import GuardedOptimizer
 from gradguard.engine.passes import PATIENCE
 
 LABELS = torch.tensor([[NAN, 3.0], [1.0, 2.0]])
@@ -60,22 +59,6 @@ LOSSES = [winner_takes_all, lambda w, fix: min(errors(-w, fix).sum(), errors(w, 
 LOSSES += [weights_from_an_empty_mean, capped_softplus, best_permutation, rows_with_an_empty_mean]
 
 
-def stepper(model, has_closure):
-    """A function that takes a step on a loss, and returns its gradient, or None after a skip."""
-    optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), 0.0), model)
-
-    def step(loss):
-        def closure():
-            optimizer.zero_grad()
-            (value := loss()).backward()
-            return value
-
-        optimizer.step(closure) if has_closure else (closure(), optimizer.step())
-        return None if optimizer.skipped else flat_gradient(model)
-
-    return step
-
-
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("has_closure", [True, False])
 def test_each_step_is_skipped_or_is_the_fix_by_hand(loss, has_closure):
@@ -90,6 +73,21 @@ def test_each_step_is_skipped_or_is_the_fix_by_hand(loss, has_closure):
 def test_an_overflow_under_a_cap_is_repaired_in_a_wider_type():
     model = Weights([1.5, 1.0])
     assert Guarded(model).step(lambda: capped_softplus(model.w, False)).incident.culprits[0].rule == "wider"
+
+
+HIDDEN_OVERFLOWS = {
+    "nan_to_num": lambda z: (z.exp() / z.exp().sum()).nan_to_num(),
+    "a cap": lambda z: (z.exp() / 1000 / 1000).clamp(max=20),
+}
+
+
+@pytest.mark.parametrize("hide", HIDDEN_OVERFLOWS.values(), ids=HIDDEN_OVERFLOWS)
+def test_an_overflow_in_half_precision_is_not_taken_for_something_to_discard(hide):
+    model, twin = Weights([13.0, 12.5]).half(), Weights([13.0, 12.5]).double()
+    expected, guarded = plain_gradient(twin, lambda: hide(twin.w)[0]), Guarded(model)
+    for _ in range(2):
+        gradient = guarded.step(lambda: hide(model.w)[0]).gradient
+        torch.testing.assert_close(gradient.double(), expected, rtol=1e-2, atol=0)
 
 
 def test_a_choice_that_only_feeds_a_metric_prevents_no_repair():

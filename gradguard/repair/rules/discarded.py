@@ -20,7 +20,7 @@ from gradguard.incident import Culprit, Site
 from gradguard.ops import all_finite
 from gradguard.repair.backward import Backward
 from gradguard.repair.factors import Factors
-from gradguard.repair.masked_nans import MaskedNaNs, Product
+from gradguard.repair.masked_nans import MaskedNaNs, Product, was_joined_after_a_read
 from gradguard.repair.plan import MEND, Plan, Use
 from gradguard.repair.rule import Hooks, Inquiry, Rule
 from gradguard.repair.scene import Pass
@@ -61,6 +61,7 @@ class _MaskProducts(Hooks):
         self._factors.note_weights(run.scene.model.parameters())
         self._nans = run.lasting(MaskedNaNs)
         self._nans.step_has_failed = run.is_replay
+        self._nans.can_be_replayed = run.can_be_replayed
         self._mended_sites: set[Site] = set()
 
     def overhear(self, heard: Heard) -> Callable[[Any], None]:
@@ -118,7 +119,7 @@ class _MaskProducts(Hooks):
             return
         if self.run.findings.is_steered and not self.run.trace:
             return
-        if objection := self._objection(products):
+        if objection := self._objection(roots, products):
             self.run.findings.refusals.append(objection)
             return
         self._nans.mend(products)
@@ -132,7 +133,9 @@ class _MaskProducts(Hooks):
             if self.run.trace and product.call in self.run.trace.records:
                 self.run.mended[product.call] = Birth(product.unwanted, Discarded.name, site)
 
-    def _objection(self, products: frozenset[Product]) -> str | None:
+    def _objection(self, roots: list[Tensor], products: frozenset[Product]) -> str | None:
+        if was_joined_after_a_read(roots, products):
+            return "a mask multiplies the NaN by zero, but `item` reads it before the loss is complete"
         if op := min((each.seen_by for each in products if each.seen_by), default=None):
             return f"a mask multiplies the NaN by zero, but `{op}` would give another result for a true zero"
         sites = {each.call.site for each in products}
