@@ -9,9 +9,8 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial, partialmethod
 from types import FrameType
@@ -21,25 +20,28 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradguard._torch import local_part, without_function_modes
+from gradguard._torch import local_part
 from gradguard.callbacks.arguments import Arguments, RecordedArguments, on_batch
 from gradguard.callbacks.loop import LightningLoop, Wrapper
-from gradguard.callbacks.paused_frames import Variables, hand_over, is_in_a_loop, users_frames, variables_of
-from gradguard.engine.giving_up import stamp_of
+from gradguard.callbacks.manual_records import (
+    Arrival,
+    ManualPass,
+    TakenStep,
+    load_weights,
+    repeat_side_effects,
+    take_back,
+)
+from gradguard.callbacks.paused_frames import hand_over, is_in_a_loop, users_frames, variables_of
 from gradguard.engine.guard import Guard
 from gradguard.engine.step import GuardedStep
-from gradguard.incident import GuardWarning
+from gradguard.incident import GuardWarning, warn_of
 from gradguard.ops import all_finite
 from gradguard.patching import patched
-from gradguard.state.edited_weights import Checksums
 from gradguard.state.gradients import StartingGradients
-from gradguard.state.python.pieces import LeafGradient
-from gradguard.state.python.snapshot import PythonState, redo
-from gradguard.state.random_streams import RandomStreams
 from gradguard.state.replaying import in_a_replay
-from gradguard.state.snapshots import Snapshot
 from gradguard.state.weights import may_act_around_its_closure, parameters_of
 from gradguard.state.window import Rerun
+from gradguard.tensors import kept
 
 OWN_SCALER = "it cannot replay a GradScaler of your own; use `precision='16-mixed'` instead"
 
@@ -63,58 +65,6 @@ class _Kept(Enum):
     """The repair changed the loss, so the first pass's finite gradients are of another."""
 
 
-@dataclass
-class _Taken:
-    """An optimizer step of this batch that is over."""
-
-    weights_before: list[tuple[Tensor, Tensor]] | None
-    state_after: Snapshot
-    was_undone: bool
-    optimizer: Optimizer
-    acted_around_closure: Callable[[], bool] = bool
-    """Whether the optimizer called its closure again, or changed something for it. Then it cannot be played back."""
-    side_effects: Callable[[], object] = bool
-    """Repeats what its hooks wrote to Python state, and what it drew from random streams."""
-
-
-@dataclass
-class _Pass:
-    """One run of `training_step`."""
-
-    outermost: FrameType | None
-    """The frame that runs it."""
-    innermost: FrameType | None = None
-    """While a first pass is inside an optimizer's step."""
-    variables: Variables = field(default_factory=dict)
-    """With which a replay has arrived at the step in question."""
-    steps: int = 0
-    losses: list[Tensor] = field(default_factory=list)
-    """Since the last optimizer step; but two optimizers can share a backward pass."""
-    losses_are_used: bool = False
-
-    @property
-    def frames(self) -> list[FrameType]:
-        return users_frames(self.innermost, self.outermost)
-
-    @property
-    def loss(self) -> Tensor | None:
-        return torch.stack([each.float().mean() for each in self.losses]) if self.losses else None
-
-
-class _Arrival:
-    """The weights and gradients with which an optimizer's step was entered."""
-
-    def __init__(self, parameters: list[Tensor], edited: Container[Tensor]) -> None:
-        self._parameters, self._stamp = parameters, stamp_of(parameters)
-        self._checksums = Checksums(each for each in parameters if each in edited)
-
-    def changes_so_far(self) -> Callable[[], bool]:
-        """A function that says whether any has changed by now. Only calling it waits for the device."""
-        gradients_changed = stamp_of(self._parameters) != self._stamp
-        self._checksums.take_again()
-        return lambda: gradients_changed or bool(self._checksums.changed())
-
-
 class ManualLoop(LightningLoop):
     goes_on_after_a_skip = True
 
@@ -124,8 +74,8 @@ class ManualLoop(LightningLoop):
         self._parameters = list(dict.fromkeys(p for each in trainer.optimizers for p in parameters_of(each)))
         self._gradients = StartingGradients([], copy=False)
         self._copies_gradients: bool | None = None
-        self._pass: _Pass | None = None
-        self._taken: list[_Taken] = []
+        self._pass: ManualPass | None = None
+        self._taken: list[TakenStep] = []
         self._most_steps = 0
         self._obstacle: str | None = None
         self._stepping, self._kept = False, _Kept.NONE
@@ -174,7 +124,7 @@ class ManualLoop(LightningLoop):
             self._gradients = StartingGradients(self._parameters, copy=self._copies_gradients is not False)
         assert self._step is not None
         whole, window, arguments, position = self._step, self._step.window, self._record(kwargs), self._position()
-        self._pass, self._taken = (first := _Pass(sys._getframe())), []
+        self._pass, self._taken = (first := ManualPass(sys._getframe())), []
         self._scheduled_before, self._scheduled = self._scheduled, set()
         try:
             whole.first_pass(partial(plain, arguments.kwargs), (arguments, position))
@@ -199,7 +149,7 @@ class ManualLoop(LightningLoop):
                 self._excuse_users_hooks()
             self._after_batch(window.start, weights_moved=not all(each.was_undone for each in taken))
             self._withdraw_logs(window.start)
-            _take_back(window.start, followers, taken)
+            take_back(window.start, followers, taken)
 
     def _skips_for(self, error: Exception, whole: GuardedStep) -> bool:
         stepped = [each.optimizer for each in self._taken]
@@ -216,7 +166,7 @@ class ManualLoop(LightningLoop):
             step.take(step.check)
         finally:
             self._obstacle = None
-        self._taken.append(_Taken([], step.start, step.was_undone, optimizer))
+        self._taken.append(TakenStep([], step.start, step.was_undone, optimizer))
         return True
 
     def _branch(self, whole: GuardedStep, optimizer: Optimizer) -> GuardedStep:
@@ -287,7 +237,7 @@ class ManualLoop(LightningLoop):
                 self._check(step, current)
             return take(checked) if closure else take(checked())
 
-        arrival = _Arrival(step.parameters if is_own else [], self.state.edited_weights)
+        arrival = Arrival(step.parameters if is_own else [], self.state.edited_weights)
         is_last = self._most_steps and len(self._taken) + 1 >= max(self._most_steps, len(self._trainer.optimizers))
         before = None if is_last else [(each, local_part(each.detach()).clone()) for each in step.parameters]
         found = None if is_last else step.window.python.now()
@@ -301,14 +251,14 @@ class ManualLoop(LightningLoop):
         if step.was_undone and not self._taken:
             trained = {*self._parameters}
             followers = (each for each in self._module.parameters() if each not in trained)
-            self._followers = [(each, local_part(each.detach()).clone()) for each in followers]
-        taken = _Taken(before, step.window.snapshot(), step.was_undone, optimizer, acted)
+            self._followers = [(each, kept(local_part(each.detach()))) for each in followers]
+        taken = TakenStep(before, step.window.snapshot(), step.was_undone, optimizer, acted)
         if found is not None:
-            taken.side_effects = partial(_repeat, found, found.again(may_wait=False), self.state.streams())
+            taken.side_effects = partial(repeat_side_effects, found, found.again(may_wait=False), self.state.streams())
         self._taken.append(taken)
         return result
 
-    def _check(self, step: GuardedStep, current: _Pass) -> None:
+    def _check(self, step: GuardedStep, current: ManualPass) -> None:
         if (survived := self._gradients.survive_in(step.parameters)) is not None:
             self._copies_gradients = bool(self._copies_gradients) or survived
         step.window.losses[-1], current.losses_are_used = current.loss, True
@@ -319,9 +269,15 @@ class ManualLoop(LightningLoop):
                 self._kept = self._kept if old.equal(new) else _Kept.ALL
                 old.data.copy_(new)  # a closure returns it
             if repaired and self._pass:
-                stepped = {step.optimizer, *(each.optimizer for each in self._taken)}
-                untrained = {p for each in self.optimizers() if each not in stepped for p in parameters_of(each)}
-                hand_over(self._pass.variables, current.frames, untrained)
+                self._hand_over(self._pass, current, step.optimizer)
+
+    def _hand_over(self, replay: ManualPass, first: ManualPass, repaired: Optimizer) -> None:
+        stepped = {repaired, *(each.optimizer for each in self._taken)}
+        untrained = {p for each in self.optimizers() if each not in stepped for p in parameters_of(each)}
+        try:
+            hand_over(replay.variables, first.frames, untrained)
+        except Exception as error:
+            warn_of(repr(error))
 
     @contextmanager
     def _resumable(self, own: list[Tensor]) -> Iterator[None]:
@@ -344,7 +300,7 @@ class ManualLoop(LightningLoop):
 
         def resume(own: list[Tensor]) -> None:
             position()
-            _load((each, present[id(each)]) for each in unsaved)
+            load_weights((each, present[id(each)]) for each in unsaved)
             settled = set(map(id, own))
             for parameter, first in gradients:
                 is_stale = self._kept is _Kept.ALL or (
@@ -363,7 +319,7 @@ class ManualLoop(LightningLoop):
         if arguments is self._arguments[0]:
             self._gradients.restore()
             for taken in reversed(self._taken):
-                _load(taken.weights_before or ())
+                load_weights(taken.weights_before or ())
         position()
         kwargs, batch = self._copy_of(arguments)
         run = partial(self._as_it_came, arguments, partial(self._rerun, kwargs, sync))
@@ -372,7 +328,7 @@ class ManualLoop(LightningLoop):
         return Rerun(run, batch, partial(on_batch, run, kwargs, self._logged.weigh_by))
 
     def _rerun(self, kwargs: Arguments, sync: bool) -> Tensor | None:
-        self._pass = current = _Pass(sys._getframe())
+        self._pass = current = ManualPass(sys._getframe())
         strategy, profiler = self._trainer.strategy, self._trainer.profiler
         with ExitStack() as stack, torch.enable_grad(), suppress(_Arrived):
             stack.callback(setattr, current, "outermost", None)
@@ -385,7 +341,7 @@ class ManualLoop(LightningLoop):
             self._module.training_step(*kwargs.values())
         return current.loss
 
-    def _play_back(self, current: _Pass, closure: Any) -> Any:
+    def _play_back(self, current: ManualPass, closure: Any) -> Any:
         has_arrived = current.steps == len(self._taken)
         result = closure() if closure and (self._closure_is_due or not has_arrived) else None
         if has_arrived:
@@ -394,7 +350,7 @@ class ManualLoop(LightningLoop):
         taken, current.steps, current.losses_are_used = self._taken[current.steps], current.steps + 1, True
         later = next((each for each in self._taken[current.steps :] if each.optimizer is taken.optimizer), None)
         moved = parameters_of(taken.optimizer)
-        _load((later.weights_before or ()) if later else ((each, self._present[id(each)]) for each in moved))
+        load_weights((later.weights_before or ()) if later else ((each, self._present[id(each)]) for each in moved))
         taken.state_after.restore()
         taken.side_effects()
         for parameter in moved if taken.was_undone else ():
@@ -412,25 +368,3 @@ class ManualLoop(LightningLoop):
             if is_per_step and own and own[-1].was_undone:
                 return None
         return plain(scheduler, *args, **kwargs)
-
-
-def _repeat(before: PythonState, after: PythonState, streams: RandomStreams) -> None:
-    with without_function_modes():
-        redo(each for each in before.changes(after) if not isinstance(each.before, LeafGradient))
-    streams.restore()
-
-
-def _take_back(start: Snapshot, followers: list[tuple[Tensor, Tensor]], taken: list[_Taken]) -> None:
-    """What `training_step` wrote after a skipped step. If another was taken, only the buffers that it has spoiled."""
-    if all(each.was_undone for each in taken):
-        _load(followers)
-        start.restore()
-    else:
-        Snapshot(each for each in start.buffers if not all_finite([each.current]) and each.was_finite).restore()
-
-
-def _load(values: Any) -> None:
-    """Through `.data`, so that the paused pass's graphs stay valid."""
-    with without_function_modes():  # or a replay would take it for an edit of the user's
-        for parameter, value in values:
-            local_part(parameter.data).copy_(value)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import dis
+import math
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -18,8 +19,9 @@ import numpy as np
 from torch import Tensor
 
 from gradguard.diagnosis.graph import leaf_of
+from gradguard.ops import all_finite
 from gradguard.state.python.code import is_a_frameworks
-from gradguard.tensors import flattened, is_dense
+from gradguard.tensors import flattened, floats_in, is_dense
 
 _DEEPEST = 2
 
@@ -65,7 +67,13 @@ def _is_stale(old: Any, new: Any, untrained: set[Tensor]) -> bool:
     before, after = [*_numbers_in(old)], [*_numbers_in(new)]
     if len(before) == len(after) and all(map(_are_equal, before, after)):
         return False
+    if _are_finite(before) and not _are_finite(after):  # an earlier step's repair, which this replay did not need
+        return False
     return not (untrained and untrained.intersection(_leaves_behind(after)))
+
+
+def _are_finite(values: list[Any]) -> bool:
+    return all_finite(floats_in(values)) and all(math.isfinite(each) for each in values if isinstance(each, float))
 
 
 def _leaves_behind(values: list[Any]) -> Iterator[Tensor | None]:

@@ -1,0 +1,96 @@
+"""What is kept of a batch under manual optimization, so that its steps can be played back or taken back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from gradguard._torch import local_part, without_function_modes
+from gradguard.callbacks.paused_frames import Variables, users_frames
+from gradguard.engine.giving_up import stamp_of
+from gradguard.ops import all_finite
+from gradguard.state.edited_weights import Checksums
+from gradguard.state.python.pieces import LeafGradient
+from gradguard.state.python.snapshot import PythonState, redo
+from gradguard.state.random_streams import RandomStreams
+from gradguard.state.snapshots import Snapshot
+
+
+@dataclass
+class TakenStep:
+    """An optimizer step of this batch that is over."""
+
+    weights_before: list[tuple[Tensor, Tensor]] | None
+    state_after: Snapshot
+    was_undone: bool
+    optimizer: Optimizer
+    acted_around_closure: Callable[[], bool] = bool
+    """Whether the optimizer called its closure again, or changed something for it. Then it cannot be played back."""
+    side_effects: Callable[[], object] = bool
+    """Repeats what its hooks wrote to Python state, and what it drew from random streams."""
+
+
+@dataclass
+class ManualPass:
+    """One run of `training_step`."""
+
+    outermost: FrameType | None
+    """The frame that runs it."""
+    innermost: FrameType | None = None
+    """While a first pass is inside an optimizer's step."""
+    variables: Variables = field(default_factory=dict)
+    """With which a replay has arrived at the step in question."""
+    steps: int = 0
+    losses: list[Tensor] = field(default_factory=list)
+    """Since the last optimizer step; but two optimizers can share a backward pass."""
+    losses_are_used: bool = False
+
+    @property
+    def frames(self) -> list[FrameType]:
+        return users_frames(self.innermost, self.outermost)
+
+    @property
+    def loss(self) -> Tensor | None:
+        return torch.stack([each.float().mean() for each in self.losses]) if self.losses else None
+
+
+class Arrival:
+    """The weights and gradients with which an optimizer's step was entered."""
+
+    def __init__(self, parameters: list[Tensor], edited: Container[Tensor]) -> None:
+        self._parameters, self._stamp = parameters, stamp_of(parameters)
+        self._checksums = Checksums(each for each in parameters if each in edited)
+
+    def changes_so_far(self) -> Callable[[], bool]:
+        """A function that says whether any has changed by now. Only calling it waits for the device."""
+        gradients_changed = stamp_of(self._parameters) != self._stamp
+        self._checksums.take_again()
+        return lambda: gradients_changed or bool(self._checksums.changed())
+
+
+def repeat_side_effects(before: PythonState, after: PythonState, streams: RandomStreams) -> None:
+    with without_function_modes():
+        redo(each for each in before.changes(after) if not isinstance(each.before, LeafGradient))
+    streams.restore()
+
+
+def take_back(start: Snapshot, followers: list[tuple[Tensor, Tensor]], taken: list[TakenStep]) -> None:
+    """What `training_step` wrote after a skipped step. If another was taken, only the buffers that it has spoiled."""
+    if all(each.was_undone for each in taken):
+        load_weights(followers)
+        start.restore()
+    else:
+        Snapshot(each for each in start.buffers if not all_finite([each.current]) and each.was_finite).restore()
+
+
+def load_weights(values: Any) -> None:
+    """Through `.data`, so that the paused pass's graphs stay valid."""
+    with without_function_modes():  # or a replay would take it for an edit of the user's
+        for parameter, value in values:
+            local_part(parameter.data).copy_(value)
