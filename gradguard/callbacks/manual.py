@@ -37,7 +37,7 @@ from gradguard.engine.step import GuardedStep
 from gradguard.incident import GuardWarning, warn_of
 from gradguard.ops import all_finite
 from gradguard.patching import patched
-from gradguard.state.gradients import StartingGradients
+from gradguard.state.gradients import StartingGradients, gradients_of
 from gradguard.state.replaying import in_a_replay
 from gradguard.state.weights import may_act_around_its_closure, parameters_of
 from gradguard.state.window import Rerun
@@ -47,6 +47,7 @@ OWN_SCALER = "it cannot replay a GradScaler of your own; use `precision='16-mixe
 
 _MAX_WINDOW = 256  # batches, for a loop that never steps
 _NO_COPY = "an earlier optimizer had stepped in this batch, and no copy of its weights was kept; from now on one is"
+_STALE = "its loss was built from values that an earlier optimizer's repair has changed"
 _LEFT = "`training_step` had raised, so it could not go on to step its optimizer"
 _MOVED = "an optimizer changed the weights or the gradients before it called its closure, which a replay would not do"
 
@@ -262,6 +263,10 @@ class ManualLoop(LightningLoop):
         if (survived := self._gradients.survive_in(step.parameters)) is not None:
             self._copies_gradients = bool(self._copies_gradients) or survived
         step.window.losses[-1], current.losses_are_used = current.loss, True
+        # A gradient that is not finite gets a repair of its own. A finite one would be taken as it is.
+        if current.is_stale and (gradients := gradients_of(step.parameters)) and all_finite(gradients):
+            self._obstacle = _STALE
+            gradients[0].mul_(torch.nan)
         with self._resumable(step.parameters):
             repaired = step.check()
             self._kept = _Kept.MENDED if repaired else _Kept.NONE
@@ -275,8 +280,9 @@ class ManualLoop(LightningLoop):
         stepped = {repaired, *(each.optimizer for each in self._taken)}
         untrained = {p for each in self.optimizers() if each not in stepped for p in parameters_of(each)}
         try:
-            hand_over(replay.variables, first.frames, untrained)
+            first.is_stale = not hand_over(replay.variables, first.frames, untrained)
         except Exception as error:
+            first.is_stale = True
             warn_of(repr(error))
 
     @contextmanager

@@ -46,6 +46,8 @@ class ManualPass:
     """While a first pass is inside an optimizer's step."""
     variables: Variables = field(default_factory=dict)
     """With which a replay has arrived at the step in question."""
+    is_stale: bool = False
+    """Whether a first pass has gone on from a repair with some of its failed values."""
     steps: int = 0
     losses: list[Tensor] = field(default_factory=list)
     """Since the last optimizer step; but two optimizers can share a backward pass."""

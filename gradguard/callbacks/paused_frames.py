@@ -48,28 +48,32 @@ def is_in_a_loop(frame: FrameType) -> bool:
     return any(each.offset < frame.f_lasti < each.argval for each in loops)
 
 
-def hand_over(replayed: Variables, paused: list[FrameType], untrained: set[Tensor]) -> None:
-    """Rebind the variables whose numbers differ. Open files and unchanged graphs stay the first pass's.
+def hand_over(replayed: Variables, paused: list[FrameType], untrained: set[Tensor]) -> bool:
+    """Rebind the variables whose numbers differ, and return whether all could be. Open files stay the first pass's.
 
     So does what is made of `untrained`, the weights of an optimizer that has yet to step. It will go back through that
-    graph, which a replay may have left unfit for it, and is then repaired in its turn.
+    graph, which a replay may have left unfit for it.
     """
+    is_complete = True
     for frame in paused:
         own = frame.f_locals
         for name, value in replayed.get(frame.f_code, {}).items():
-            if name in own and own[name] is not value and _is_stale(own[name], value, untrained):
+            if name not in own or own[name] is value or not _is_stale(own[name], value):
+                continue
+            if untrained and untrained.intersection(_leaves_behind([*_numbers_in(value)])):
+                is_complete = False
+            else:
                 own[name] = value
         if sys.version_info < (3, 13):  # since then `f_locals` writes through
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+    return is_complete
 
 
-def _is_stale(old: Any, new: Any, untrained: set[Tensor]) -> bool:
+def _is_stale(old: Any, new: Any) -> bool:
     before, after = [*_numbers_in(old)], [*_numbers_in(new)]
     if len(before) == len(after) and all(map(_are_equal, before, after)):
         return False
-    if _are_finite(before) and not _are_finite(after):  # an earlier step's repair, which this replay did not need
-        return False
-    return not (untrained and untrained.intersection(_leaves_behind(after)))
+    return _are_finite(after) or not _are_finite(before)  # or it has an earlier repair, which this replay did not need
 
 
 def _are_finite(values: list[Any]) -> bool:

@@ -127,3 +127,17 @@ def test_a_step_is_skipped_if_a_hook_has_kept_a_failed_batchs_outputs_for_the_ne
     fit(module := FedByAHook(), batches(100), guard := GradGuard(), accumulate_grad_batches=2)
     assert [(each.action, "usual" in each.reason) for each in guard.incidents] == [("skipped", True)]
     assert 0 < module.usual < 2
+
+
+def test_a_later_optimizer_never_steps_by_a_weight_from_the_failed_pass():
+    class Trusting(SharedFake):
+        def training_step(self, x, batch_idx):
+            first = softplus(self.critic(x.tanh()) + x, False).mean()
+            second = self.generator(x.tanh()).square().mean() / (1 + first.detach())
+            for optimizer, loss in zip(self.optimizers(), [first, second], strict=True):
+                optimizer.zero_grad()
+                self.manual_backward(loss)
+                optimizer.step()
+
+    fit(Trusting(), batches(100), guard := GradGuard())
+    assert [each.action for each in guard.incidents] == ["repaired", "skipped"]
