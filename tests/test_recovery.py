@@ -54,6 +54,20 @@ def test_a_gradient_that_ruins_adam_is_rolled_back():
     assert guard.summary().split()[-5:] == ["7", "0", "0", "0", "1"]
 
 
+def test_a_teacher_that_the_step_updates_goes_back_to_the_same_step():
+    class Taught(Adam):
+        def __init__(self):
+            super().__init__()
+            self.teacher = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+
+        def loss(self, x, gain):
+            self.teacher.data.lerp_(self.net[3].bias.detach(), 0.5)
+            return super().loss(x, gain)
+
+    guard, made = rolling_back(every=4), pushed(8, at=[5])
+    assert_as_if_only(fit(Taught(), made, guard), made, [0, 1, 2, 3, 6, 7], Taught)
+
+
 def test_the_default_policy_reports_it_once_and_changes_nothing():
     guard, made = GradGuard(), pushed(8, at=[3, 5])
     assert_as_if_only(fit(Adam(), made, guard), made, range(8))

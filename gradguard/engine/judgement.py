@@ -78,12 +78,13 @@ class Judgement:
         if not rollback.is_empty and guard.explainer.suspects_growth(guard.ranks, loop.optimizers()):
             return rollback.put_off(self._step.number)  # or it might push out the last one from before the onset
         rollback.make_room(self._step.number)
-        if error := guard.ranks.attempt(
-            lambda: rollback.add(
-                self._step.number,
-                HostCopy(guard.scene.model, self._step.start, self._step.attributes, loop.optimizers(), others),
-            )
-        ):
+
+        def add() -> None:
+            with self._step.window.unedited(self._step.start):
+                copy = HostCopy(guard.scene.model, self._step.start, self._step.attributes, loop.optimizers(), others)
+            rollback.add(self._step.number, copy)
+
+        if error := guard.ranks.attempt(add):
             rollback.discard(self._step.number)  # all ranks must have the same ones
             warn_of(f"no snapshot was taken {error}")
 

@@ -206,7 +206,7 @@ class Window:
     @staticmethod
     @contextmanager
     def unedited(start: Snapshot) -> Iterator[None]:
-        """Show the weights that the step edits as a skip will leave them."""
+        """Show the weights that the step edits as it found them, and as a skip will leave them."""
         saved = [each for each in start.pieces if isinstance(each, SavedWeight)]
         present = Snapshot(SavedWeight(each.weight) for each in saved)
         Snapshot(saved).restore()
