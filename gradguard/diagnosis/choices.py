@@ -17,10 +17,10 @@ from gradguard.diagnosis.watched_numbers import WatchedNumber
 from gradguard.incident import Site
 from gradguard.tensors import flattened, is_dense
 
-_SCALAR_READS = family("bool int index is_nonzero float")
+_SCALAR_READS = family("bool int index is_nonzero python_float")
 """Python may branch on what these give, unseen."""
 _ARRAY_READS = family("numpy array tolist")
-READS = _ARRAY_READS | {"float"}
+READS = _ARRAY_READS | {"python_float"}
 """These can hand a NaN to Python."""
 _TESTS_FOR_NAN = family("eq ne bool")
 

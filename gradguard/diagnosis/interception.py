@@ -23,6 +23,7 @@ _PROPERTIES_THAT_ARE_OPS = frozenset({"T", "mT", "H", "mH", "real", "imag"})
 _METADATA = frozenset({"__get__", "__set__", "__len__", "size", "dim", "numel", "stride", "item", "is_floating_point"})
 _OPERATORS = {"__rdiv__": "div", "__rtruediv__": "div", "__truediv__": "div", "__rpow__": "pow", "__rsub__": "sub"}
 _OPERATORS |= {f"__i{name}__": f"{name}_" for name in ("add", "sub", "mul", "div", "pow")} | {"__itruediv__": "div_"}
+_OPERATORS["__float__"] = "python_float"  # `x.float()` is a cast
 
 
 class Handler(Protocol):

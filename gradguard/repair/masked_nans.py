@@ -29,7 +29,7 @@ from gradguard.diagnosis.sites import calling_frame
 from gradguard.diagnosis.watched_numbers import WatchedNumber
 from gradguard.tensors import flattened, floats_in, is_dense, is_dense_float, mapped
 
-_READS = frozenset({"float", "format", "repr", "tolist", "numpy", "array"})
+_READS = frozenset({"python_float", "format", "repr", "tolist", "numpy", "array"})
 _TESTS = frozenset({"isnan", "isfinite"})
 _ULPS = 16
 
@@ -93,7 +93,7 @@ class MaskedNaNs:
         function = heard.function
         if not (self._held and self.products_in(heard.tensors)):
             return function
-        if heard.op in _READS and function is not Tensor.float:
+        if heard.op in _READS:
             return partial(self.read, function)
         if heard.op in _TESTS and str(calling_frame().f_globals.get("__name__")).startswith("torchmetrics."):
             return lambda tensor: function(self.as_masked(tensor))  # or a mean of losses would leave this one out

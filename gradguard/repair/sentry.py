@@ -94,7 +94,7 @@ class Sentry:
 
 def _may_steer(op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether the call orders a bad value, or hands one to Python."""
-    if op not in ORDERING_CALLS and (op not in READS or function is Tensor.float):
+    if op not in ORDERING_CALLS and op not in READS:
         return False
     try:
         with _torch.without_dispatch_modes():

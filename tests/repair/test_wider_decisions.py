@@ -230,3 +230,9 @@ def test_a_threshold_that_only_the_wide_type_has_is_compared_with_wide_values(se
     (expected,) = torch.autograd.grad(loss(wide), wide)
     gradient = Guarded(model).step(lambda: loss(model.w)).gradient
     torch.testing.assert_close(gradient, expected.flatten().float(), rtol=1e-2, atol=1e-3)
+
+
+def test_a_count_that_python_reads_as_a_float_is_that_count():
+    model, count = Weights([100.0, 1.0]), torch.tensor(3)
+    gradient = Guarded(model).step(lambda: torch.log(1 + model.w.exp()).sum() * min(1, float(count) / 100)).gradient
+    torch.testing.assert_close(gradient, 0.03 * model.w.detach().sigmoid())
