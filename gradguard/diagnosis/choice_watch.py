@@ -27,6 +27,7 @@ from gradguard.diagnosis.orderings import (
     STATISTICS,
     has_a_false_infinity,
     shrinks,
+    tests_for_bad_values,
 )
 from gradguard.diagnosis.sites import call_site
 from gradguard.incident import Site
@@ -129,7 +130,7 @@ class ChoiceWatch:
             is_own = not (past.is_computed or op in CONTESTS or any(each.isnan().all() for each in nans))
             meets_nan = _has_a_literal_nan(heard) or (bool(nans) and not is_own)
             meets_overflow = self._has_overflowed and past.is_shrunk and any(each.has_infinity for each in values)
-        elif self._has_overflowed and op in NAN_TESTS and meets_a_bad_value(heard):
+        if self._has_overflowed and tests_for_bad_values(op, heard.args) and meets_a_bad_value(heard):
             site, meets_overflow = call_site(heard.op), True
 
         def after(result: Any) -> None:

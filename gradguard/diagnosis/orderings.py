@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradguard.diagnosis.operations import family
+from gradguard.tensors import flattened
 
 RANKINGS = family("sort topk kthvalue median quantile")
 """Even their float results hide a NaN."""
@@ -17,15 +19,22 @@ ORDERINGS = CONTESTS | family("""lt le gt ge less greater less_equal greater_equ
     clamp_min clamp_max sign sgn bucketize""")
 ORDERING_CALLS = ORDERINGS | {f"{op}_" for op in ORDERINGS}
 """With their in-place forms."""
-NAN_TESTS = family("isnan isinf isfinite nan_to_num nan_to_num_ nansum nanmean")
+NAN_TESTS = family("isnan isinf isposinf isneginf isfinite eq ne nan_to_num nan_to_num_ nansum nanmean")
 """They are written for missing data and poles, and drop what has merely overflowed too."""
 STATISTICS = family("sum mean norm vector_norm max min amax amin quantile")
 """Each can turn one infinity in the data into the scale of all of it."""
 
+_COMPARISONS = family("lt le gt ge")
 _SHRINKING = family("log log1p log2 log10 sqrt logsumexp")
 _SCALING = family("mul div sub mean")
 _WITH_A_COUNT = family("topk kthvalue quantile")
 _ALONG_THE_LAST = family("sort argsort topk kthvalue")
+
+
+def tests_for_bad_values(op: str, arguments: Any) -> bool:
+    """By its name, or as `x < inf` does."""
+    is_infinite = (type(each) is float and math.isinf(each) for each in flattened(arguments))
+    return op in NAN_TESTS or (op in _COMPARISONS and any(is_infinite))
 
 
 def shrinks(op: str, results: list[Tensor]) -> bool:

@@ -22,12 +22,12 @@ from gradguard.diagnosis.invocation import BadValue, Invocation, is_pointwise
 from gradguard.diagnosis.operations import ASSEMBLIES, REARRANGEMENTS
 from gradguard.diagnosis.orderings import (
     CONTESTS,
-    NAN_TESTS,
     ORDERINGS,
     RANKINGS,
     has_a_false_infinity,
     has_a_nan_among_rivals,
     shrinks,
+    tests_for_bad_values,
 )
 from gradguard.diagnosis.trace import Trace
 from gradguard.ops import all_finite
@@ -60,7 +60,8 @@ class Steering:
         floats = [each for each in outputs if each.is_floating_point()]
         stand_ins = [each for each in bad_inputs if self._stands_in(each, invocation, outputs)]
         orders_a_nan = op in ORDERINGS and any(map(math.isnan, invocation.bad_literals))
-        drops_an_overflow = op in NAN_TESTS and any(self._trace.holds_an_overflow(each.tensor) for each in bad_inputs)
+        is_a_test = tests_for_bad_values(op, invocation.args)
+        drops_an_overflow = is_a_test and any(self._trace.holds_an_overflow(each.tensor) for each in bad_inputs)
         if orders_a_nan or drops_an_overflow:
             self._choices.add(invocation.site, outputs)
         elif stand_ins and op in ORDERINGS:

@@ -77,6 +77,8 @@ def test_an_overflow_under_a_cap_is_repaired_in_a_wider_type():
 
 HIDDEN_OVERFLOWS = {
     "nan_to_num": lambda z: (z.exp() / z.exp().sum()).nan_to_num(),
+    "equal to infinity": lambda z: (e := (z * torch.tensor([1, 0.1]).to(z)).exp()).masked_fill(e == INF, 1).log(),
+    "below infinity": lambda z: torch.where((e := z.exp().log()) < INF, e, 0),
     "a cap": lambda z: (z.exp() / 1000 / 1000).clamp(max=20),
 }
 
