@@ -84,8 +84,8 @@ class ManualLoop(LightningLoop):
         """False while the passes before an optimizer's step are checked, without its closure."""
         self._acted_first: Callable[[], bool] = bool
         self._present: dict[int, Tensor] = {}
-        self._followers: list[tuple[Tensor, Tensor]] = []
-        """The weights that no optimizer trains, such as a teacher's, as they were when a step was skipped."""
+        self._at_the_skip: list[tuple[Tensor, Tensor]] = []
+        """The weights as this batch's first skip left them. The rest of `training_step` may update a teacher's."""
         self._paused: list[FrameType] = []
         self._resume: Callable[[list[Tensor]], None] | None = None
         self._scheduled: set[int] = set()
@@ -139,7 +139,7 @@ class ManualLoop(LightningLoop):
         finally:
             self._pass, taken, self._taken = None, self._taken, []
             first.outermost = None  # that frame refers to the pass in turn
-            followers, self._followers = self._followers, []
+            at_the_skip, self._at_the_skip = self._at_the_skip, []
         window.close(first.loss, more_follow=not taken)
         if taken:
             self._most_steps = max(self._most_steps, len(taken))
@@ -150,7 +150,7 @@ class ManualLoop(LightningLoop):
                 self._excuse_users_hooks()
             self._after_batch(window.start, weights_moved=not all(each.was_undone for each in taken))
             self._withdraw_logs(window.start)
-            take_back(window.start, followers, taken)
+            take_back(window.start, at_the_skip, taken)
 
     def _skips_for(self, error: Exception, whole: GuardedStep) -> bool:
         stepped = [each.optimizer for each in self._taken]
@@ -249,10 +249,8 @@ class ManualLoop(LightningLoop):
             acted = self._acted_first if step.checks <= 1 else lambda: True
             self._stepping, self._closure_is_due, self._acted_first = False, True, bool
             current.innermost = None
-        if step.was_undone and not self._taken:
-            trained = {*self._parameters}
-            followers = (each for each in self._module.parameters() if each not in trained)
-            self._followers = [(each, kept(local_part(each.detach()))) for each in followers]
+        if step.was_undone and not self._at_the_skip:
+            self._at_the_skip = [(each, kept(local_part(each.detach()))) for each in self._module.parameters()]
         taken = TakenStep(before, step.window.snapshot(), step.was_undone, optimizer, acted)
         if found is not None:
             taken.side_effects = partial(repeat_side_effects, found, found.again(may_wait=False), self.state.streams())

@@ -82,12 +82,13 @@ def repeat_side_effects(before: PythonState, after: PythonState, streams: Random
     streams.restore()
 
 
-def take_back(start: Snapshot, followers: list[tuple[Tensor, Tensor]], taken: list[TakenStep]) -> None:
-    """What `training_step` wrote after a skipped step. If another was taken, only the buffers that it has spoiled."""
+def take_back(start: Snapshot, weights: list[tuple[Tensor, Tensor]], taken: list[TakenStep]) -> None:
+    """What `training_step` wrote after a skipped step. If another was taken, only what it has spoiled."""
     if all(each.was_undone for each in taken):
-        load_weights(followers)
+        load_weights(weights)
         start.restore()
     else:
+        load_weights((each, old) for each, old in weights if not all_finite([local_part(each)]) and all_finite([old]))
         Snapshot(each for each in start.buffers if not all_finite([each.current]) and each.was_finite).restore()
 
 

@@ -93,7 +93,7 @@ def _leaves_behind(values: list[Any]) -> Iterator[Tensor | None]:
 def _numbers_in(value: Any, depth: int = 0) -> Iterator[Any]:
     for leaf in flattened(value):
         if is_dense(leaf):
-            yield from (leaf, leaf.grad) if leaf.is_leaf and is_dense(leaf.grad) else (leaf,)
+            yield from (leaf, leaf.grad) if (leaf.is_leaf or leaf.retains_grad) and is_dense(leaf.grad) else (leaf,)
         elif isinstance(leaf, int | float | np.number | np.ndarray):
             yield leaf
         elif depth < _DEEPEST and not (callable(leaf) or isinstance(leaf, AbstractContextManager | Iterator)):

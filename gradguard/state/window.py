@@ -71,19 +71,15 @@ class ModelState(ModuleTree):
         """A change in their versions shows that steps have begun to edit weights later in the run."""
 
     def begin_window(self) -> bool:
-        """Returns whether it is to be watched."""
-        self.read_checksums()
-        is_watched = self.windows_to_watch > 0
-        self.windows_to_watch -= 1
-        return is_watched
-
-    def is_due_a_look(self) -> bool:
-        """Call for each window. A bank may first be written after a warm-up, and a large array shows no sign of it."""
+        """Returns whether it is to be watched. A teacher or a bank may first be written after a warm-up."""
+        if self.unread_checksums is not None:
+            self.read_checksums()
         self._windows += 1
-        if self._windows < self._next_look:
-            return False
-        self._next_look += min(self._windows, _MOST_BETWEEN_LOOKS)
-        return True
+        if self._windows == self._next_look:
+            self._next_look += min(self._windows, _MOST_BETWEEN_LOOKS)
+            self.windows_to_watch = max(self.windows_to_watch, 1)
+        self.windows_to_watch -= 1
+        return self.windows_to_watch >= 0
 
     def watch_again(self) -> None:
         """Only once: a step that undoes its edit exactly shows nothing new the next time either."""
@@ -113,13 +109,13 @@ class Window:
         self.state = state
         self.error: str | None = None
         """What kept the record from being complete."""
-        is_watched = watches_weights and state.windows_to_watch >= 0 and state.begin_window()
+        is_watched = watches_weights and state.begin_window()
         self.start = start or self.snapshot(is_watched)
         if watches_weights and start is None:
             state.keep_structure()
         self.was_rebuilt = False
         """Whether the model got other submodules, weights or buffers between two batches."""
-        self.python = PythonRecord(state.finder, is_thorough=(watches_weights and state.is_due_a_look()) or is_watched)
+        self.python = PythonRecord(state.finder, is_thorough=is_watched)
         self.roots: Sequence[Any] = ()
         """What the passes run besides the model."""
         self.losses: list[Loss] = []

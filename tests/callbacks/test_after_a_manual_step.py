@@ -33,11 +33,13 @@ class Balanced(L.LightningModule):
         self.net = nn.Linear(4, 4, bias=False)
         self.teacher = copy.deepcopy(self.net).requires_grad_(False)
         self.register_buffer("centre", torch.zeros(4))
+        self.register_buffer("saliency", torch.zeros(4))
         self.usual = {"norm": 1.0, "term": 1.0}
 
     def training_step(self, x, batch_idx):
         self.optimizers().zero_grad()
         h = self.net(x)
+        h.retain_grad()
         size = h.norm(dim=1) if self.by_hand else h.square().sum(1).sqrt()
         terms = {"soft": softplus(h.tanh() + x.amax(), self.by_hand).mean()}
         term = terms["soft"].item()
@@ -50,11 +52,12 @@ class Balanced(L.LightningModule):
         self.optimizers().step()
         self.usual = {"norm": (self.usual["norm"] + norm.item()) / 2, "term": (self.usual["term"] + term) / 2}
         self.centre.lerp_(h.detach().tanh().mean(0), 0.5)
+        self.saliency += h.grad.abs().sum(0)
         self.teacher.weight.lerp_(self.net.weight.detach(), 0.5)
         self.log_dict(terms, on_epoch=True, batch_size=1)
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.net.parameters(), 0.1)
+        return torch.optim.SGD(self.parameters(), 0.1)
 
 
 def outcome(trainer):
