@@ -118,7 +118,8 @@ class Oracle:
             return is_same(found, before)
         if self.program.loop == "no closure":
             return is_same(found, once) or (is_finite(found) and not is_finite(once))
-        if memory.home in IN_THE_MODEL or isinstance(memory, Bank):
+        is_held_by_the_task = self.program.loop == "Lightning" and memory.home == "outside object"
+        if memory.home in IN_THE_MODEL or is_held_by_the_task or isinstance(memory, Bank):
             return is_same(found, before)
         if not is_finite(once):
             return is_same(found, once) if isinstance(memory, LossLog) and not is_finite(found) else is_finite(found)
