@@ -21,11 +21,13 @@ from gradguard.diagnosis.invocation import Heard, Invocation, bad_values, is_poi
 from gradguard.diagnosis.operations import ASSEMBLIES, REARRANGEMENTS, family
 from gradguard.diagnosis.orderings import (
     CONTESTS,
+    DISCRETIZERS,
     NAN_TESTS,
     ORDERING_CALLS,
     RANKINGS,
     STATISTICS,
     has_a_false_infinity,
+    may_decide,
     shrinks,
     tests_for_bad_values,
 )
@@ -34,7 +36,7 @@ from gradguard.incident import Site
 from gradguard.ops import all_finite
 from gradguard.tensors import floats_in
 
-WATCHED_CALLS = ORDERING_CALLS | NAN_TESTS | STATISTICS | READS
+WATCHED_CALLS = ORDERING_CALLS | DISCRETIZERS | NAN_TESTS | STATISTICS | READS
 """What a pass without a trace must hear."""
 _LARGEST_STATISTIC = 1 << 16
 _MOST_UNREAD = 256
@@ -70,7 +72,7 @@ class PastSurvey:
         past = Past(is_computed=any(each.requires_grad for each in operands))
         for operand in operands:
             past |= self._by_memory.get(operand.untyped_storage(), _DATA)
-        if heard.op in ORDERING_CALLS:
+        if may_decide(heard.op, heard.args, heard.kwargs):
             site = call_site(heard.op)
             self._by_site[site] = self._by_site.get(site, _DATA) | past
         keeps_data = op in _KEEP_DATA or (len(operands) <= 1 and is_pointwise(op) and op not in CONTESTS)
@@ -123,13 +125,15 @@ class ChoiceWatch:
         """Call before an op runs, and give its result to what this returns."""
         op = heard.op.rstrip("_")
         meets_nan = meets_overflow = False
-        site = call_site(heard.op) if heard.op in ORDERING_CALLS and meets_a_bad_value(heard) else None
+        decides = may_decide(heard.op, heard.args, heard.kwargs)
+        site = call_site(heard.op) if decides and meets_a_bad_value(heard) else None
         if site is not None:
             past, values = self._pasts.get(site, _UNKNOWN), bad_values(floats_in(heard.tensors))
             nans = [each.tensor for each in values if each.has_nan]
             is_own = not (past.is_computed or op in CONTESTS or any(each.isnan().all() for each in nans))
             meets_nan = _has_a_literal_nan(heard) or (bool(nans) and not is_own)
-            meets_overflow = self._has_overflowed and past.is_shrunk and any(each.has_infinity for each in values)
+            misleads = past.is_shrunk or op in DISCRETIZERS
+            meets_overflow = self._has_overflowed and misleads and any(each.has_infinity for each in values)
         if self._has_overflowed and tests_for_bad_values(op, heard.args) and meets_a_bad_value(heard):
             site, meets_overflow = call_site(heard.op), True
 

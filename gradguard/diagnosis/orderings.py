@@ -19,7 +19,17 @@ ORDERINGS = CONTESTS | family("""lt le gt ge less greater less_equal greater_equ
     clamp_min clamp_max sign sgn bucketize""")
 ORDERING_CALLS = ORDERINGS | {f"{op}_" for op in ORDERINGS}
 """With their in-place forms."""
-NAN_TESTS = family("isnan isinf isposinf isneginf isfinite eq ne nan_to_num nan_to_num_ nansum nanmean")
+_MATCHES = family("eq ne isclose isin")
+_CASTS = family("to type")
+DISCRETIZERS = (
+    _MATCHES
+    | _CASTS
+    | family("""long int short byte char searchsorted count_nonzero nonzero argwhere any all
+    logical_and logical_or logical_not histc unique""")
+)
+"""The other common ways to make a label, an index or a count of a float. A trace goes by the result's type instead."""
+_PREDICATES = family("isnan isinf isposinf isneginf isfinite")
+NAN_TESTS = _PREDICATES | _MATCHES | family("nan_to_num nan_to_num_ nansum nanmean")
 """They are written for missing data and poles, and drop what has merely overflowed too."""
 STATISTICS = family("sum mean norm vector_norm max min amax amin quantile")
 """Each can turn one infinity in the data into the scale of all of it."""
@@ -29,6 +39,19 @@ _SHRINKING = family("log log1p log2 log10 sqrt logsumexp")
 _SCALING = family("mul div sub mean")
 _WITH_A_COUNT = family("topk kthvalue quantile")
 _ALONG_THE_LAST = family("sort argsort topk kthvalue")
+
+
+def may_decide(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether this call would choose by accident, if it met a bad value."""
+    if op in _CASTS:
+        types = (each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype))
+        return any(not (each.is_floating_point or each.is_complex) for each in types)
+    return op in ORDERING_CALLS or (op in DISCRETIZERS and not asks_for_nan(op, args))
+
+
+def asks_for_nan(op: str, args: tuple[Any, ...]) -> bool:
+    """On purpose, as `x != x` does."""
+    return op in _PREDICATES or (op in _MATCHES and len(args) > 1 and args[0] is args[1])
 
 
 def tests_for_bad_values(op: str, arguments: Any) -> bool:

@@ -24,6 +24,7 @@ from gradguard.diagnosis.orderings import (
     CONTESTS,
     ORDERINGS,
     RANKINGS,
+    asks_for_nan,
     has_a_false_infinity,
     has_a_nan_among_rivals,
     shrinks,
@@ -31,6 +32,7 @@ from gradguard.diagnosis.orderings import (
 )
 from gradguard.diagnosis.trace import Trace
 from gradguard.ops import all_finite
+from gradguard.tensors import is_dense_float
 
 _SELECTIONS = REARRANGEMENTS | ASSEMBLIES | {"nan_to_num"}
 """They mix no elements, and remove a bad one only on purpose."""
@@ -69,10 +71,19 @@ class Steering:
         elif stand_ins and op not in _SELECTIONS and is_pointwise(op):  # as `x / inf` does
             infinite = [each for each in stand_ins if each.has_infinity]
             self._choices.add(invocation.site, [each for each in floats if _hides(op, infinite, each)])
-        if stand_ins or (shrinks(op, floats) and any(self._trace.overflowed(each.tensor) for each in bad_inputs)):
+        if (
+            op not in ORDERINGS
+            and _makes_a_label(op, invocation)
+            and (stand_ins or self._meets_an_overflow(bad_inputs))
+        ):
+            self._choices.add(invocation.site, [each for each in outputs if not is_dense_float(each)])
+        if stand_ins or (shrinks(op, floats) and self._meets_an_overflow(bad_inputs)):
             self.distrust(floats)
         elif bad_inputs and op not in _SELECTIONS:
             self.distrust([each for each in floats if _has_swallowed_numbers(op, bad_inputs, each)])
+
+    def _meets_an_overflow(self, bad_inputs: list[BadValue]) -> bool:
+        return any(self._trace.overflowed(each.tensor) for each in bad_inputs)
 
     def _stands_in(self, bad: BadValue, invocation: Invocation, outputs: list[Tensor]) -> bool:
         tensor, op = bad.tensor, invocation.site.op.rstrip("_")
@@ -91,6 +102,11 @@ class Steering:
         origins = self._trace.provenance_of(tensor).nan
         is_missing_data = self._trace.was_given_the_batch and origins and all(each.kind == "input" for each in origins)
         return not is_missing_data and bool(tensor.isnan().all())
+
+
+def _makes_a_label(op: str, invocation: Invocation) -> bool:
+    """Whether a result that is no float comes of the operands' values, and not of their shape or a test for NaN."""
+    return not (op.endswith("_like") or op.startswith("new_") or asks_for_nan(op, invocation.args))
 
 
 def _has_swallowed_numbers(op: str, operands: list[BadValue], result: Tensor) -> bool:

@@ -20,7 +20,7 @@ from gradguard.diagnosis.choices import READS
 from gradguard.diagnosis.graph import has_side_effects
 from gradguard.diagnosis.interception import Interceptor
 from gradguard.diagnosis.invocation import Heard, edited_in_place
-from gradguard.diagnosis.orderings import ORDERING_CALLS
+from gradguard.diagnosis.orderings import may_decide
 from gradguard.diagnosis.sites import call_site
 from gradguard.ops import all_finite
 from gradguard.repair.findings import Findings
@@ -93,8 +93,8 @@ class Sentry:
 
 
 def _may_steer(op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether the call orders a bad value, or hands one to Python."""
-    if op not in ORDERING_CALLS and op not in READS:
+    """Whether the call decides by a bad value, or hands one to Python."""
+    if not (op in READS or may_decide(op, args, kwargs)):
         return False
     try:
         with _torch.without_dispatch_modes():

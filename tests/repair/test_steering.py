@@ -135,6 +135,10 @@ RULES_FOR_OUTLIERS = {
     "a branch on a verdict": lambda e: torch.tensor(True) if (e.mean() > 0).item() else e < 1,
     "an order from NumPy": lambda e: torch.from_numpy(e.numpy().argsort(1) < 2),
     "an order from a list": lambda e: torch.tensor([[each == max(row) for each in row] for row in e.tolist()]),
+    "a class": lambda e: e.mean(1, keepdim=True).long().clamp(0, 7) > 0,
+    "a bin": lambda e: torch.searchsorted(torch.tensor([0.0, 9.0]), e.mean(1, keepdim=True)) < 2,
+    "a count": lambda e: e.sum(1, keepdim=True).count_nonzero() > 0,
+    "presence": lambda e: e.sum(1, keepdim=True) != 0,
     "the worst": lambda e: torch.zeros(4, 3, dtype=torch.bool).scatter(1, e.argmax(1, keepdim=True), True),
 }
 
