@@ -111,6 +111,7 @@ FAULTS = {
     "an empty mean": (lambda z: (z * (z > 99)).sum() / (z > 99).sum(), lambda z: 0),
     "an overflow": (lambda z: (z + 200).exp().sum().log(), lambda z: z.logsumexp((0, 1))),
     "no repair": (lambda z: z.sum() * NAN, None),
+    "a spoiled codebook": (lambda z: z.mul_(NAN).sum(), None),
 }
 
 

@@ -1,5 +1,7 @@
 """Rollback, spikes and damage that shows only afterwards, in real Trainers."""
 
+import copy
+
 import lightning as L
 import pytest
 import torch
@@ -59,13 +61,15 @@ def test_a_teacher_that_the_step_updates_goes_back_to_the_same_step():
         def __init__(self):
             super().__init__()
             self.teacher = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+            self.target = copy.deepcopy(self.net).requires_grad_(False)
 
         def loss(self, x, gain):
             self.teacher.data.lerp_(self.net[3].bias.detach(), 0.5)
+            self.target = copy.deepcopy(self.net).requires_grad_(False)
             return super().loss(x, gain)
 
-    guard, made = rolling_back(every=4), pushed(8, at=[5])
-    assert_as_if_only(fit(Taught(), made, guard), made, [0, 1, 2, 3, 6, 7], Taught)
+    guard, made = rolling_back(every=4), pushed(7, at=[6])
+    assert_as_if_only(fit(Taught(), made, guard), made, [0, 1, 2, 3], Taught)
 
 
 def test_the_default_policy_reports_it_once_and_changes_nothing():

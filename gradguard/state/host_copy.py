@@ -15,7 +15,7 @@ from gradguard.state.python.snapshot import PythonState, undo
 from gradguard.state.python.withdrawal import after_a_rollback
 from gradguard.state.snapshots import Snapshot
 from gradguard.state.weights import parameters_of
-from gradguard.tensors import mapped
+from gradguard.tensors import is_dense, mapped
 
 
 class _HostTensor:
@@ -59,6 +59,9 @@ class HostCopy:
     ) -> None:
         parameters = dict.fromkeys([*model.parameters(), *(p for each in optimizers for p in parameters_of(each))])
         self._weights = [_HostTensor(each) for each in parameters if not nn.parameter.is_lazy(each)]
+        self._model = model
+        self._modules = dict(model.named_modules())
+        self._named_weights = dict(model.named_parameters())
         self._buffers = Snapshot(each.on_host() for each in start.buffers)
         self._attributes = attributes.on_modules()
         self._optimizers = [_HostOptimizer(each) for each in optimizers]
@@ -68,11 +71,23 @@ class HostCopy:
         for weight in self._weights:
             weight.restored()
         self._buffers.restore()
+        self._pass_on_to_successors()
         undo(after_a_rollback(self._attributes.changes()))
         for optimizer in self._optimizers:
             optimizer.restore()
         for owner, state in self._others:
             owner.load_state_dict(copy.deepcopy(state))
+
+    def _pass_on_to_successors(self) -> None:
+        """A weight or a submodule that has been replaced since gets the values of the one that had its name."""
+        pairs: list[tuple[Any, Tensor]]
+        pairs = [(self._named_weights.get(name), new) for name, new in self._model.named_parameters()]
+        for path, module in self._model.named_modules():
+            earlier = dict(self._modules.get(path, module).named_buffers(recurse=False))
+            pairs += [(earlier.get(name), new) for name, new in module.named_buffers(recurse=False)]
+        for old, new in pairs:
+            if old is not new and is_dense(old) and is_dense(new) and old.shape == new.shape:
+                new.data.copy_(old.data)
 
 
 def _state_of(owner: Any) -> Any:

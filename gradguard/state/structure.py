@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from operator import is_
 from typing import Any
@@ -45,10 +46,23 @@ class Structure:
         """The buffers that it had are saved with their values, elsewhere."""
         if self.is_outdated or (self.has_the_same_modules() and self.has_the_same_weights()):
             return
-        table: dict[str, Any]
-        for table, copy in self._copies:
-            table.clear()
-            table.update(copy)
+        _fill(self._copies)
         for table, names in self._buffer_names:
             for name in table.keys() - names:
                 del table[name]
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        """Show these submodules and weights for a moment."""
+        present = [] if self.is_outdated else [(table, table.copy()) for table, _ in self._copies]
+        _fill([] if self.is_outdated else self._copies)
+        try:
+            yield
+        finally:
+            _fill(present)
+
+
+def _fill(tables: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
+    for table, entries in tables:
+        table.clear()
+        table.update(entries)

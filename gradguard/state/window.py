@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -202,14 +202,14 @@ class Window:
     @staticmethod
     @contextmanager
     def unedited(start: Snapshot) -> Iterator[None]:
-        """Show the weights that the step edits as it found them, and as a skip will leave them."""
+        """Show the weights that the step edits or replaces as it found them, and as a skip will leave them."""
         saved = [each for each in start.pieces if isinstance(each, SavedWeight)]
-        present = Snapshot(SavedWeight(each.weight) for each in saved)
-        Snapshot(saved).restore()
-        try:
+        with ExitStack() as stack:
+            stack.callback(Snapshot(SavedWeight(each.weight) for each in saved).restore)
+            Snapshot(saved).restore()
+            for structure in (each for each in start.pieces if isinstance(each, Structure)):
+                stack.enter_context(structure.swapped_in())
             yield
-        finally:
-            present.restore()
 
     @contextmanager
     def shielded(self) -> Iterator[None]:

@@ -249,3 +249,14 @@ def test_two_sites_cost_two_steps_each():
     loop = Loop()
     order = [discarded, other, discarded, other, discarded, other, discarded, other]
     assert [loop.step(each) is None for each in order] == [True, True, True, False, False, False, False, False]
+
+
+def test_a_skip_takes_a_nan_off_the_models_list_of_losses():
+    model = torch.nn.Linear(1, 1)
+    model.losses, optimizer = [1.0], GuardedOptimizer(torch.optim.SGD(model.parameters(), 0.1), model)
+    for x in torch.tensor([1, 2, torch.nan, 3]).view(4, 1):
+        optimizer.zero_grad()
+        model.losses.append((loss := model(x).square().sum() / model.losses[-1]).item())
+        loss.backward()
+        optimizer.step()
+    assert (len(model.losses), optimizer.skipped) == (4, False)

@@ -19,6 +19,7 @@ from gradguard.state.python.pieces import (
     Contents,
     Item,
     LeafGradient,
+    Piece,
     Stream,
     Tail,
     TensorCopy,
@@ -77,12 +78,13 @@ def _carries_tensors(change: Change) -> bool:
 
 
 def brings_a_bad_value(change: Change) -> bool:
-    """A name that had no value, and a list of numbers, are for the user's loop to read next, and no step's input."""
+    """A name that had no value, and a log of numbers, are for the user's loop to read next, and no step's input."""
     before, after = change
     if isinstance(before, Item):
         is_an_output = before.value is MISSING or (before.value is None and not _carries_tensors(change))
     else:
-        is_an_output = not (_carries_tensors(change) or isinstance(before.owner, deque))
+        is_a_history = isinstance(before.owner, deque) or (before.place.is_on_module and _is_a_filled_list(before))
+        is_an_output = not (_carries_tensors(change) or is_a_history)
     if is_an_output:
         return False
     old = flattened(before.value)
@@ -91,6 +93,10 @@ def brings_a_bad_value(change: Change) -> bool:
     # Where there were infinities before, or nothing yet, new ones are a mask or a running minimum.
     were_finite = before.value is not None and all(map(_is_finite, old))
     return any(were_finite or _has_nan(each) for each in new)
+
+
+def _is_a_filled_list(piece: Piece) -> bool:
+    return isinstance(piece, Contents | Tail) and bool(piece.value)
 
 
 def _is_an_array(value: Any) -> bool:
