@@ -28,6 +28,8 @@ from gradguard.tensors import flattened, is_dense, mapped
 _LAYER = re.compile(r"linear$|conv|matmul|mm$|einsum|embedding|lstm|gru|rnn_|multi_head_attention")
 _DRAW = re.compile(r"dropout|attention|rand|normal_?$|uniform|bernoulli|multinomial|gumbel|rrelu|lstm|gru|rnn_")
 _READS_THE_GRADIENT = frozenset({"register_hook", "retain_grad"})
+_DECAYS = frozenset({"exp", "exp2", "sigmoid", "softmax"})
+"""Recorded even on constants: a zero of theirs has underflowed, and float64 may show a slope that it hides."""
 _READERS = "gradguard readers"
 _MOST_KEPT = 8
 _MOST_ENTRIES = 50_000
@@ -186,6 +188,8 @@ class Recording:
         if target is not None and (isinstance(target, nn.Parameter) or target.untyped_storage() in self._weights):
             return False
         if torch.is_grad_enabled() and any(each.requires_grad for each in heard.tensors):
+            return True
+        if heard.op in _DECAYS and target is None and torch.is_grad_enabled():
             return True
         moving = [each for each in heard.tensors if self._moves(each)]
         values = [*map(self.value_of, moving)]

@@ -169,3 +169,15 @@ def test_an_operand_that_only_rounding_put_on_the_pole(start, terms):
     expected = plain_gradient(wide, lambda: terms(wide.w).sum()).float()
     gradient = Guarded(model).step(lambda: terms(model.w).sum()).gradient
     assert gradient is None or torch.allclose(gradient, expected, rtol=1e-2)
+
+
+def test_a_factor_of_data_that_has_underflowed_is_no_true_zero():
+    model, distance = Weights([1.0] * 64), torch.tensor([110.0] + [0] * 63)
+
+    def loss(w):
+        return (w * (-distance.to(w)).exp()).prod() ** (1 / 64)
+
+    wide = Weights(model.w.detach().double())
+    expected = plain_gradient(wide, lambda: loss(wide.w)).float()
+    gradient = Guarded(model).step(lambda: loss(model.w)).gradient
+    assert gradient is None or torch.allclose(gradient, expected, rtol=1e-2)
