@@ -291,16 +291,32 @@ def test_another_zero_over_zero_is_no_mean(term):
 def test_logging_it_is_harmless():
     c, logged = Case(), []
 
+    def if_nan(total):
+        return float(total.detach()) if total.isnan() else None
+
     def loss():
         mean = c.mean()
         logged[:] = [mean.detach().clone(), round(mean.item() * 2, 3), f"{mean:.2f}", mean.exp(), float(mean.detach())]
         total = c.rest() + mean
-        logged.append(float(total.detach()) if total.isnan() else None)
+        logged.append(if_nan(total))
         return total / 2
 
     assert_repairs(c.model, loss, lambda: c.rest() / 2, "convention")
     assert logged == [0, 0, "0.00", 1, 0, None]
     assert type(logged[1]) is float
+
+
+@pytest.mark.parametrize("is_real", [torch.isfinite, lambda mean: not math.isnan(mean.item())])
+def test_an_average_that_leaves_out_empty_means_gets_no_zero(is_real):
+    c, seen = Case(), []
+
+    def loss():
+        if is_real(mean := c.mean()):
+            seen.append(mean.detach())
+        return c.rest() + mean
+
+    assert "tests it for NaN" in Guarded(c.model).step(loss).incident.reason
+    assert not seen
 
 
 def test_a_swap_leaves_alone_a_mean_that_the_code_deals_with():

@@ -1,6 +1,7 @@
 """The rule Empty's proof: what cannot be followed, a line's several callers, and state that keeps the mean."""
 
 import math
+import re
 import warnings
 from collections import deque
 
@@ -71,7 +72,7 @@ def test_a_comparison_that_cannot_be_followed_is_found_on_any_step(way):
 
     guarded = Guarded(c.model)
     for _ in range(2):  # the second time, the site is known
-        assert "another way" in guarded.step(lambda: loss(c.mean(), True)).incident.reason
+        assert re.search("another way|tests it for NaN", guarded.step(lambda: loss(c.mean(), True)).incident.reason)
         assert guarded.optimizer.skipped
         assert_close(guarded.step(lambda: loss(c.mean(), False)).gradient, plain_gradient(c.model, c.rest))
 

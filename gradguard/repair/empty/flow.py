@@ -17,6 +17,7 @@ from torch import Tensor, UntypedStorage
 
 from gradguard import _torch
 from gradguard.diagnosis.operations import ASSEMBLIES, CONTRACTIONS, REARRANGEMENTS, SUMS, Operation, family
+from gradguard.diagnosis.sites import calling_frame
 from gradguard.repair.empty.means import EmptyMean, Reading
 from gradguard.tensors import flattened, is_dense, mapped
 
@@ -125,6 +126,8 @@ class Flow:
             is_a_test = op.name in _NAN_TESTS or (op.name in ("eq", "ne") and leaves[0] is leaves[-1])
             if is_a_test or op.name in _NAN_ABSORBERS:
                 found.meet_a_test_for_nan()
+            if is_a_test or op.name in _NAN_ABSORBERS or _is_read_for_a_test(op):
+                self._note_singling_out(carriers)
             if is_a_test:  # which tells nothing of the value, so a branch on it is no doubt
                 found = Dependence(handled=found.handled)
             elif how := _nonlinearity(op, leaves, kwargs, carriers, found.is_summed):
@@ -156,6 +159,13 @@ class Flow:
             return result
 
         return finish if found.means or found.handled else None
+
+    def _note_singling_out(self, tested: list[Tensor]) -> None:
+        """A test of a whole loss only guards the run. One of the mean alone is how the code leaves empty ones out."""
+        for tensor in filter(is_dense, tested):
+            if (self.as_zero(tensor) == 0).any():
+                for mean in self.dependence_of(tensor).linear:
+                    mean.is_singled_out = True
 
     def count_as_zero(self, only: Iterable[Tensor] | None = None) -> None:
         """Put the values in place, unseen by autograd: everywhere, or in these and in means' weights."""
@@ -191,6 +201,11 @@ class Flow:
 
 def _part_of(whole: Tensor, view: Tensor) -> Tensor:
     return whole.as_strided(view.shape, view.stride(), view.storage_offset())
+
+
+def _is_read_for_a_test(op: Operation) -> bool:
+    """`math.isnan` cannot be heard, but the function that calls it names it."""
+    return op.name in _READS | _BLIND_READS and not _NAN_TESTS.isdisjoint(calling_frame().f_code.co_names)
 
 
 def _nonlinearity(

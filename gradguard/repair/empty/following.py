@@ -18,6 +18,8 @@ from gradguard.repair.empty.means import EmptyMean
 from gradguard.repair.empty.zeroing import Zeroing
 from gradguard.repair.scene import Pass
 
+_SINGLED_OUT = "the code also tests it for NaN, and would take a 0 for a real mean"
+
 
 @dataclass
 class Verdict:
@@ -69,6 +71,8 @@ class Following(Zeroing):
 
     def conclude(self) -> None:
         self._doubt_those_in_buffers()
+        for mean, verdict in self._verdicts.items():  # a metric may be updated after backward
+            verdict.doubt = verdict.doubt or (_SINGLED_OUT if verdict.is_needed and mean.is_singled_out else None)
         findings = self.run.findings
         findings.notes[Verdict] = list(self._verdicts.values())
         if self._verdicts and not self.run.trace:

@@ -32,6 +32,8 @@ class EmptyMean:
     """Whether Python code has compared it, or branched on it."""
     is_tested: bool = False
     """Whether it has met an op that treats NaN in a way of its own."""
+    is_singled_out: bool = False
+    """Whether it has met such an op by itself, and not as a term of a sum."""
     was_read: bool = False
 
     @staticmethod
