@@ -306,13 +306,18 @@ class Rescue:
         norm = self._guard.norm_of(self._gradients()) / scale
         earlier, later = self._latest
         repeat = Repeat(earlier, later, self._gradients(), self.bookmark.finds_edits(), norm)
-        refusal = self._lost_state() or verify(self._first, repeat, self._accepted, bound)
+        refusal = self._lost_state() or self._out_of_range(later) or verify(self._first, repeat, self._accepted, bound)
         return self._ranks.first(refusal and refusal.replace("{fidelity}", later.fidelity))
 
     def _lost_state(self) -> str | None:
         assert self.bookmark is not None
         state = self.bookmark.lost_state()
         return state and Reason.LOST_STATE.format(state=state)
+
+    def _out_of_range(self, replay: Replay) -> str | None:
+        may_be = any(rule.exceeds_the_range for rule in rules_in(replay.used))
+        place = self._window.python.spoiled_now() if may_be else None
+        return None if place is None else Reason.OUT_OF_RANGE.format(state=place)
 
     def _gradients(self) -> list[Tensor | None]:
         return [parameter.grad for parameter in self._parameters]

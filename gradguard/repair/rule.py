@@ -118,6 +118,8 @@ class Rule(ABC):
     """
     keeps_gradient = True
     """The same, for the finite elements of the gradients."""
+    exceeds_the_range = False
+    """Whether its pass may compute values that the step's own state cannot hold."""
 
     def propose(self, inquiry: Inquiry) -> Plan:
         """What the next replay should try. It proves nothing."""

@@ -236,3 +236,15 @@ def test_a_count_that_python_reads_as_a_float_is_that_count():
     model, count = Weights([100.0, 1.0]), torch.tensor(3)
     gradient = Guarded(model).step(lambda: torch.log(1 + model.w.exp()).sum() * min(1, float(count) / 100)).gradient
     torch.testing.assert_close(gradient, 0.03 * model.w.detach().sigmoid())
+
+
+def test_a_running_mean_that_its_type_cannot_hold_means_a_skip():
+    model = Weights([100.0, 1.0])
+    model.average = 1.0
+
+    def loss():
+        total = model.w.exp().sum()
+        model.average = 0.5 * model.average + 0.5 * total.detach()
+        return total / model.average
+
+    assert ("average" in Guarded(model).step(loss).incident.reason, model.average) == (True, 1)

@@ -82,6 +82,10 @@ class PythonRecord:
             yield from (change.before.place for change in self._writes_of(each) if not change.before.can_undo(change))
             yield from (change.before.place for change in self._spoiled_by_hooks(each))
 
+    def spoiled_now(self) -> Place | None:
+        """Where later steps would read a non-finite value that this one did not find."""
+        return next((each.before.place for each in self.start.changes() if withdrawal.brings_a_bad_value(each)), None)
+
     def can_undo(self, change: Change) -> bool:
         return any(each.before.can_undo(change) for each in self._passes)
 
