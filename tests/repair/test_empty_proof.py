@@ -1,7 +1,6 @@
 """The rule Empty's proof: what cannot be followed, a line's several callers, and state that keeps the mean."""
 
 import math
-import re
 import warnings
 from collections import deque
 
@@ -55,7 +54,7 @@ HIDDEN = {
     "float": lambda rest, m, on: rest * (3 if float(m) < 1 and on else 1),
     "math": lambda rest, m, on: rest * (3 if math.exp(m.item()) < 2 and on else 1),
     "numpy": lambda rest, m, on: rest * (3 if m.numpy() < 1 and on else 1),
-    "a test for NaN in Python": lambda rest, m, on: rest * (3 if not math.isnan(m) and on else 1),
+    "a test for NaN in Python": lambda rest, m, on: rest * (3 if str(float(m)) != "nan" and on else 1),
     "TorchScript": lambda rest, m, on: rest * scripted(m, on),
     "torch.func": lambda rest, m, on: rest * torch.vmap(lambda each: factor(each, on))(m[None])[0],
     "a function": lambda rest, m, on: rest * Factor.apply(m, on),
@@ -72,7 +71,7 @@ def test_a_comparison_that_cannot_be_followed_is_found_on_any_step(way):
 
     guarded = Guarded(c.model)
     for _ in range(2):  # the second time, the site is known
-        assert re.search("another way|tests it for NaN", guarded.step(lambda: loss(c.mean(), True)).incident.reason)
+        assert "another way" in guarded.step(lambda: loss(c.mean(), True)).incident.reason
         assert guarded.optimizer.skipped
         assert_close(guarded.step(lambda: loss(c.mean(), False)).gradient, plain_gradient(c.model, c.rest))
 
