@@ -184,6 +184,8 @@ class Recording:
 
     def _is_wanted(self, heard: Heard) -> bool:
         """Calls on constants are not. Nor are validation and weight averaging, which would hold much memory."""
+        if heard.op == "deepcopy":  # its result is a new leaf, and its other argument holds half-made objects
+            return False
         target = heard.target
         if target is not None and (isinstance(target, nn.Parameter) or target.untyped_storage() in self._weights):
             return False

@@ -260,3 +260,14 @@ def test_a_skip_takes_a_nan_off_the_models_list_of_losses():
         loss.backward()
         optimizer.step()
     assert (len(model.losses), optimizer.skipped) == (4, False)
+
+
+def test_a_copy_of_the_model_between_steps_prevents_no_repair():
+    model = torch.nn.Linear(1, 1)
+    optimizer, labels = GuardedOptimizer(torch.optim.SGD(model.parameters(), 0.1), model), torch.tensor([1, torch.nan])
+    for _ in range(4):
+        copy.deepcopy(model)
+        optimizer.zero_grad()
+        torch.where(labels > 0, (model(torch.ones(1)) - labels).square(), 0).sum().backward()
+        optimizer.step()
+    assert not optimizer.skipped
