@@ -120,6 +120,8 @@ class Oracle:
             if isinstance(memory, LossLog) and len(found) == len(once):
                 # A swap may have mended one batch's loss before another batch failed.
                 return all(is_same(new, plain) or not is_finite(plain) for new, plain in zip(found, once, strict=True))
+            if memory.home in IN_THE_MODEL and is_same(found, before):  # it goes back with a queue that got a NaN
+                return True
             return is_same(found, once) or (is_finite(found) and not is_finite(once))
         is_held_by_the_task = self.program.loop == "Lightning" and memory.home == "outside object"
         if memory.home in IN_THE_MODEL or is_held_by_the_task or isinstance(memory, Bank):
