@@ -17,7 +17,6 @@ from gradguard.diagnosis.deliveries import Deliveries
 from gradguard.engine.guard import Guard
 from gradguard.engine.history import History
 from gradguard.engine.ranks import Ranks
-from gradguard.engine.step import GuardedStep
 from gradguard.integrations.closures import ClosureLoop
 from gradguard.integrations.ending import end_with
 from gradguard.integrations.plain import PlainLoop
@@ -27,6 +26,10 @@ from gradguard.patching import patched
 from gradguard.policy import PolicyLike, load_policy
 from gradguard.report.reporter import Reporter, log_folder
 from gradguard.report.results import Results
+
+
+def _of_the_inner(name: str) -> Any:
+    return property(lambda self: getattr(self._inner, name), lambda self, value: setattr(self._inner, name, value))
 
 
 class GuardedOptimizer(Optimizer, Results):
@@ -86,9 +89,9 @@ class GuardedOptimizer(Optimizer, Results):
         return self._guard
 
     # Read through each time: `load_state_dict` replaces them.
-    param_groups = property(lambda self: self._inner.param_groups)
-    state = property(lambda self: self._inner.state)
-    defaults = property(lambda self: self._inner.defaults)
+    param_groups = _of_the_inner("param_groups")
+    state = _of_the_inner("state")
+    defaults = _of_the_inner("defaults")
 
     def state_dict(self) -> dict[str, Any]:
         return self._inner.state_dict()
@@ -107,29 +110,33 @@ class GuardedOptimizer(Optimizer, Results):
     def __getstate__(self) -> dict[str, Any]:
         raise TypeError("a GuardedOptimizer cannot be pickled or copied: save its `state_dict()`")
 
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Returns the closure's loss: the repaired one after a repair, the bad one after a skip."""
+    def step(self, closure: Callable[..., Any] | None = None, **options: Any) -> Any:
+        """Returns what the optimizer does, or else the closure's loss: repaired after a repair, bad after a skip.
+
+        `options` go to the optimizer's own `step`.
+        """
         if self._scaler_is_stepping:
-            return self._inner.step()
+            return self._inner.step(**options)
         if closure is not None:
-            return self._step_by_closure(closure)
-        self._step_plainly(self._update, self._scaler)
+            return self._step_by_closure(closure, options)
+        result = self._step_plainly(partial(self._update, options), self._scaler)
         if self.skipped and self._scaler is not None:
             self._scaler.update()
-        return None
+        return result
 
-    def _step_by_closure(self, closure: Callable[[], Any]) -> Any:
+    def _step_by_closure(self, closure: Callable[..., Any], options: dict[str, Any]) -> Any:
         guard, loop = self._started(), self._loop
         loop.number = self._steps
         with self._plain.stepping_by_closure():
             step = loop.begin(guard, self._inner, closure)
+            checked = partial(loop.checked, step, self._plain.restore_weights)
             try:
                 with guard.preinstalled():
                     if self._scaler is not None:
-                        step.take(partial(self._check_then_step, step))
+                        result = step.take(partial(self._check_then_step, checked, options))
                     else:
-                        step.take(partial(self._inner.step, partial(loop.checked, step, self._plain.restore_weights)))
-                return loop.result
+                        result = step.take(partial(self._inner.step, checked, **options))
+                return loop.result if result is None or step.was_undone else result
             finally:
                 self.skipped, self._steps = step.was_undone, self._steps + 1
                 loop.end()
@@ -141,17 +148,17 @@ class GuardedOptimizer(Optimizer, Results):
         finally:
             self.skipped, self._steps = self._plain.skipped, self._steps + 1
 
-    def _check_then_step(self, step: GuardedStep) -> None:
-        self._loop.checked(step, self._plain.restore_weights)
-        self._update()
+    def _check_then_step(self, checked: Callable[[], Any], options: dict[str, Any]) -> None:
+        checked()
+        self._update(options)
 
-    def _update(self) -> None:
+    def _update(self, options: dict[str, Any]) -> Any:
         if self._scaler is None or self._inner_scales:
-            self._inner.step()
-            return
+            return self._inner.step(**options)
         # The scaler is given this wrapper, as the user's own `unscale_` was, or it would unscale twice.
-        self._through_scaler(partial(self._scaler.step, self))
+        result = self._through_scaler(partial(self._scaler.step, self, **options))
         self._scaler.update()
+        return result
 
     def _through_scaler(self, update: Callable[[], Any]) -> Any:
         with patched(self, "_scaler_is_stepping", True):

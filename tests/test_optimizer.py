@@ -1,3 +1,4 @@
+import collections
 import copy
 
 import lightning as L
@@ -231,3 +232,31 @@ def test_another_optimizer_gets_a_repaired_gradient_only_if_that_is_proved_too()
 
     assert beside_another_optimizer(discarded, True) == ("repaired", pytest.approx([0.5 / 3**0.5, 0]))
     assert beside_another_optimizer(matters_to_the_other, True) == ("skipped", None)
+
+
+class LineSearch(torch.optim.SGD):
+    def step(self, closure, name):
+        first = closure(backward=True)
+        super().step()
+        return first, closure(backward=False), name
+
+
+@pytest.mark.parametrize(("kind", "options"), [(torch.optim.LBFGS, {}), (LineSearch, {"name": 7})])
+def test_a_healthy_step_passes_on_its_arguments_and_its_result(kind, options):
+    def results(is_guarded):
+        model = Weights([1.0, 2.0])
+        optimizer = kind(model.parameters(), lr=0.1)
+        optimizer = GuardedOptimizer(optimizer, model) if is_guarded else optimizer
+
+        def closure(backward=True):
+            optimizer.zero_grad()
+            loss = model.w.pow(4).sum()
+            if backward:
+                loss.backward()
+            return loss
+
+        first = optimizer.step(closure, **options)
+        optimizer.state = collections.defaultdict(dict)
+        return first, optimizer.step(closure, **options)
+
+    torch.testing.assert_close(results(True), results(False), rtol=0, atol=0)

@@ -44,6 +44,7 @@ class ClosureLoop(Loop):
         self.result: Any = None
         """What the closure returned in the pass that counts."""
         self._closure: Callable[[], Any] | None = None
+        self._arguments: tuple[tuple[Any, ...], dict[str, Any]] = (), {}
         self._earlier = _NO_GRADIENTS
         self._adds_to_earlier = False
         self._copies_earlier: bool | None = None  # unknown until a closure has met gradients, or cleared them
@@ -80,11 +81,13 @@ class ClosureLoop(Loop):
         self.state.finder.code.adopt(closure)
         return GuardedStep(guard, self, optimizer)
 
-    def checked(self, step: GuardedStep, restore_weights: Callable[[], bool]) -> Any:
+    def checked(self, step: GuardedStep, restore_weights: Callable[[], bool], /, *args: Any, **kwargs: Any) -> Any:
         """Call the closure, and have the guard check it.
 
         `restore_weights` puts back those that SAM has moved by the bad gradient of an earlier pass, if there are any.
+        The other arguments are the optimizer's for its closure, as a line search gives them.
         """
+        self._arguments = args, kwargs
         self._run(step)
         if restore_weights():
             step.obstacle = _EARLIER_FAULT
@@ -104,12 +107,14 @@ class ClosureLoop(Loop):
         assert self._closure is not None
         self.gradients_cleared = False
         with torch.enable_grad():
-            self._latest = (changed or self._closure)()
+            args, kwargs = self._arguments
+            self._latest = (changed or self._closure)(*args, **kwargs)
         return self._latest
 
     def end(self) -> None:
         self._closure = self._latest = self.result = None
         self._earlier, self.roots = _NO_GRADIENTS, ()
+        self._arguments = (), {}
 
 
 def _captured(closure: Any) -> Variables:
