@@ -31,7 +31,14 @@ from gradguard.callbacks.manual_records import (
     repeat_side_effects,
     take_back,
 )
-from gradguard.callbacks.paused_frames import hand_over, is_in_a_loop, users_frames, variables_of
+from gradguard.callbacks.paused_frames import (
+    Variables,
+    hand_over,
+    loops_over_data,
+    stale_variables,
+    users_frames,
+    variables_of,
+)
 from gradguard.engine.guard import Guard
 from gradguard.engine.step import GuardedStep
 from gradguard.incident import GuardWarning, warn_of
@@ -260,9 +267,12 @@ class ManualLoop(LightningLoop):
     def _check(self, step: GuardedStep, current: ManualPass) -> None:
         if (survived := self._gradients.survive_in(step.parameters)) is not None:
             self._copies_gradients = bool(self._copies_gradients) or survived
+        shares_a_backward = current.losses_are_used
         step.window.losses[-1], current.losses_are_used = current.loss, True
+        if current.stale and shares_a_backward:  # then the repair has given this optimizer its gradient too
+            self._hand_over(current, step.optimizer)
         # A gradient that is not finite gets a repair of its own. A finite one would be taken as it is.
-        if current.is_stale and (gradients := gradients_of(step.parameters)) and all_finite(gradients):
+        elif current.stale and (gradients := gradients_of(step.parameters)) and all_finite(gradients):
             self._obstacle = _STALE
             gradients[0].mul_(torch.nan)
         with self._resumable(step.parameters):
@@ -272,15 +282,16 @@ class ManualLoop(LightningLoop):
                 self._kept = self._kept if old.equal(new) else _Kept.ALL
                 old.data.copy_(new)  # a closure returns it
             if repaired and self._pass:
-                self._hand_over(self._pass, current, step.optimizer)
+                self._hand_over(current, step.optimizer, self._pass.variables)
 
-    def _hand_over(self, replay: ManualPass, first: ManualPass, repaired: Optimizer) -> None:
+    def _hand_over(self, first: ManualPass, repaired: Optimizer, replayed: Variables | None = None) -> None:
         stepped = {repaired, *(each.optimizer for each in self._taken)}
         untrained = {p for each in self.optimizers() if each not in stepped for p in parameters_of(each)}
         try:
-            first.is_stale = not hand_over(replay.variables, first.frames, untrained)
+            if replayed is not None:
+                first.stale = stale_variables(replayed, first.frames)
+            first.stale = hand_over(first.stale, first.frames, untrained)
         except Exception as error:
-            first.is_stale = True
             warn_of(repr(error))
 
     @contextmanager
@@ -327,7 +338,7 @@ class ManualLoop(LightningLoop):
         position()
         kwargs, batch = self._copy_of(arguments)
         run = partial(self._as_it_came, arguments, partial(self._rerun, kwargs, sync))
-        if any(map(is_in_a_loop, self._paused)):
+        if any(map(loops_over_data, self._paused)):
             return Rerun(run, batch)
         return Rerun(run, batch, partial(on_batch, run, kwargs, self._logged.weigh_by))
 

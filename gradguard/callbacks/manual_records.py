@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradguard._torch import local_part, without_function_modes
-from gradguard.callbacks.paused_frames import Variables, users_frames
+from gradguard.callbacks.paused_frames import Stale, Variables, users_frames
 from gradguard.engine.giving_up import stamp_of
 from gradguard.ops import all_finite
 from gradguard.state.edited_weights import Checksums
@@ -46,8 +46,8 @@ class ManualPass:
     """While a first pass is inside an optimizer's step."""
     variables: Variables = field(default_factory=dict)
     """With which a replay has arrived at the step in question."""
-    is_stale: bool = False
-    """Whether a first pass has gone on from a repair with some of its failed values."""
+    stale: list[Stale] = field(default_factory=list)
+    """Those with which a first pass has gone on from a repair."""
     steps: int = 0
     losses: list[Tensor] = field(default_factory=list)
     """Since the last optimizer step; but two optimizers can share a backward pass."""

@@ -12,6 +12,8 @@ import math
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any
 
@@ -29,6 +31,16 @@ Variables = dict[CodeType, dict[str, Any]]
 """By function."""
 
 
+@dataclass(eq=False)
+class Stale:
+    """A variable that still has the failed pass's value."""
+
+    code: CodeType
+    name: str
+    old: Any
+    new: Any
+
+
 def users_frames(innermost: FrameType | None, outermost: FrameType | None) -> list[FrameType]:
     frames, frame = [], innermost
     while frame is not None and frame is not outermost:
@@ -42,31 +54,43 @@ def variables_of(frames: list[FrameType]) -> Variables:
     return {frame.f_code: dict(frame.f_locals) for frame in frames}
 
 
-def is_in_a_loop(frame: FrameType) -> bool:
-    """A `for` loop's iterator is no variable, and goes on with the first pass's batch."""
-    loops = (each for each in dis.get_instructions(frame.f_code) if each.opname == "FOR_ITER")
-    return any(each.offset < frame.f_lasti < each.argval for each in loops)
+def loops_over_data(frame: FrameType) -> bool:
+    """A `for` loop's iterator is no variable, and would go on with the first pass's batch."""
+    instructions = [*dis.get_instructions(frame.f_code)]
+    for index, start in enumerate(instructions):
+        if start.opname == "FOR_ITER" and start.offset < frame.f_lasti < start.argval:
+            targets = takewhile(lambda each: each.opname.startswith(("STORE_", "UNPACK_")), instructions[index + 1 :])
+            values = [frame.f_locals.get(name) for each in targets for name in flattened(each.argval)]
+            if any(isinstance(each, Tensor | np.ndarray) for each in flattened(values)):
+                return True
+    return False
 
 
-def hand_over(replayed: Variables, paused: list[FrameType], untrained: set[Tensor]) -> bool:
-    """Rebind the variables whose numbers differ, and return whether all could be. Open files stay the first pass's.
+def stale_variables(replayed: Variables, paused: list[FrameType]) -> list[Stale]:
+    """Those whose numbers differ. Open files and unchanged graphs stay the first pass's."""
+    return [
+        Stale(frame.f_code, name, old, new)
+        for frame in paused
+        for name, old in frame.f_locals.items()
+        if (new := replayed.get(frame.f_code, {}).get(name, old)) is not old and _is_stale(old, new)
+    ]
 
-    So does what is made of `untrained`, the weights of an optimizer that has yet to step. It will go back through that
-    graph, which a replay may have left unfit for it.
+
+def hand_over(stale: list[Stale], paused: list[FrameType], untrained: set[Tensor]) -> list[Stale]:
+    """Rebind these variables, and return the ones that must wait.
+
+    They are made of `untrained`, the weights of an optimizer that has yet to step. It may go back through their graph,
+    which a replay may have left unfit for that.
     """
-    is_complete = True
+    waiting = [each for each in stale if untrained and untrained.intersection(_leaves_behind([*_numbers_in(each.new)]))]
     for frame in paused:
         own = frame.f_locals
-        for name, value in replayed.get(frame.f_code, {}).items():
-            if name not in own or own[name] is value or not _is_stale(own[name], value):
-                continue
-            if untrained and untrained.intersection(_leaves_behind([*_numbers_in(value)])):
-                is_complete = False
-            else:
-                own[name] = value
+        for each in stale:
+            if each.code is frame.f_code and own.get(each.name) is each.old and each not in waiting:
+                own[each.name] = each.new
         if sys.version_info < (3, 13):  # since then `f_locals` writes through
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
-    return is_complete
+    return waiting
 
 
 def _is_stale(old: Any, new: Any) -> bool:

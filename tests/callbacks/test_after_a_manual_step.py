@@ -144,3 +144,18 @@ def test_a_later_optimizer_never_steps_by_a_weight_from_the_failed_pass():
 
     fit(Trusting(), batches(100), guard := GradGuard())
     assert [each.action for each in guard.incidents] == ["repaired", "skipped"]
+
+
+def test_two_optimizers_that_share_a_backward_pass_both_get_its_repair():
+    class OneLoss(SharedFake):
+        def training_step(self, x, batch_idx):
+            term = self.critic(self.generate(x)).square().mean()
+            self.manual_backward(2 * term)
+            for optimizer in self.optimizers():
+                optimizer.step()
+                optimizer.zero_grad()
+            self.log("term", term, on_epoch=True, batch_size=1)
+
+    torch.testing.assert_close(
+        outcome(fit(OneLoss(), batches(100), GradGuard())), outcome(fit(OneLoss(by_hand=True), batches(100)))
+    )
