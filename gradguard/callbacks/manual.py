@@ -93,7 +93,7 @@ class ManualLoop(LightningLoop):
         self._present: dict[int, Tensor] = {}
         self._at_the_skip: list[tuple[Tensor, Tensor]] = []
         """The weights as this batch's first skip left them. The rest of `training_step` may update a teacher's."""
-        self._paused: list[FrameType] = []
+        self._paused_in_a_data_loop = False
         self._resume: Callable[[list[Tensor]], None] | None = None
         self._scheduled: set[int] = set()
         self._scheduled_before: set[int] = set()
@@ -269,12 +269,11 @@ class ManualLoop(LightningLoop):
             self._copies_gradients = bool(self._copies_gradients) or survived
         shares_a_backward = current.losses_are_used
         step.window.losses[-1], current.losses_are_used = current.loss, True
-        if current.stale and shares_a_backward:  # then the repair has given this optimizer its gradient too
+        if current.has_failed_values and shares_a_backward:  # then the repair has given this optimizer its gradient too
             self._hand_over(current, step.optimizer)
         # A gradient that is not finite gets a repair of its own. A finite one would be taken as it is.
-        elif current.stale and (gradients := gradients_of(step.parameters)) and all_finite(gradients):
-            self._obstacle = _STALE
-            gradients[0].mul_(torch.nan)
+        elif current.has_failed_values and (gradients := gradients_of(step.parameters)) and all_finite(gradients):
+            step.refuse(_STALE)
         with self._resumable(step.parameters):
             repaired = step.check()
             self._kept = _Kept.MENDED if repaired else _Kept.NONE
@@ -292,6 +291,7 @@ class ManualLoop(LightningLoop):
                 first.stale = stale_variables(replayed, first.frames)
             first.stale = hand_over(first.stale, first.frames, untrained)
         except Exception as error:
+            first.hand_over_failed = True
             warn_of(repr(error))
 
     @contextmanager
@@ -303,11 +303,11 @@ class ManualLoop(LightningLoop):
         finally:
             if self._resume is not None:
                 self._resume(own)
-            self._pass, self._present, self._paused = current, {}, []
+            self._pass, self._present = current, {}
 
     def _pause(self) -> None:
         """Before the first replay."""
-        self._paused = self._pass.frames if self._pass else []
+        self._paused_in_a_data_loop = self._pass is not None and any(map(loops_over_data, self._pass.frames))
         weights = list(dict.fromkeys([*self._module.parameters(), *self._parameters]))
         unsaved = [each for each in weights if each not in self.state.edited_weights]
         self._present = present = {id(each): local_part(each.detach()).clone() for each in weights}
@@ -338,7 +338,7 @@ class ManualLoop(LightningLoop):
         position()
         kwargs, batch = self._copy_of(arguments)
         run = partial(self._as_it_came, arguments, partial(self._rerun, kwargs, sync))
-        if any(map(loops_over_data, self._paused)):
+        if self._paused_in_a_data_loop:
             return Rerun(run, batch)
         return Rerun(run, batch, partial(on_batch, run, kwargs, self._logged.weigh_by))
 

@@ -48,10 +48,17 @@ class ManualPass:
     """With which a replay has arrived at the step in question."""
     stale: list[Stale] = field(default_factory=list)
     """Those with which a first pass has gone on from a repair."""
+    hand_over_failed: bool = False
+    """Then `stale` does not list them all."""
     steps: int = 0
     losses: list[Tensor] = field(default_factory=list)
     """Since the last optimizer step; but two optimizers can share a backward pass."""
     losses_are_used: bool = False
+
+    @property
+    def has_failed_values(self) -> bool:
+        """Whether some of its variables may still hold what the pass computed before a repair."""
+        return bool(self.stale) or self.hand_over_failed
 
     @property
     def frames(self) -> list[FrameType]:

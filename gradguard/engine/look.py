@@ -33,7 +33,7 @@ class Look:
     fidelity: Fidelity = "exact"
     shares: dict[Site, float] = field(default_factory=dict)
     is_unproven: bool = False
-    """A swap changed something, and then its proof failed with an error."""
+    """The gradients may be wrong though finite, as when a swap's proof has failed with an error."""
     loss: float = math.nan
     gradient_norm: float = math.nan
     lacks_a_gradient: bool = False

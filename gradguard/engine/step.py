@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -42,7 +43,7 @@ class GuardedStep:
     __slots__ = (
         *("guard", "loop", "optimizer", "number", "parameters", "window", "start", "checks", "was_undone"),
         *("passes", "outcome", "raised", "counted", "_weights", "_lowered", "_stamps"),
-        *("obstacle", "withdrew_state", "_first_window", "_is_in_an_own_optimizer"),
+        *("obstacle", "_is_refused", "withdrew_state", "_first_window", "_is_in_an_own_optimizer"),
     )
 
     def __init__(self, guard: Guard, loop: Loop, optimizer: Optimizer, start: Snapshot | None = None) -> None:
@@ -57,6 +58,7 @@ class GuardedStep:
         """Whether undoing it has changed plain attributes or variables."""
         self.obstacle: str | None = None
         """Why it cannot be replayed, if its own course has shown that."""
+        self._is_refused = False
         self._is_in_an_own_optimizer = False
         self.passes: MendedPasses | None = None
         self.outcome: Outcome | None = None  # a routine step has none
@@ -115,6 +117,11 @@ class GuardedStep:
         """Whether a pass that raised did so because of a NaN, and its step will be skipped. If not, raise it on."""
         return self._treatment().absorbs(error)
 
+    def refuse(self, reason: str) -> None:
+        """Have `check` skip the step on all ranks, because its gradients may be wrong though they are finite."""
+        self.obstacle = reason
+        self._is_refused = True
+
     def _treatment(self) -> Treatment:
         return Treatment(self)
 
@@ -157,6 +164,8 @@ class GuardedStep:
             findings = self.passes.take_findings() if self.passes else ()
             self.window.end_passes()
             look = self._scan(measure, audit, factor)
+            if self._is_refused:
+                look = replace(look or Look(), is_unproven=True)
             if not guard.times_the_scan:
                 began = perf_counter()
             if look or findings or self.raised or guard.overflowing or guard.frozen.suspects or guard.scene.has_peers:

@@ -62,7 +62,7 @@ class Treatment:
     def treat(self, look: Look, outcome: Outcome) -> bool:
         """Returns whether the step was repaired."""
         guard, history, signature = self._guard, self._guard.history, None
-        if self._step.optimizer in guard.overflowing:
+        if self._step.optimizer in guard.overflowing and not look.is_unproven:  # a scaler takes finite gradients
             outcome.is_withheld = True
             return False
         if look.symptoms == (LOSS,):

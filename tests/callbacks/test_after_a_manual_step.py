@@ -132,7 +132,12 @@ def test_a_step_is_skipped_if_a_hook_has_kept_a_failed_batchs_outputs_for_the_ne
     assert 0 < module.usual < 2
 
 
-def test_a_later_optimizer_never_steps_by_a_weight_from_the_failed_pass():
+@pytest.mark.filterwarnings("ignore::gradguard.GuardWarning")
+@pytest.mark.parametrize("can_hand_over", [True, False])
+def test_a_later_optimizer_never_steps_by_a_weight_from_the_failed_pass(can_hand_over, monkeypatch):
+    if not can_hand_over:
+        monkeypatch.setattr("gradguard.callbacks.manual.stale_variables", lambda *_: 1 / 0)
+
     class Trusting(SharedFake):
         def training_step(self, x, batch_idx):
             first = softplus(self.critic(x.tanh()) + x, False).mean()
