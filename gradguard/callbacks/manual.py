@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum, auto
 from functools import partial, partialmethod
-from types import FrameType
 from typing import Any
 
 import torch

@@ -96,7 +96,7 @@ def take_back(start: Snapshot, weights: list[tuple[Tensor, Tensor]], taken: list
         start.restore()
     else:
         load_weights((each, old) for each, old in weights if not all_finite([local_part(each)]) and all_finite([old]))
-        Snapshot(each for each in start.buffers if not all_finite([each.current]) and each.was_finite).restore()
+        Snapshot(start.spoiled_buffers()).restore()
 
 
 def load_weights(values: Any) -> None:

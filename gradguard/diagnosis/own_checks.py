@@ -7,10 +7,17 @@ from typing import Any
 from torch import Tensor
 
 from gradguard.diagnosis.invocation import Invocation
+from gradguard.diagnosis.sites import calling_frame
 from gradguard.ops import all_finite
 from gradguard.tensors import floats_in
 
-_TESTS = frozenset({"isnan", "isinf", "isfinite", "isposinf", "isneginf"})
+TESTS_FOR_NAN = frozenset({"isnan", "isfinite"})
+_TESTS = TESTS_FOR_NAN | {"isinf", "isposinf", "isneginf"}
+
+
+def callers_nan_test() -> str | None:
+    """The test for NaN that the user's calling function names, if any. `math.isnan` itself cannot be heard."""
+    return min(TESTS_FOR_NAN.intersection(calling_frame().f_code.co_names), default=None)
 
 
 class OwnChecks:

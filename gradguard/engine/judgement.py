@@ -80,7 +80,7 @@ class Judgement:
         rollback.make_room(self._step.number)
 
         def add() -> None:
-            with self._step.window.unedited(self._step.start):
+            with self._step.start.unedited():
                 copy = HostCopy(guard.scene.model, self._step.start, self._step.attributes, loop.optimizers(), others)
             rollback.add(self._step.number, copy)
 

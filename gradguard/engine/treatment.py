@@ -87,7 +87,7 @@ class Treatment:
             outcome.replays, outcome.replay_seconds = found.replays, perf_counter() - began
             self._install(found, rescue, look.symptoms, outcome)
         elif not outcome.is_withheld:
-            with self._step.window.unedited(self._step.start) if look.symptoms != (LOSS,) else nullcontext():
+            with self._step.start.unedited() if look.symptoms != (LOSS,) else nullcontext():
                 damage = guard.damage(self._loop.optimizers())
             found = replace(found, reason=Reason.EARLIER_WEIGHTS) if WEIGHTS in damage else found
             if outcome.incident and not found.culprits:  # an earlier call of the closure has named them

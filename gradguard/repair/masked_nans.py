@@ -25,12 +25,12 @@ from torch import Tensor, UntypedStorage
 from gradguard import _torch
 from gradguard.diagnosis.graph import Call, made_since
 from gradguard.diagnosis.invocation import Heard
+from gradguard.diagnosis.own_checks import TESTS_FOR_NAN, callers_nan_test
 from gradguard.diagnosis.sites import calling_frame
 from gradguard.diagnosis.watched_numbers import WatchedNumber
 from gradguard.tensors import flattened, floats_in, is_dense, is_dense_float, mapped
 
 _READS = frozenset({"python_float", "format", "repr", "tolist", "numpy", "array"})
-_TESTS = frozenset({"isnan", "isfinite"})
 _ULPS = 16
 
 
@@ -95,7 +95,7 @@ class MaskedNaNs:
             return function
         if heard.op in _READS:
             return partial(self.read, function)
-        if heard.op in _TESTS and str(calling_frame().f_globals.get("__name__")).startswith("torchmetrics."):
+        if heard.op in TESTS_FOR_NAN and str(calling_frame().f_globals.get("__name__")).startswith("torchmetrics."):
             return lambda tensor: function(self.as_masked(tensor))  # or a mean of losses would leave this one out
 
         @wraps(function)
@@ -124,8 +124,8 @@ class MaskedNaNs:
 
     def _why_the_nan_must_stay(self, function: Callable[..., Any]) -> str | None:
         name = getattr(function, "__name__", "").strip("_")
-        if tests := _TESTS.intersection(calling_frame().f_code.co_names):
-            return min(tests)
+        if test := callers_nan_test():
+            return test
         is_for_the_log = name in ("format", "repr") or (name == "item" and not self.can_be_replayed)
         return None if self.step_has_failed or is_for_the_log else name
 
@@ -168,10 +168,13 @@ class MaskedNaNs:
 
 def was_joined_after_a_read(roots: list[Tensor], products: Collection[Product]) -> bool:
     """Whether the loss has been more than scaled since Python got a masked value, which it may have tested for NaN."""
-    since = min((each.lent_at for each in products if each.lent_at is not None), default=None)
-    pending = [root.grad_fn for root in roots if since is not None]
+    reads = [each.lent_at for each in products if each.lent_at is not None]
+    if not reads:
+        return False
+    came_later = made_since(min(reads))
+    pending = [root.grad_fn for root in roots if root.grad_fn is not None]
     while pending:
-        if (node := pending.pop()) is not None and since is not None and made_since(since)(node):
+        if came_later(node := pending.pop()):
             if len(children := [child for child, _ in node.next_functions if child is not None]) > 1:
                 return True
             pending += children

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from copy import copy as shallow_copy
 from typing import Protocol
 
@@ -11,8 +12,10 @@ from torch import Tensor, nn
 
 from gradguard import _torch
 from gradguard.ops import all_finite
+from gradguard.state.edited_weights import SavedWeight
 from gradguard.state.python.snapshot import PythonState
 from gradguard.state.shelf import Shelved
+from gradguard.state.structure import Structure
 from gradguard.tensors import kept
 
 
@@ -153,6 +156,21 @@ class Snapshot:
         stamps = {piece.key: piece.stamp for piece in earlier._pieces}
         return Snapshot(each for each in self._pieces if each.key not in stamps or stamps[each.key] != each.stamp)
 
+    def spoiled_buffers(self) -> list[SavedBuffer]:
+        """Those that were finite then, and are not now."""
+        return [each for each in self.buffers if not all_finite([each.current]) and each.was_finite]
+
     def restore(self) -> None:
         for piece in self.pieces:
             piece.restore()
+
+    @contextmanager
+    def unedited(self) -> Iterator[None]:
+        """Show the weights that a step has since edited or replaced as they were, and as a skip will leave them."""
+        saved = [each for each in self.pieces if isinstance(each, SavedWeight)]
+        with ExitStack() as stack:
+            stack.callback(Snapshot(SavedWeight(each.weight) for each in saved).restore)
+            Snapshot(saved).restore()
+            for structure in (each for each in self.pieces if isinstance(each, Structure)):
+                stack.enter_context(structure.swapped_in())
+            yield

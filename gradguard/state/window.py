@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from gradguard import _torch
-from gradguard.ops import all_finite
 from gradguard.state.edited_weights import Checksums, SavedWeight
 from gradguard.state.module_tree import ModuleTree
 from gradguard.state.python.record import PythonRecord
@@ -199,22 +198,10 @@ class Window:
             microbatch.streams.rewind()
             yield rerun
 
-    @staticmethod
-    @contextmanager
-    def unedited(start: Snapshot) -> Iterator[None]:
-        """Show the weights that the step edits or replaces as it found them, and as a skip will leave them."""
-        saved = [each for each in start.pieces if isinstance(each, SavedWeight)]
-        with ExitStack() as stack:
-            stack.callback(Snapshot(SavedWeight(each.weight) for each in saved).restore)
-            Snapshot(saved).restore()
-            for structure in (each for each in start.pieces if isinstance(each, Structure)):
-                stack.enter_context(structure.swapped_in())
-            yield
-
     @contextmanager
     def shielded(self) -> Iterator[None]:
         """Hide buffers that a batch has spoiled, from a validation or checkpoint that falls before the step."""
-        spoiled = [each for each in self.start.buffers if not all_finite([each.current]) and each.was_finite]
+        spoiled = self.start.spoiled_buffers()
         present = Snapshot(each.again() for each in spoiled)
         Snapshot(spoiled).restore()
         try:

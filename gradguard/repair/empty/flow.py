@@ -17,14 +17,13 @@ from torch import Tensor, UntypedStorage
 
 from gradguard import _torch
 from gradguard.diagnosis.operations import ASSEMBLIES, CONTRACTIONS, REARRANGEMENTS, SUMS, Operation, family
-from gradguard.diagnosis.sites import calling_frame
+from gradguard.diagnosis.own_checks import TESTS_FOR_NAN, callers_nan_test
 from gradguard.repair.empty.means import EmptyMean, Reading
 from gradguard.tensors import flattened, is_dense, mapped
 
 _ADDITIVE = REARRANGEMENTS | ASSEMBLIES | SUMS | {"add", "sub"}
 _PRODUCTS = CONTRACTIONS | {"mul", "div"}
 _BLIND_TO_VALUES = family("isinf new_zeros new_ones new_full new_empty")
-_NAN_TESTS = family("isnan isfinite")
 _NAN_ABSORBERS = family("nanmean nansum nanmedian nanquantile nan_to_num fmax fmin")
 _READS = family("item tolist")
 _BLIND_READS = family("__float__ __array__ __dlpack__ numpy")
@@ -123,7 +122,7 @@ class Flow:
             for leaf in leaves:
                 found.add(each := self.dependence_of(leaf))
                 carriers += [leaf] * bool(each.linear)
-            is_a_test = op.name in _NAN_TESTS or (op.name in ("eq", "ne") and leaves[0] is leaves[-1])
+            is_a_test = op.name in TESTS_FOR_NAN or (op.name in ("eq", "ne") and leaves[0] is leaves[-1])
             if is_a_test or op.name in _NAN_ABSORBERS:
                 found.meet_a_test_for_nan()
             if is_a_test or op.name in _NAN_ABSORBERS or _is_read_for_a_test(op):
@@ -204,8 +203,7 @@ def _part_of(whole: Tensor, view: Tensor) -> Tensor:
 
 
 def _is_read_for_a_test(op: Operation) -> bool:
-    """`math.isnan` cannot be heard, but the function that calls it names it."""
-    return op.name in _READS | _BLIND_READS and not _NAN_TESTS.isdisjoint(calling_frame().f_code.co_names)
+    return op.name in _READS | _BLIND_READS and callers_nan_test() is not None
 
 
 def _nonlinearity(
