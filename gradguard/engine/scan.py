@@ -16,6 +16,7 @@ from gradguard.ops import all_finite
 from gradguard.ops.magnitude import scan_with_sizes
 from gradguard.repair.scene import Scene
 from gradguard.state.gradients import gradients_of
+from gradguard.state.placeholders import Placeholders
 from gradguard.state.snapshots import SavedBuffer, Snapshot
 from gradguard.state.window import Loss
 from gradguard.tensors import flattened
@@ -28,6 +29,7 @@ class Scanner:
     def __init__(self, scene: Scene) -> None:
         self._model, self._grids, self._is_sharded = scene.model, scene.grids, scene.is_sharded
         self._exempt: dict[Hashable, Hashable] = {}  # buffers such as a mask of -inf, while their stamps hold
+        self.placeholders = Placeholders(scene.model)
         self._planted_weights: dict[str, int] | None = None
         self._weight_norms = deque[float](maxlen=3)  # at the latest audits
 
@@ -61,8 +63,7 @@ class Scanner:
             return False, []
         if copies and not is_modest:  # perhaps only for a mask, which the first audit meets
             now, before = norms[len(tensors) : -len(copies)], norms[-len(copies) :]
-            masks = (each for each, size in zip(buffers, before, strict=True) if not math.isfinite(size))
-            self._exempt |= {each.key: each.stamp for each in masks}
+            self._exempt_all([each for each, size in zip(buffers, before, strict=True) if not math.isfinite(size)])
             others = (size for each, size in zip(buffers, now, strict=True) if self._exempt.get(each.key) != each.stamp)
             is_modest = all(size < _LEAST_HUGE for size in (*norms[: len(tensors)], *others))
         self._weight_norms.append(_size_of(norms[len(parameters) + len(losses) :][: len(weights)]))
@@ -76,15 +77,28 @@ class Scanner:
             each for each in start.buffers if each.may_be_finite and not (exempt and exempt.get(each.key) == each.stamp)
         ]
 
-    def symptoms(self, losses: list[Loss], parameters: list[Tensor], start: Snapshot) -> tuple[str, ...]:
-        """The closer look. It may wait for the device many times."""
-        spoiled = []
-        if not _finite([each.current for each in start.buffers]):
-            spoiled = [each for each in start.buffers if not _finite([each.current])]
-            self._exempt = {each.key: each.stamp for each in spoiled if not each.was_finite}
+    def _exempt_all(self, masks: list[SavedBuffer]) -> None:
+        for each in masks:
+            self._exempt[each.key] = each.stamp
+            self.placeholders.note(each)
+
+    def symptoms(
+        self, losses: list[Loss], parameters: list[Tensor], start: Snapshot, is_as_written: bool = False
+    ) -> tuple[str, ...]:
+        """The closer look. It may wait for the device many times. A step is as written if no swap has acted on it."""
         found = [LOSS] * (not _finite(losses))
         found += [GRADIENTS] * (self._grids.alarm or not _finite(gradients_of(parameters)))
-        return (*found, *(f"buffer {each.name_in(self._model)}" for each in spoiled if each.key not in self._exempt))
+        spoiled = self._spoiled_buffers(start, step_is_healthy=is_as_written and not found)
+        return (*found, *(f"buffer {each.name_in(self._model)}" for each in spoiled))
+
+    def _spoiled_buffers(self, start: Snapshot, step_is_healthy: bool) -> list[SavedBuffer]:
+        if _finite([each.current for each in start.buffers]):
+            return []
+        suspects = [each for each in start.buffers if not _finite([each.current])]
+        masks = [each for each in suspects if not each.was_finite]
+        self._exempt = {}
+        self._exempt_all(masks)
+        return [each for each in suspects if each not in masks and not self.placeholders.explain(each, step_is_healthy)]
 
     def damage(self, optimizers: list[Optimizer]) -> tuple[str, ...]:
         """Infinite weights that were there at the first look are the user's own, as in a CRF's transitions."""

@@ -225,7 +225,7 @@ class GuardedStep:
         guard, scaler = self.guard, self.loop.scaler
         try:
             if look.saw_huge_values:
-                look.symptoms = guard.scanner.symptoms(self.window.losses, self.parameters, self.start)
+                look.symptoms = guard.scanner.symptoms(self.window.losses, self.parameters, self.start, not look.sites)
             look.symptoms = look.symptoms or (GRADIENTS,) * look.is_unproven
             look.is_scaled = bool(look.symptoms) and scaler is not None and scaler.get_scale() > 1
             if audit and look.saw_huge_values:

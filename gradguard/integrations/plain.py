@@ -118,6 +118,7 @@ class PlainLoop(Loop):
             if self.restore_weights():
                 passes.forget_echoes()
             self._note_scale(passes, known_to_scaler or optimizers[0])
+            self.buffers.placeholders = guard.scanner.placeholders
             step = OpenStep(guard, self, optimizers[0], self.buffers, self.wait, passes)
             for other in optimizers[1:]:
                 step.parameters = [*step.parameters, *parameters_of(other)]

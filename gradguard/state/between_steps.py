@@ -7,6 +7,7 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard.ops import all_finite
+from gradguard.state.placeholders import Placeholders
 from gradguard.state.python.snapshot import PythonState, undo
 from gradguard.state.python.withdrawal import poisoned
 from gradguard.state.snapshots import SavedBuffer, Snapshot
@@ -23,6 +24,7 @@ class EarlierBuffers(Snapshot):
         self._weights_were_written = False
         self.is_stale = False
         """Then only the buffers that are not finite go back."""
+        self.placeholders: Placeholders | None = None
 
     def note_first_pass(self) -> None:
         self._weights_were_written = _torch.versions(self._witness) != self._version
@@ -31,14 +33,27 @@ class EarlierBuffers(Snapshot):
         # The loop's own lines write attributes too, and those writes must stay.
         undo(poisoned(self.attributes.changes()))
         is_stale = self.is_stale or (self._weights_were_written and any(map(_was_written, self.buffers)))
-        for saved in self.buffers:
+        for saved in self._to_restore(is_stale):
             now = saved.current
-            if is_stale and all_finite([_torch.local_part(now)]):
-                continue
             saved.restore()
             back = saved.current
             if now is not None and back is not None and (back.device, back.dtype) != (now.device, now.dtype):
                 back.data = back.to(now)  # the model has been moved
+
+    def _to_restore(self, is_stale: bool) -> list[SavedBuffer]:
+        """Not a placeholder, which the loop may have set, nor a grown cache, whose length an attribute may hold."""
+        non_finite = [each for each in self.buffers if not all_finite([_torch.local_part(each.current)])]
+        spoiled = [each for each in non_finite if not (self.placeholders and self.placeholders.explain(each))]
+        if is_stale:
+            return spoiled
+        finite = (each for each in self.buffers if each not in non_finite)
+        spoiled_modules = [each.module for each in spoiled]
+        return [*spoiled, *(each for each in finite if each.module in spoiled_modules or not _was_resized(each))]
+
+
+def _was_resized(saved: SavedBuffer) -> bool:
+    now, before = saved.current, saved.copy
+    return now is not None and before is not None and now.shape != before.shape
 
 
 def _was_written(saved: SavedBuffer) -> bool:

@@ -38,14 +38,14 @@ Slot = tuple[nn.Module, dict[str, Tensor | None], str]
 
 
 class SavedBuffer:
-    __slots__ = ("_module", "_name", "_table", "_tensor", "_version", "value")
+    __slots__ = ("_table", "_tensor", "_version", "module", "name", "value")
     may_be_finite = True
     """False where it is known without a scan that it was not."""
     is_lost = False
     """Whether it has turned out that `restore` cannot bring the value back."""
 
     def __init__(self, slot: Slot, tensor: Tensor | None, value: Tensor | None, version: int | None) -> None:
-        self._module, self._table, self._name = slot
+        self.module, self._table, self.name = slot
         self._tensor, self.value, self._version = tensor, value, version
 
     @staticmethod
@@ -56,7 +56,7 @@ class SavedBuffer:
 
     @property
     def key(self) -> tuple[int, str]:
-        return id(self._module), self._name
+        return id(self.module), self.name
 
     @property
     def stamp(self) -> Hashable:
@@ -64,7 +64,7 @@ class SavedBuffer:
 
     @property
     def current(self) -> Tensor | None:
-        return self._table.get(self._name)
+        return self._table[self.name] if self.name in self._table else None  # noqa: SIM401 (TorchScript has no `get`)
 
     @property
     def copy(self) -> Tensor | None:
@@ -76,7 +76,7 @@ class SavedBuffer:
         return all_finite([self.value])
 
     def again(self) -> SavedBuffer:
-        return SavedBuffer.of((self._module, self._table, self._name), self.current)
+        return SavedBuffer.of((self.module, self._table, self.name), self.current)
 
     def on_host(self) -> SavedBuffer:
         moved = shallow_copy(self)
@@ -84,11 +84,11 @@ class SavedBuffer:
         return moved
 
     def name_in(self, model: nn.Module) -> str:
-        path = next((path for path, module in model.named_modules() if module is self._module), "")
-        return f"{path}.{self._name}".lstrip(".")
+        path = next((path for path, module in model.named_modules() if module is self.module), "")
+        return f"{path}.{self.name}".lstrip(".")
 
     def restore(self) -> None:
-        self._table[self._name], value = self._tensor, self.value
+        self._table[self.name], value = self._tensor, self.value
         if self._tensor is None or value is None or self._tensor.is_inference():
             return
         # Through `.data`, so that a graph that saved this buffer stays valid.
@@ -105,7 +105,7 @@ class ShelvedBuffer(SavedBuffer):
     __slots__ = ("_is_checked", "_shelved")
 
     def __init__(self, slot: Slot, tensor: Tensor | None, shelved: Shelved, is_checked: bool) -> None:
-        (self._module, self._table, self._name), self._tensor = slot, tensor
+        (self.module, self._table, self.name), self._tensor = slot, tensor
         self._shelved, self._version, self._is_checked = shelved, shelved.version, is_checked
 
     @property
@@ -127,7 +127,7 @@ class ShelvedBuffer(SavedBuffer):
         return self
 
     def restore(self) -> None:
-        self._table[self._name] = self._tensor
+        self._table[self.name] = self._tensor
         if self._may_have_changed():
             super().restore()
 

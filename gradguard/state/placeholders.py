@@ -1,0 +1,126 @@
+"""Tell the non-finite values that the user's code puts in a buffer from those that a bad batch leaves there.
+
+A mask of -inf, a running minimum that is reset to inf and a table padded with NaN are no faults. A replay could show
+where such a value came from, but a healthy step must not run twice. So the evidence is what the buffer has held
+before, and what the user's source says of it.
+"""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import linecache
+import re
+import traceback
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
+from enum import Flag, auto
+from functools import lru_cache
+
+import torch
+from torch import Tensor, nn
+
+from gradguard._torch import local_part
+from gradguard.state.python.code import is_a_frameworks
+from gradguard.state.snapshots import SavedBuffer
+
+_SPELLING = re.compile(r"(?P<minus>-|_*neg(ative)?_*)?\+?(?P<value>nan|inf(inity)?)", re.IGNORECASE)
+
+
+class Kinds(Flag):
+    """Of non-finite values."""
+
+    NONE = 0
+    NAN = auto()
+    PLUS_INF = auto()
+    MINUS_INF = auto()
+
+
+class Placeholders:
+    """Those of one model's buffers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._held: dict[Hashable, Kinds] = {}
+
+    def note(self, saved: SavedBuffer) -> None:
+        """A step has begun with non-finite values in this buffer, so that is how the user keeps it."""
+        if saved.key not in self._held:
+            self._held[saved.key] = _kinds_in(saved.value)
+
+    def explain(self, saved: SavedBuffer, step_is_healthy: bool = False) -> bool:
+        """Whether the non-finite values that this buffer has gained since it was saved are the user's own."""
+        now, before = saved.current, saved.value
+        if now is None or hasattr(saved.module, "track_running_stats"):
+            return False
+        found = _kinds_in(now)
+        if Kinds.NAN in found and not step_is_healthy:  # it is then far more likely the batch's
+            return False
+        expected = self._held.get(saved.key, Kinds.NONE)
+        if step_is_healthy:
+            expected |= Kinds.MINUS_INF  # a mask, or the logarithm of an impossible event
+        if before is None or before.shape != now.shape:  # a cache that has been made or grown
+            expected |= Kinds.MINUS_INF | Kinds.PLUS_INF
+        return found in expected or found in expected | self._written_in_the_source(saved.name)
+
+    def _written_in_the_source(self, name: str) -> Kinds:
+        found = Kinds.NONE
+        for file in {*self._model_files(), *_callers_files()}:
+            found |= _literals_by_name("".join(linecache.getlines(file))).get(name, Kinds.NONE)
+        return found
+
+    def _model_files(self) -> Iterator[str]:
+        classes = {each for module in self._model.modules() for each in type(module).__mro__}
+        methods = (each for kind in classes for each in vars(kind).values() if inspect.isfunction(each))
+        return (each.__code__.co_filename for each in methods if not _is_plumbing(each.__module__))
+
+
+def _callers_files() -> Iterator[str]:
+    """The training loop is among them."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return (each.f_code.co_filename for each in frames if not is_a_frameworks(each.f_globals.get("__name__")))
+
+
+def _is_plumbing(module: str | None) -> bool:
+    """Torch's observers for quantization reset their buffers as a user's module would."""
+    return is_a_frameworks(module) and not str(module).startswith("torch.ao.")
+
+
+def _kinds_in(tensor: Tensor | None) -> Kinds:
+    if tensor is None:
+        return Kinds.NONE
+    values = local_part(tensor.detach()).to_dense()
+    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    tests = {Kinds.NAN: values.isnan, Kinds.PLUS_INF: values.isposinf, Kinds.MINUS_INF: values.isneginf}
+    return Kinds(sum(kind.value for kind, test in tests.items() if test().any()))
+
+
+@lru_cache(maxsize=32)
+def _literals_by_name(source: str) -> dict[str, Kinds]:
+    """For each attribute and string in this source, the non-finite literals in the statements that name it."""
+    found: dict[str, Kinds] = {}
+    with suppress(SyntaxError):  # such as a notebook's magics
+        for statement in ast.walk(ast.parse(source)):
+            if isinstance(statement, ast.Assign | ast.AnnAssign | ast.Expr) and (kinds := _literals_in(statement)):
+                for name in filter(None, map(_word_of, ast.walk(statement))):
+                    found[name] = found.get(name, Kinds.NONE) | kinds
+    return found
+
+
+def _literals_in(node: ast.AST, is_negated: bool = False) -> Kinds:
+    """As in `torch.nan`, `-math.inf`, `float("-inf")` and `NEG_INF`."""
+    if spelling := _SPELLING.fullmatch(_word_of(node) or ""):
+        if spelling["value"].lower() == "nan":
+            return Kinds.NAN
+        return Kinds.MINUS_INF if bool(spelling["minus"]) != is_negated else Kinds.PLUS_INF
+    is_negated ^= isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub)
+    found = Kinds.NONE
+    for child in ast.iter_child_nodes(node):
+        found |= _literals_in(child, is_negated)
+    return found
+
+
+def _word_of(node: ast.AST) -> str | None:
+    if isinstance(node, ast.Constant):
+        return node.value if isinstance(node.value, str) else None
+    return getattr(node, "attr", None) or getattr(node, "id", None)

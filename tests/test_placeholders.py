@@ -1,0 +1,89 @@
+"""Non-finite values that the user's code puts in a buffer cost no step, and a bad batch's still do."""
+
+import pytest
+import torch
+from harness import NAN, Weights, stepper
+from torch import nn
+
+X = torch.tensor([1.0, 2.0])
+
+
+def mask_of(length):
+    return nn.Transformer.generate_square_subsequent_mask(length)
+
+
+class Keeper(Weights):
+    def __init__(self):
+        super().__init__([1.0, 1.0])
+        start = torch.full((2,), torch.inf)
+        self.register_buffer("lowest", start)
+        for name in ("grown", "prior", "distances", "padded", "usual"):
+            self.register_buffer(name, torch.zeros(2))
+        self.register_buffer("made", None)
+
+    def grows_a_mask(self, index):
+        self.grown = mask_of(index + 1)
+
+    def makes_a_mask(self, index):
+        self.made = mask_of(3) if index % 2 else None
+
+    def takes_the_logarithm_of_counts(self, index):
+        self.prior.copy_((X * index % 2).log())
+
+    def resets_a_minimum(self, index):
+        self.lowest.copy_(X if index % 2 else X / 0)
+
+    def hides_a_distance(self, index):
+        self.distances[0] = float("inf") if index % 2 else 1
+
+    def pads(self, index):
+        self.padded = torch.where(index % 3 > X, torch.nan, X)
+
+
+WRITES = [name for name in vars(Keeper) if name[0] != "_"]
+
+
+@pytest.mark.parametrize("has_closure", [True, False])
+@pytest.mark.parametrize("write", WRITES)
+def test_the_users_own_values_stay_and_cost_no_step(write, has_closure):
+    model, unguarded = Keeper(), Keeper()
+    step = stepper(model, has_closure)
+    for index in range(6):
+        gradient = step(lambda index=index: (getattr(model, write)(index), (model.w * X).sum())[1])
+        getattr(unguarded, write)(index)
+        assert gradient is not None
+        torch.testing.assert_close(model.state_dict(), unguarded.state_dict(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("has_closure", [True, False])
+@pytest.mark.parametrize("value", [NAN, 1e30], ids=["missing", "overflows"])
+def test_a_statistic_that_a_batch_spoils_is_a_fault_though_the_gradient_is_finite(value, has_closure):
+    model = Keeper()
+    step = stepper(model, has_closure)
+    assert step(lambda: (model.usual.add_((X * value).square()), model.w.sum())[1]) is None
+    assert model.usual.tolist() == [0, 0]
+
+
+def test_a_plain_loops_skip_keeps_a_reset_and_a_grown_cache_and_takes_back_the_batchs_nan():
+    model = Keeper()
+    step = stepper(model, has_closure=False)
+    model.lowest.zero_()
+    step(model.w.sum)
+    model.lowest.fill_(torch.inf)
+
+    def loss():
+        model.grown = torch.arange(5.0)
+        return (model.w * NAN).sum()
+
+    assert step(loss) is None
+    assert (model.lowest.isposinf().all(), len(model.grown)) == (True, 5)
+    assert step(lambda: (model.w * model.padded.add_(X * NAN)).sum()) is None
+    assert model.padded.tolist() == [0, 0]
+
+
+def test_a_step_that_grows_a_mask_is_still_repaired():
+    model = Keeper()
+    step = stepper(model, has_closure=True)
+    x = torch.tensor([0.0, 4.0])
+    assert step(lambda: (model.grows_a_mask(4), (x * model.w).sqrt()[1])[1]).tolist() == [0, 1]
+    assert model.grown.equal(mask_of(5))
