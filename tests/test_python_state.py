@@ -364,3 +364,21 @@ def test_a_large_array_that_is_first_written_after_a_warm_up_is_soon_copied():
 
     kinds = [HEALTHY] * 9 + [REPAIRABLE, HEALTHY]
     torch.testing.assert_close(gradients_of(kinds, run(np.ones(2**17)))[0], by_hand(kinds, run(np.ones(2**17))))
+
+
+@pytest.mark.parametrize("library", [random, np.random], ids=["Python", "NumPy"])
+@pytest.mark.parametrize("first_draw", [0, 4])
+def test_a_replay_draws_what_the_pass_drew_from_a_library_or_the_step_is_skipped(library, first_draw):
+    model, x = Weights([1.0, 1.0]), torch.tensor([0.0, 4.0])
+    guarded = Guarded(model)
+    for index in range(4):
+        guarded.step(lambda index=index: model.w.sum() * (library.random() if index >= first_draw else 1))
+    library.seed(5)
+    draws = [library.random() for _ in range(3)]
+    library.seed(5)
+    first, second = (guarded.step(lambda: (x * model.w).sqrt()[1] * library.random()) for _ in range(2))
+    if first_draw:
+        assert (first.incident.action, "stream" in first.incident.reason) == ("skipped", True)
+    else:
+        assert first.gradient.tolist() == pytest.approx([0, draws[0]])
+    assert (second.gradient.tolist(), library.random()) == (pytest.approx([0, draws[1]]), draws[2])

@@ -259,7 +259,8 @@ class ManualLoop(LightningLoop):
             self._at_the_skip = [(each, kept(local_part(each.detach()))) for each in self._module.parameters()]
         taken = TakenStep(before, step.window.snapshot(), step.was_undone, optimizer, acted)
         if found is not None:
-            taken.side_effects = partial(repeat_side_effects, found, found.again(may_wait=False), self.state.streams())
+            streams = self.state.streams(step.window.libraries)
+            taken.side_effects = partial(repeat_side_effects, found, found.again(may_wait=False), streams)
         self._taken.append(taken)
         return result
 

@@ -16,6 +16,7 @@ from gradguard.state.gradients import SavedGradients
 from gradguard.state.python.finder import Depth
 from gradguard.state.python.pieces import Place
 from gradguard.state.python.stray_writes import StrayWrites
+from gradguard.state.random_streams import LIBRARIES, RandomStreams
 from gradguard.state.window import Window
 
 _GROUPS = Place(None, "optimizer.param_groups", False)
@@ -38,6 +39,7 @@ class Bookmark:
         self._rates = [(each, each.copy()) for each in settings]
         self._hooks = state.finder.hooks()
         self._streams = state.streams()
+        self._unsaved_streams = RandomStreams((), (), LIBRARIES.keys() - window.libraries)
         self._restore_scaler = scaler and _torch.saved_unscale_records(scaler)
         self._checksums = Checksums(state.model.parameters())
         self._found_edits = False
@@ -69,7 +71,12 @@ class Bookmark:
         strays = self.stray_writes.found()
         finder.learn_strays(strays)
         names = [*(f"`{place}`" for place in self._lost), *(f"a tensor at {line}" for line in strays.values())]
-        return next(iter(names), None)
+        return next(iter([*names, *self._unsaved_draws()]), None)
+
+    def _unsaved_draws(self) -> list[str]:
+        drawn = self._unsaved_streams.libraries_drawn_from()
+        self._state.libraries_in_use |= drawn
+        return [LIBRARIES[each].title for each in sorted(drawn)]
 
     def restore_rates(self) -> None:
         """After each replay, so that a step which sets the learning rate or steps a scheduler has done so once."""

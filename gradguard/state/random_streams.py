@@ -2,65 +2,42 @@
 
 from __future__ import annotations
 
-import ctypes
+import pickle
 import random
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import default_generator
 
-_TWISTER_BYTES = 624 * 4 + 4  # its words and its position
-_WATCHED_BYTES = 64  # the position and the words next to it: a draw moves the one or rewrites all the others
+
+class _Library(NamedTuple):
+    title: str
+    export: Callable[[], Any]
+    restore: Callable[[Any], None]
 
 
-class _LibraryStreams:
-    """Python and NumPy are slow to export their state, and few steps draw from them. Raw bytes show if one did."""
-
-    __slots__ = ("_twister", "memory", "seen", "states")
-
-    def __init__(self) -> None:
-        self.memory: list[memoryview] = []
-        self.seen: bytes | None = None
-
-    def export(self) -> None:
-        python, numpy = self.states = random.getstate(), np.random.get_state(legacy=False)
-        # Held, to keep its memory alive.
-        twister = self._twister = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        # A spare normal is used up without a trace.
-        if type(twister) is not np.random.MT19937 or python[-1] is not None or numpy["has_gauss"]:
-            self.memory, self.seen = [], None
-            return
-        position = _memory_at(twister.ctypes.state_address + _TWISTER_BYTES - _WATCHED_BYTES, _WATCHED_BYTES)
-        self.memory = [_PYTHON_POSITION, _NUMPY_FIELDS, position]
-        self.seen = b"".join(self.memory)
-
-
-def _memory_at(address: int, size: int) -> memoryview:
-    return memoryview((ctypes.c_char * size).from_address(address))
-
-
-def _fields_of(method: Any) -> memoryview:
-    """Of the object, written in C, that a module's function is bound to."""
-    owner, header = method.__self__, object.__basicsize__
-    return _memory_at(id(owner) + header, type(owner).__basicsize__ - header)
-
-
-_PYTHON_POSITION = _fields_of(random.random)[:_WATCHED_BYTES]
-_NUMPY_FIELDS = _fields_of(np.random.rand)  # which show a change of bit generator
-_LIBRARIES = _LibraryStreams()
+LIBRARIES = {
+    "python": _Library("the stream of Python's `random`", random.getstate, random.setstate),
+    "numpy": _Library("NumPy's random stream", partial(np.random.get_state, legacy=False), np.random.set_state),
+}
+"""Exporting both takes 2% of a small model's step, so a step saves only those that steps are known to draw from."""
 
 
 class RandomStreams:
-    """The state of Python's, NumPy's and torch's global streams, and of the given generators."""
+    """The state of torch's global streams, of the given generators, and of the libraries' streams."""
 
-    __slots__ = ("_devices", "_generators", "_numpy", "_python")
+    __slots__ = ("_devices", "_generators", "_libraries")
 
-    def __init__(self, devices: Iterable[torch.device], generators: Iterable[torch.Generator]) -> None:
-        if b"".join(_LIBRARIES.memory) != _LIBRARIES.seen:
-            _LIBRARIES.export()
-        self._python, self._numpy = _LIBRARIES.states
+    def __init__(
+        self,
+        devices: Iterable[torch.device],
+        generators: Iterable[torch.Generator],
+        libraries: Iterable[str] = LIBRARIES,
+    ) -> None:
+        self._libraries = {name: LIBRARIES[name].export() for name in libraries}
         self._generators = [(default_generator, default_generator.get_state())]
         self._devices: list[tuple[torch.device, torch.Tensor]] = []
         for generator in generators:
@@ -82,22 +59,26 @@ class RandomStreams:
             torch.get_device_module(device).set_rng_state(state, device)
 
     def _restore_host(self) -> None:
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
+        for name, state in self._libraries.items():
+            LIBRARIES[name].restore(state)
         for generator, state in self._generators:
             generator.set_state(state)
+
+    def libraries_drawn_from(self) -> set[str]:
+        """Since this was made. NumPy's state holds an array, so states are compared as bytes."""
+        saved = self._libraries.items()
+        return {name for name, state in saved if pickle.dumps(state) != pickle.dumps(LIBRARIES[name].export())}
 
     def to_plain(self) -> dict[str, Any]:
         """Containers, primitives and arrays, for another process."""
         return {
-            "python": self._python,
-            "numpy": self._numpy,
+            **{name: self._libraries.get(name) or library.export() for name, library in LIBRARIES.items()},
             "generators": [state for _, state in self._generators],
             "devices": [state for _, state in self._devices],
         }
 
     def load(self, plain: dict[str, Any]) -> None:
         """Take on states from `to_plain`, for as many generators and devices as both processes have."""
-        self._python, self._numpy = plain["python"], plain["numpy"]
+        self._libraries = {name: plain[name] for name in LIBRARIES}
         self._generators = [(old[0], new) for old, new in zip(self._generators, plain["generators"], strict=False)]
         self._devices = [(old[0], new) for old, new in zip(self._devices, plain["devices"], strict=False)]

@@ -15,7 +15,7 @@ from gradguard import _torch
 from gradguard.state.edited_weights import Checksums, SavedWeight
 from gradguard.state.module_tree import ModuleTree
 from gradguard.state.python.record import PythonRecord
-from gradguard.state.random_streams import RandomStreams
+from gradguard.state.random_streams import LIBRARIES, RandomStreams
 from gradguard.state.snapshots import Saved, Snapshot
 from gradguard.state.structure import Structure
 
@@ -59,6 +59,8 @@ class ModelState(ModuleTree):
         devices = {each.device for each in model.parameters() if each.device.type not in ("cpu", "meta")}
         values = (value for module in model.modules() for value in vars(module).values())
         self.streams = partial(RandomStreams, devices, [each for each in values if isinstance(each, torch.Generator)])
+        self.libraries_in_use: set[str] = set()
+        """Those from whose random streams a pass has been seen to draw."""
         self.unread_checksums: Checksums | None = None
         self.windows_to_watch = _WINDOWS_TO_WATCH
         """The first few show what steps edit: weights, large buffers and Python state."""
@@ -110,6 +112,8 @@ class Window:
         """What kept the record from being complete."""
         is_watched = watches_weights and state.begin_window()
         self.start = start or self.snapshot(is_watched)
+        self.libraries = frozenset(LIBRARIES if is_watched else state.libraries_in_use)
+        """Those whose random streams it saves."""
         if watches_weights and start is None:
             state.keep_structure()
         self.was_rebuilt = False
@@ -151,13 +155,14 @@ class Window:
                 self._checksums.add(self.python.start.tensors_to_check())
         except Exception as error:
             self.error = repr(error)
-        self.microbatches.append(Microbatch(record, self.state.streams(), changes))
+        self.microbatches.append(Microbatch(record, self.state.streams(self.libraries), changes))
         self.losses.append(None)
 
     def close(self, result: Any, more_follow: bool) -> None:
         self.losses[-1] = as_loss(result)
         self._after_last = self.snapshot() if more_follow else None
         if more_follow:
+            self._learn_draws()
             self._noting_errors(partial(self.python.close, may_wait=False))
 
     def end_passes(self) -> None:
@@ -165,6 +170,7 @@ class Window:
         versions, self._versions = self._versions, None
         if versions is None:  # another optimizer has stepped since
             return
+        self._learn_draws()
         if self.python.can_teach:
             self._noting_errors(self.python.learn)
         if (checksums := self._checksums) is not None:
@@ -174,6 +180,11 @@ class Window:
                 self.state.unread_checksums = checksums
         elif versions != _torch.versions(self.state.witnesses) and not self.state.edited_weights:
             self.state.watch_again()
+
+    def _learn_draws(self) -> None:
+        """Call at the end of a pass, since what a loader draws between two needs no saving."""
+        if self.microbatches and not self.libraries <= self.state.libraries_in_use:
+            self.state.libraries_in_use |= self.microbatches[-1].streams.libraries_drawn_from()
 
     def _noting_errors(self, work: Callable[[], None]) -> None:
         try:

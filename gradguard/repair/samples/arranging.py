@@ -5,8 +5,6 @@ No gradient that comes of this is ever taken: a repair's plan has no such entry.
 
 from __future__ import annotations
 
-import pickle
-import random
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -29,6 +27,7 @@ from gradguard.repair.samples.fewer_rows import OnFewerRows
 from gradguard.repair.samples.marks import BatchKey
 from gradguard.repair.samples.pairing import Pairing
 from gradguard.repair.scene import Pass
+from gradguard.state.random_streams import RandomStreams
 from gradguard.state.rows import Path, rows_from
 from gradguard.tensors import is_dense, is_dense_float
 
@@ -143,12 +142,12 @@ class Watching(OnFewerRows):
             return
         draws = RowDraws(self._staging.places if self._arrangement.noise is Noise.FOLLOWS_ROWS else None)
         self.run.interceptor.around_recomputation.append(draws)
-        others = _other_streams()
+        others = RandomStreams((), ())
         with draws:
             yield
         seen.drew_noise = draws.drew_any
         seen.held_noise = draws.held_any
-        seen.missed_noise = draws.missed_any or _other_streams() != others
+        seen.missed_noise = draws.missed_any or bool(others.libraries_drawn_from())
 
     @contextmanager
     def _pairing_watched(self, seen: Seen) -> Iterator[None]:
@@ -173,7 +172,3 @@ def _unlike(value: Any) -> Any:
 
 def _cleared(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
     return tuple(each.nan_to_num(0, 0, 0) if each is not None and is_dense_float(each) else each for each in gradients)
-
-
-def _other_streams() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))
