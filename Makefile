@@ -27,6 +27,7 @@ test-gpu:
 sweeps: $(VENV)/.gradguard
 	$(BIN)/python -m pytest --sweep tests/conformance tests/repair
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --sweep -n auto --dist worksteal tests/programs
+	$(BIN)/python -m pytest --sweep -n auto tests/no_harm
 	$(BIN)/python tests/sweeps/operators.py
 
 lint: $(VENV)/.gradguard

@@ -22,7 +22,7 @@ from workloads import WORKLOADS, Workload
 
 from gradguard import GuardedOptimizer
 from gradguard.engine import waiting
-from gradguard.integrations.listener import listener
+from gradguard.integrations.listener import this_threads_listener
 
 BURST = 5
 ARMS = {"plain": None, "healthy": 0, "waiting": 1, "with a swap": 3}
@@ -43,14 +43,14 @@ def stepper(workload: Workload, faults: int | None, folder: str) -> Callable[[],
         workloads.discarded(errors.view(len(logits), -1).mean(1) + 1, batch["weight"]).backward()
         optimizer.step()
 
-    listener.reset()
+    this_threads_listener().reset()
     for _ in range(faults or 0):
         step(workload.batch(True))
     return step
 
 
 def burst(step: Callable[[], None]) -> float:
-    listener.reset()
+    this_threads_listener().reset()
     step()  # after which a guard that waits or mends is listening again
     began = process_time()
     for _ in range(BURST):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import traceback
 import warnings
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass, field
@@ -258,3 +259,9 @@ class GuardWarning(UserWarning):
 
 def warn_of(error: str) -> None:
     warnings.warn(f"GradGuard could not examine a step as usual: {error}", GuardWarning, stacklevel=1)
+
+
+def is_the_guards_own(error: Exception) -> bool:
+    """Whether it has passed through none of the user's code."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__))
+    return all(each.startswith("gradguard.") for each in modules)

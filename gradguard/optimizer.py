@@ -13,19 +13,24 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from gradguard._torch import never_compiled
 from gradguard.diagnosis.deliveries import Deliveries
+from gradguard.engine.boundary import Boundary, warn_unprotected
 from gradguard.engine.guard import Guard
 from gradguard.engine.history import History
 from gradguard.engine.ranks import Ranks
+from gradguard.engine.unguarded import UnguardedUpdates
 from gradguard.integrations.closures import ClosureLoop
 from gradguard.integrations.ending import end_with
+from gradguard.integrations.peers import WITH_SOME_RANKS, Peers, TrialStep, peers_before_first_step
 from gradguard.integrations.plain import PlainLoop
 from gradguard.integrations.request import claim
 from gradguard.integrations.scalers import tap_scalers
 from gradguard.patching import patched
 from gradguard.policy import PolicyLike, load_policy
-from gradguard.report.reporter import Reporter, log_folder
+from gradguard.report.reporter import Reporter
 from gradguard.report.results import Results
+from gradguard.storage.log_folder import log_folder
 
 
 def _of_the_inner(name: str) -> Any:
@@ -39,7 +44,7 @@ class GuardedOptimizer(Optimizer, Results):
     Without a closure, a new fault costs two skipped steps, and is mended from then on. With a `scaler`, scale the loss
     as usual, and leave `scaler.step` and `scaler.update` to this `step`; with no closure, you may instead call them
     yourself. Reports go to `gradguard_logs` under `log_dir`.
-    In a process group, every rank must call `step` equally often, since the ranks vote on each step.
+    Ranks that share their gradients vote on each step.
     """
 
     def __init__(
@@ -61,17 +66,26 @@ class GuardedOptimizer(Optimizer, Results):
         self._policy, self._history, self._folder = load_policy(policy), History(), log_folder(log_dir)
         self._known_to_scaler = vars(optimizer)["_optimizer"] if self._inner_scales else self
         self._loop = ClosureLoop(model, lambda: [optimizer], self._scaler, self._known_to_scaler)
-        self._plain, self._steps = PlainLoop(model, self._loop.optimizers), 0
+        self._steps = 0
+        self._peers: Peers | None = None
         self._guard: Guard | None = None
-        self._deliveries, listening = Deliveries(), ExitStack()
-        listening.enter_context(self._deliveries.listening())
-        weakref.finalize(self, listening.close)
         self._scaler_is_stepping = False
         self.skipped = False
         """Whether the last step was skipped or rolled back. Hold back your scheduler when it was."""
         super().__setstate__({})  # the hook tables; `__init__` would take over the parameter groups
+        self._listening = ExitStack()
+        self._boundary = Boundary(self._listening.close)
+        self._boundary.run(self._listen)
+
+    def _listen(self) -> None:
         claim(self)
         _tap_scalers()
+        self._plain = PlainLoop(self._model, self._loop.optimizers, self._boundary)
+        self._plain.unguarded_updates = UnguardedUpdates()
+        self._listening.callback(self._plain.close)
+        self._deliveries, patches = Deliveries(), self._listening.enter_context(ExitStack())
+        patches.enter_context(self._deliveries.listening())
+        weakref.finalize(self, patches.close)
 
     def summary(self) -> str:
         """The table of steps by site and outcome."""
@@ -82,7 +96,7 @@ class GuardedOptimizer(Optimizer, Results):
     def _started(self) -> Guard:
         """Not before the first step: by then the process group exists and the model is on its device."""
         if self._guard is None:
-            ranks = Ranks(together=True)
+            ranks = Ranks(self._peers is Peers.ALL, self._model)
             reporter = Reporter(self._folder, ranks.rank)
             self._guard = Guard(self._policy, self._history, self._model, reporter, ranks, self._deliveries)
             end_with(self, self._guard.feed, self._folder)
@@ -98,7 +112,8 @@ class GuardedOptimizer(Optimizer, Results):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._inner.load_state_dict(state_dict)
-        self._plain.buffers.is_stale = True
+        if not self._boundary.has_failed:
+            self._plain.buffers.is_stale = True
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._inner.add_param_group(param_group)
@@ -117,25 +132,53 @@ class GuardedOptimizer(Optimizer, Results):
         """
         if self._scaler_is_stepping:
             return self._inner.step(**options)
+        self.skipped = False
+        return self._boundary.cross(self._guarded_step, partial(self._plain_step, options), closure)
+
+    def _plain_step(self, options: dict[str, Any], closure: Callable[..., Any] | None = None) -> Any:
+        if closure is None:
+            return self._update(options)
+        if self._scaler is None:
+            return self._inner.step(closure, **options)
+        loss = closure()
+        self._update(options)
+        return loss
+
+    def _guarded_step(
+        self, update: Callable[..., Any], closure: Callable[..., Any] | None = None, scaler: GradScaler | None = None
+    ) -> Any:
+        """`scaler` is one that the user has called, and will update."""
+        has_scaler = (scaler or self._scaler) is not None
+        if self._peers is None:
+            self._peers = peers_before_first_step(self._inner, closure is not None, has_scaler)
+        if self._peers is None:
+            return self._step_on_trial(update, closure, TrialStep(self._inner, has_scaler))
+        if self._peers is Peers.SOME:
+            return update(closure)
         if closure is not None:
-            return self._step_by_closure(closure, options)
-        result = self._step_plainly(partial(self._update, options), self._scaler)
-        if self.skipped and self._scaler is not None:
+            return self._step_by_closure(update, closure)
+        result = self._step_plainly(update, scaler or self._scaler)
+        if self.skipped and scaler is None and self._scaler is not None:
             self._scaler.update()
         return result
 
-    def _step_by_closure(self, closure: Callable[..., Any], options: dict[str, Any]) -> Any:
+    def _step_on_trial(self, update: Callable[..., Any], closure: Callable[..., Any] | None, trial: TrialStep) -> Any:
+        with self._plain.stepping_on_trial(trial):
+            result = trial.take(update, closure)
+        self._peers, self.skipped = trial.peers, trial.was_taken_back
+        self._steps += 1
+        if trial.peers is Peers.SOME:
+            warn_unprotected(WITH_SOME_RANKS)
+        return result
+
+    def _step_by_closure(self, update: Callable[..., Any], closure: Callable[..., Any]) -> Any:
         guard, loop = self._started(), self._loop
         loop.number = self._steps
         with self._plain.stepping_by_closure():
             step = loop.begin(guard, self._inner, closure)
-            checked = partial(loop.checked, step, self._plain.restore_weights)
             try:
                 with guard.preinstalled():
-                    if self._scaler is not None:
-                        result = step.take(partial(self._check_then_step, checked, options))
-                    else:
-                        result = step.take(partial(self._inner.step, checked, **options))
+                    result = step.take(update, loop.checked(step, self._plain))
                 return loop.result if result is None or step.was_undone else result
             finally:
                 self.skipped, self._steps = step.was_undone, self._steps + 1
@@ -147,10 +190,6 @@ class GuardedOptimizer(Optimizer, Results):
             return self._plain.step(self._started(), [self._inner], update, scaler, self._known_to_scaler)
         finally:
             self.skipped, self._steps = self._plain.skipped, self._steps + 1
-
-    def _check_then_step(self, checked: Callable[[], Any], options: dict[str, Any]) -> None:
-        checked()
-        self._update(options)
 
     def _update(self, options: dict[str, Any]) -> Any:
         if self._scaler is None or self._inner_scales:
@@ -167,10 +206,13 @@ class GuardedOptimizer(Optimizer, Results):
 
 @cache
 def _tap_scalers() -> None:
+    @never_compiled
     def step(scaler: GradScaler, optimizer: Optimizer, update: Callable[[], Any]) -> Any:
         if not isinstance(optimizer, GuardedOptimizer) or optimizer._scaler_is_stepping:
             return update()
-        return optimizer._step_plainly(partial(optimizer._through_scaler, update), scaler)
+        optimizer.skipped = False
+        guarded = partial(optimizer._guarded_step, scaler=scaler)
+        return optimizer._boundary.cross(guarded, partial(optimizer._through_scaler, update))
 
     tap_scalers(step)
 

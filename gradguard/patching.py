@@ -2,12 +2,28 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
+from types import ModuleType
 from typing import Any
 
+
+def fork_safe_lock() -> threading.RLock:
+    """One that a loader's worker never finds held by a thread that it does not have."""
+    lock = threading.RLock()
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+    return lock
+
+
 _INHERITED = object()
+_SHARED = (type, ModuleType)
+_lock = fork_safe_lock()
+_on_shared_owners: list[patched] = []
+"""In the order in which they went on. Two threads, or two guards, need not take theirs off in reverse."""
 
 
 class patched:
@@ -19,12 +35,30 @@ class patched:
         self._owner, self._name, self._replacement = owner, name, replacement
 
     def __enter__(self) -> None:
+        if not isinstance(self._owner, _SHARED):
+            return self._put_on()
+        with _lock:
+            self._put_on()
+            _on_shared_owners.append(self)
+
+    def __exit__(self, *_: object) -> None:
+        if not isinstance(self._owner, _SHARED):
+            return self._take_off()
+        with _lock:
+            later = _on_shared_owners[_on_shared_owners.index(self) + 1 :]
+            _on_shared_owners.remove(self)
+            if covers := [each for each in later if each._owner is self._owner and each._name == self._name]:
+                covers[0]._previous = self._previous
+            else:
+                self._take_off()
+
+    def _put_on(self) -> None:
         self._previous = vars(self._owner).get(self._name, _INHERITED)
         if self._previous is _INHERITED:
             getattr(self._owner, self._name)  # fail here if the attribute has moved
         setattr(self._owner, self._name, self._replacement)
 
-    def __exit__(self, *_: object) -> None:
+    def _take_off(self) -> None:
         if self._previous is _INHERITED:
             delattr(self._owner, self._name)
         else:

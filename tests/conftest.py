@@ -13,7 +13,7 @@ import pytest
 import stand_in
 import torch
 
-from gradguard.integrations.listener import listener
+from gradguard.integrations.listener import this_threads_listener
 from gradguard.repair import registry
 
 
@@ -69,7 +69,7 @@ def isolated(request, tmp_path, monkeypatch):
         collect_earlier_guards(request)
     with torch_settings_kept(), environment_kept(), imports_forgotten(tmp_path), patch.dict(registry._entries):
         yield
-        listener.reset()  # a plain loop that waits for a fault goes on listening
+        this_threads_listener().reset()  # a plain loop that waits for a fault goes on listening
         reset_libraries()
 
 

@@ -20,6 +20,7 @@ from gradguard._torch.autograd import (
     wrap_backward,
 )
 from gradguard._torch.bounds import CheckedIndices
+from gradguard._torch.compiling import compiled_code_runs_eagerly, never_compiled, swap_compiler
 from gradguard._torch.dispatch import (
     TorchDispatchMode,
     called_without,
@@ -37,7 +38,14 @@ from gradguard._torch.dispatch import (
     without_dispatch_modes,
     without_function_modes,
 )
-from gradguard._torch.distributed import any_sharded, collective_device, collectives_refused, ddp_kept_local, local_part
+from gradguard._torch.distributed import (
+    any_sharded,
+    collective_device,
+    collectives_refused,
+    collectives_so_far,
+    ddp_kept_local,
+    local_part,
+)
 from gradguard._torch.draws import RowDraws
 from gradguard._torch.formulas import running_node, scanned_dimension
 from gradguard._torch.kernels import kernel_wrapped
@@ -83,6 +91,8 @@ __all__ = [
     "clones_of",
     "collective_device",
     "collectives_refused",
+    "collectives_so_far",
+    "compiled_code_runs_eagerly",
     "cotangent_dtypes",
     "ddp_kept_local",
     "deliveries_told_to",
@@ -101,6 +111,7 @@ __all__ = [
     "local_part",
     "loss_scale",
     "mutated_arguments",
+    "never_compiled",
     "next_node_number",
     "node_number",
     "norms_of",
@@ -120,6 +131,7 @@ __all__ = [
     "script_as",
     "scripts_rerouted",
     "steps_with_all_ranks",
+    "swap_compiler",
     "tap_backward_passes",
     "tap_optimizers",
     "unit_cotangents",

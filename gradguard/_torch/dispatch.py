@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -112,27 +113,46 @@ def rerouted(
     """
     module = torch.utils.checkpoint
     start_checkpoint, frame_type = module._checkpoint_without_reentrant_generator, module._CheckpointFrame
+    next_backward = torch.autograd._engine_run_backward
+    next_apply = vars(_CALLS_NATIVE_APPLY).get("apply", _NATIVE_APPLY)
+    thread: int | None = threading.get_ident()
+
+    def is_ours() -> bool:
+        """Another thread may train too, under a guard of its own. The engine's threads work for whoever called it."""
+        return thread is not None and (thread == threading.get_ident() or _is_an_engine_thread())
 
     def run_backward(roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_ours():
+            return next_backward(roots, seeds, *args, **kwargs)
         return backward(BackwardCall(tuple(roots), tuple(seeds), *args, **kwargs))
 
     def run_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling() and not is_ours():
+            return next_apply.__get__(None, cls)(*args, **kwargs)
         return apply(cls, _NATIVE_APPLY.__get__(None, cls), args, kwargs)
 
     selective = False
 
     def run_checkpoint(function: Any, preserve: bool, context_fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         nonlocal selective
-        selective = context_fn is not module.noop_context_fn
+        selective = context_fn is not module.noop_context_fn if is_ours() else selective
         return start_checkpoint(function, preserve, context_fn, *args, **kwargs)
 
     def make_frame(recompute: Callable[..., None], *args: Any) -> Any:
-        return frame_type(recomputation(recompute, selective), *args)
+        return frame_type(recomputation(recompute, selective) if is_ours() else recompute, *args)
 
-    with (
-        patched(torch.autograd, "_engine_run_backward", run_backward),
-        patched(_CALLS_NATIVE_APPLY, "apply", classmethod(run_apply)),
-        patched(module, "_checkpoint_without_reentrant_generator", run_checkpoint),
-        patched(module, "_CheckpointFrame", make_frame),
-    ):
-        yield
+    try:
+        with (
+            patched(torch.autograd, "_engine_run_backward", run_backward),
+            patched(_CALLS_NATIVE_APPLY, "apply", classmethod(run_apply)),
+            patched(module, "_checkpoint_without_reentrant_generator", run_checkpoint),
+            patched(module, "_CheckpointFrame", make_frame),
+        ):
+            yield
+    finally:
+        thread = None  # a later patch of another thread's may still pass calls on to these
+
+
+def _is_an_engine_thread() -> bool:
+    """Autograd runs a device's part of a backward pass on a thread that Python did not start."""
+    return torch._C._current_graph_task_id() != -1 and isinstance(threading.current_thread(), threading._DummyThread)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -23,9 +23,31 @@ def any_sharded(tensors: Iterable[Tensor]) -> bool:
     return any(local_part(each) is not each for each in tensors)
 
 
-def collective_device() -> torch.device:
-    """Where the default process group wants its tensors: the host, if it can take them there."""
-    return torch.device(torch.distributed.distributed_c10d._get_object_coll_device())
+def collective_device(weights_device: torch.device | None) -> torch.device:
+    """Where the default process group wants its tensors: the host if it can take them there, or else with the weights.
+
+    Torch names only the kind of device, which would mean GPU 0 on each rank of a script that never sets another.
+    """
+    wanted = torch.device(torch.distributed.distributed_c10d._get_object_coll_device())
+    return weights_device if weights_device is not None and weights_device.type == wanted.type else wanted
+
+
+def collectives_so_far() -> tuple[int, int]:
+    """How many this process has begun with all ranks, and with some. A backend that keeps no count adds none."""
+    dist: Any = torch.distributed
+    if not (dist.is_available() and dist.is_initialized()):
+        return 0, 0
+    with_all = with_some = 0
+    for group in [*dist.distributed_c10d._world.pg_map]:
+        count = 0
+        for device in group._device_types:
+            with suppress(RuntimeError, AttributeError):
+                count += group._get_backend(device)._get_sequence_number_for_group()
+        if group.size() == dist.get_world_size():
+            with_all += count
+        elif group.size() > 1:
+            with_some += count
+    return with_all, with_some
 
 
 @contextmanager

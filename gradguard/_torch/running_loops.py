@@ -14,6 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 
+from gradguard._torch.compiling import never_compiled, swap_compiler
+
 _WRAPPED = {"DistributedDataParallel": "module", "OptimizedModule": "_orig_mod", "_FabricModule": "_forward_module"}
 
 
@@ -42,9 +44,14 @@ def tap_backward_passes(after: Callable[[tuple[Any, ...], bool], None]) -> None:
     """For good. `after` gets each pass's roots, and whether it added to `.grad`."""
     plain = torch.autograd._engine_run_backward
 
+    @never_compiled
     def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
         result = plain(roots, *args, **kwargs)
-        after(roots, kwargs["accumulate_grad"])
+        compiler = swap_compiler(None)
+        try:
+            after(roots, kwargs["accumulate_grad"])
+        finally:
+            swap_compiler(compiler)
         return result
 
     torch.autograd._engine_run_backward = run_backward  # type: ignore[assignment]
@@ -56,7 +63,7 @@ def tap_optimizers(made: Callable[[Optimizer], None], step: Callable[..., Any]) 
 
     def tapped(method: Any) -> Any:
         plain = with_hooks(method)
-        return wraps(plain)(lambda *args, **kwargs: step(plain, *args, **kwargs))
+        return never_compiled(wraps(plain)(lambda *args, **kwargs: step(plain, *args, **kwargs)))
 
     def prepared(optimizer: Optimizer) -> None:
         prepare(optimizer)

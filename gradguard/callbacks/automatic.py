@@ -17,9 +17,9 @@ from torch.optim import Optimizer
 
 from gradguard.callbacks.arguments import Arguments, RecordedArguments, on_batch
 from gradguard.callbacks.loop import LightningLoop, Wrapper
+from gradguard.engine.boundary import Boundary
 from gradguard.engine.guard import Guard
 from gradguard.engine.step import GuardedStep
-from gradguard.patching import wrapped
 from gradguard.state.window import Rerun
 from gradguard.storage.reproducer import modules_of
 
@@ -27,18 +27,38 @@ from gradguard.storage.reproducer import modules_of
 class _Closure:
     """Stands in for Lightning's closure, and hands back the result of whichever pass counts."""
 
-    __slots__ = ("arguments", "counted", "first", "index", "latest_replay", "more_follow", "step")
+    __slots__ = (
+        "arguments",
+        "before_batch_end",
+        "boundary",
+        "counted",
+        "first",
+        "index",
+        "latest_replay",
+        "more_follow",
+        "step",
+    )
 
-    def __init__(self, step: GuardedStep, arguments: RecordedArguments, index: int, first: Any) -> None:
+    def __init__(
+        self, step: GuardedStep, arguments: RecordedArguments, index: int, first: Any, boundary: Boundary
+    ) -> None:
+        self.boundary = boundary
+        self.before_batch_end: Callable[[GuardedStep], object] = bool
         self.step, self.arguments, self.index, self.more_follow = step, arguments, index, False
         self.first = self.counted = self.latest_replay = first
 
     def __call__(self) -> Any:
-        step, self.counted = self.step, self.first
-        loss = step.run(self.first, self, self.more_follow)
+        self.counted = self.first
+        return self.boundary.cross(self._checked, self.first)
+
+    def _checked(self, run: Callable[[], Any]) -> Any:
+        step = self.step
+        loss = step.run(run, self, self.more_follow)
         if not self.more_follow and step.check():
             self.counted = self.latest_replay
             return self.counted._result.loss
+        if self.more_follow:
+            self.before_batch_end(step)
         return loss
 
     def consume_result(self) -> Any:
@@ -50,9 +70,9 @@ class AutomaticLoop(LightningLoop):
     # `trainer.global_step`, less eight calls.
     number = property(attrgetter("_loop.optim_progress.optimizer.step.total.completed"))
 
-    def __init__(self, guard: Guard, trainer: Any) -> None:
+    def __init__(self, guard: Guard, trainer: Any, boundary: Boundary) -> None:
         self._loop = trainer.fit_loop.epoch_loop.automatic_optimization
-        super().__init__(guard, trainer)
+        super().__init__(guard, trainer, boundary)
         self._first_settings, self._held = self._settings(), ExitStack()
         self._withdrawn: set[str] = set()
 
@@ -124,9 +144,10 @@ class AutomaticLoop(LightningLoop):
         if step is None or index % batches == 0:
             step = self._begin(optimizer)
         arguments, self._make_plain = self._record(kwargs), plain
-        closure = _Closure(step, arguments, index, plain(arguments.kwargs, optimizer, index))
+        closure = _Closure(step, arguments, index, plain(arguments.kwargs, optimizer, index), self._boundary)
         if batches > 1:
             closure.more_follow = self._trainer.fit_loop._should_accumulate()
+            closure.before_batch_end = self._before_batch_end
         return closure
 
     def _optimizer_step(self, plain: Callable[..., None], index: int, closure: _Closure) -> None:
@@ -140,9 +161,11 @@ class AutomaticLoop(LightningLoop):
                 if step.withdrew_state:
                     self._excuse_users_hooks()
                 self._after_batch(step.start)
-                self._held.enter_context(wrapped(self._trainer.fit_loop.epoch_loop, "update_lr_schedulers", self._hold))
+                self._wrap(self._held, self._trainer.fit_loop.epoch_loop, "update_lr_schedulers", self._hold)
                 self._logged.withdraw(self._withdrawn, self._published)
                 self._withdrawn = set()
+        if self._hooks_state is not None:
+            self._before_batch_end(step, step.was_undone)
 
     def _hold(self, plain: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
         """Keeps per-step schedulers back, for the rest of this batch."""

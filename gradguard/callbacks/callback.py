@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -10,27 +9,25 @@ from typing import Any
 
 import lightning.pytorch
 import pytorch_lightning
-from torch.amp import GradScaler
 
 from gradguard.callbacks import spawn
 from gradguard.callbacks.automatic import AutomaticLoop
 from gradguard.callbacks.loop import LightningLoop, callbacks_of_kind
-from gradguard.callbacks.manual import OWN_SCALER, ManualLoop
+from gradguard.callbacks.manual import ManualLoop
+from gradguard.callbacks.support import why_unsupported
 from gradguard.callbacks.swa import SwaLoop
 from gradguard.callbacks.sweep import Sweep, recorder_in
 from gradguard.diagnosis.deliveries import Deliveries
+from gradguard.engine.boundary import Boundary, survived, warn_unprotected
 from gradguard.engine.guard import Guard
 from gradguard.engine.history import History
 from gradguard.engine.ranks import Ranks
-from gradguard.incident import GuardWarning
 from gradguard.integrations.request import claim
-from gradguard.patching import wrapped
 from gradguard.policy import PolicyLike, load_policy
-from gradguard.report.reporter import Reporter, log_folder
+from gradguard.report.reporter import Reporter
 from gradguard.report.results import Results
 from gradguard.storage import checkpoint
-
-_STRATEGIES = {"SingleDeviceStrategy", "DDPStrategy", "ModelParallelStrategy"}
+from gradguard.storage.log_folder import log_folder
 
 
 class IdleCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
@@ -55,6 +52,8 @@ class GradGuard(IdleCallback, Results):  # type: ignore[misc]
     _deliveries: Deliveries | None = None
     _patches: ExitStack | None = None
     """The loop's."""
+    _boundary = Boundary()
+    """Each `fit` has one of its own."""
 
     def __init__(self, policy: PolicyLike = None) -> None:
         self.policy, self._history = load_policy(policy), History()
@@ -62,12 +61,15 @@ class GradGuard(IdleCallback, Results):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         idle = dict.fromkeys(["_fitting", "_loop", "_patches", "_deliveries"])
-        return {**vars(self), "_address": spawn.expect_results(self), **idle}
+        own = {name: value for name, value in vars(self).items() if name != "_boundary"}
+        return {**own, "_address": spawn.expect_results(self), **idle}
 
     def state_dict(self) -> dict[str, Any]:
-        if self._loop is not None:
-            self._loop.flush()
-        return checkpoint.to_state(self._history)
+        with survived():
+            if self._loop is not None:
+                self._loop.flush()
+            return checkpoint.to_state(self._history)
+        return {}  # the weights are saved all the same
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self._loop is None:  # a tuner that restores its checkpoint in the middle of `fit` must not end the record
@@ -76,33 +78,45 @@ class GradGuard(IdleCallback, Results):  # type: ignore[misc]
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and self._fitting is None:
             self._fitting = ExitStack()
-            self._fitting.enter_context(wrapped(trainer.fit_loop, "run", partial(self._run, trainer)))
-            # Not later: `configure_optimizers` can start the loader.
-            self._deliveries = Deliveries(trainer.accumulate_grad_batches)
-            self._fitting.enter_context(self._deliveries.listening())
+            self._boundary = Boundary(self._take_patches_off)
+            self._boundary.run(self._listen, trainer, self._fitting)
+
+    def _listen(self, trainer: Any, fitting: ExitStack) -> None:
+        fitting.enter_context(self._boundary.wrapped(trainer.fit_loop, "run", partial(self._run, trainer)))
+        # Not later: `configure_optimizers` can start the loader.
+        self._deliveries = Deliveries(trainer.accumulate_grad_batches)
+        fitting.enter_context(self._deliveries.listening())
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._takes_on(trainer)
+        self._boundary.run(self._takes_on, trainer)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         """Not earlier: some strategies restore a checkpoint after `on_fit_start`."""
-        if _unsupported(trainer.strategy, pl_module) or self._loop is not None:
+        if self._fitting is None:  # another callback has added this one since `setup`
+            self._fitting = ExitStack()
+            self._boundary = Boundary(self._take_patches_off)
+        if self._loop is None:
+            self._boundary.run(self._start, trainer, self._fitting)
+
+    def _start(self, trainer: Any, fitting: ExitStack) -> None:
+        if why_unsupported(trainer):
             return
         ranks, history = self._join(trainer), self._history
-        reporter = Reporter(log_folder(self._log_dir or trainer.log_dir), ranks.rank, history.cursor)
-        guard = Guard(self.policy, history, pl_module, reporter, ranks, self._deliveries)
-        self._loop, self._fitting = _loop_for(guard, trainer), self._fitting or ExitStack()
-        self._fitting.callback(reporter.conclude, history.counts)
-        self._patches = self._fitting.enter_context(ExitStack())
+        history.log_to(folder := log_folder(self._log_dir or trainer.log_dir))
+        reporter = Reporter(folder, ranks.rank, history.cursor)
+        guard = Guard(self.policy, history, trainer.lightning_module, reporter, ranks, self._deliveries)
+        self._loop = self._loop_for(guard, trainer)
+        fitting.callback(reporter.conclude, history.counts)
+        self._patches = fitting.enter_context(ExitStack())
         self._patches.enter_context(self._loop.installed())
         spawn.send_results(trainer, self._address, history)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        claim(*trainer.optimizers)  # a fine-tuning schedule may have made new ones
+        self._boundary.run(claim, *trainer.optimizers)  # a fine-tuning schedule may have made new ones
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._loop is not None:
-            self._loop.conclude()
+            self._boundary.run(self._loop.conclude)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         self._stand_down()
@@ -116,9 +130,13 @@ class GradGuard(IdleCallback, Results):  # type: ignore[misc]
     def _stand_down(self, error: BaseException | None = None) -> None:
         fitting, loop = self._fitting or ExitStack(), self._loop
         self._fitting = self._loop = self._patches = self._deliveries = None
-        with fitting:
+        with survived(), fitting:
             if loop is not None:
                 loop.end(error)
+
+    def _take_patches_off(self) -> None:
+        if self._patches is not None:
+            self._patches.close()
 
     def _is_needed(self, trainer: Any) -> bool:
         return True
@@ -127,13 +145,13 @@ class GradGuard(IdleCallback, Results):  # type: ignore[misc]
         """Whether it will protect the run. If it should and cannot, it says so."""
         if not self._is_needed(trainer):
             return False
-        if reason := _unsupported(trainer.strategy, trainer.lightning_module):
-            warnings.warn(f"GradGuard is NOT protecting this run: {reason}.", GuardWarning, stacklevel=1)
+        if reason := why_unsupported(trainer):
+            warn_unprotected(reason)
         claim(*trainer.optimizers)
         return reason is None
 
     def _join(self, trainer: Any) -> Ranks:
-        ranks = Ranks(together=trainer.world_size > 1)
+        ranks = Ranks(trainer.world_size > 1, trainer.lightning_module)
         self._history.drop(set().union(*ranks.gather(checkpoint.stale_sites(self._history))))
         return ranks
 
@@ -156,19 +174,11 @@ class GradGuard(IdleCallback, Results):  # type: ignore[misc]
                 stack.callback(lambda: patches.enter_context(loop.installed()))
             if self._takes_on(trainer) and recorder_in(trainer) is not None:
                 sweep = Sweep(trainer, self.policy, self._history, self._join(trainer))
-                stack.enter_context(sweep.running(_loop_for(sweep.guard, trainer)))
+                stack.enter_context(sweep.running(self._loop_for(sweep.guard, trainer), self._boundary))
             plain()
 
-
-def _loop_for(guard: Guard, trainer: Any) -> LightningLoop:
-    if not trainer.lightning_module.automatic_optimization:
-        return ManualLoop(guard, trainer)
-    return (SwaLoop if callbacks_of_kind(trainer, "StochasticWeightAveraging") else AutomaticLoop)(guard, trainer)
-
-
-def _unsupported(strategy: Any, module: Any) -> str | None:
-    lineage = {each.__name__ for each in type(strategy).__mro__}
-    if lineage.isdisjoint(_STRATEGIES) or strategy.handles_gradient_accumulation or any("XLA" in n for n in lineage):
-        return f"it supports one device, DDP and FSDP2, and not {type(strategy).__name__}"
-    has_scaler = any(isinstance(value, GradScaler) and value.is_enabled() for value in vars(module).values())
-    return OWN_SCALER if has_scaler and not module.automatic_optimization else None
+    def _loop_for(self, guard: Guard, trainer: Any) -> LightningLoop:
+        if not trainer.lightning_module.automatic_optimization:
+            return ManualLoop(guard, trainer, self._boundary)
+        kind = SwaLoop if callbacks_of_kind(trainer, "StochasticWeightAveraging") else AutomaticLoop
+        return kind(guard, trainer, self._boundary)

@@ -12,13 +12,14 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradguard.callbacks.arguments import Arguments, RecordedArguments
+from gradguard.callbacks.batch_end import HooksState, has_users_batch_end_hook
 from gradguard.callbacks.checkpoints import CheckpointProtection
 from gradguard.callbacks.logged_values import LoggedValues
+from gradguard.engine.boundary import Boundary
 from gradguard.engine.guard import Guard
 from gradguard.engine.loop import Loop
 from gradguard.engine.step import GuardedStep
 from gradguard.incident import GuardWarning
-from gradguard.patching import wrapped
 from gradguard.state.edited_weights import SavedWeight
 from gradguard.state.python.code import UserCode
 from gradguard.state.snapshots import Saved, SavedBuffer, Snapshot
@@ -32,8 +33,8 @@ _EDITED = "the step edited its batch in place, so it could not be replayed; from
 
 
 class LightningLoop(Loop):
-    def __init__(self, guard: Guard, trainer: Any) -> None:
-        self._guard, self._trainer = guard, trainer
+    def __init__(self, guard: Guard, trainer: Any, boundary: Boundary) -> None:
+        self._guard, self._trainer, self._boundary = guard, trainer, boundary
         guard.feed.step = self._logged_step()
         self._logged = LoggedValues(trainer)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
@@ -43,6 +44,7 @@ class LightningLoop(Loop):
         self._published: list[dict[str, Any]] = []
         self._logs_before_hooks: list[Saved] = []
         self._hooks_log: bool | None = None
+        self._hooks_state = HooksState() if has_users_batch_end_hook(trainer) else None
         # Patches that healthy steps do without.
         self._until_batch_end, self._while_hooks_log = ExitStack(), ExitStack()
         self._copies_batches: bool | None = None  # unknown until a step has shown whether it edits its batch
@@ -66,10 +68,15 @@ class LightningLoop(Loop):
             stack.enter_context(self._until_batch_end)
             stack.enter_context(self._while_hooks_log)
             if self._hooks_log is not False:
-                _wrap(self._while_hooks_log, self._trainer._logger_connector, "on_batch_start", self._on_batch_start)
+                self._wrap(
+                    self._while_hooks_log, self._trainer._logger_connector, "on_batch_start", self._on_batch_start
+                )
             for wrapper in self._wrappers():
-                _wrap(stack, *wrapper)
+                self._wrap(stack, *wrapper)
             yield
+
+    def _wrap(self, stack: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        stack.enter_context(self._boundary.wrapped(owner, name, wrapper))
 
     def bystanders(self, record: Any) -> list[tuple[object, str]]:
         return [(self._trainer.fit_loop.epoch_loop._results, "log")]
@@ -167,26 +174,41 @@ class LightningLoop(Loop):
         """A batch that raised has no outputs but a NaN loss, so a hook that misses a key is excused this once."""
         for owner in (self._trainer.lightning_module, *self._trainer.callbacks):
             if callable(owner.on_train_batch_end):
-                _wrap(self._until_batch_end, owner, "on_train_batch_end", _excused)
+                self._wrap(self._until_batch_end, owner, "on_train_batch_end", _excused)
         self._after_batch(None)
 
     def _excuse_users_hooks(self) -> None:
         """A skip has taken back what `training_step` left on the module, which a hook may count on finding."""
         for owner in (self._trainer.lightning_module, *self.state.finder.distant):
             if callable(getattr(owner, "on_train_batch_end", None)):
-                _wrap(self._until_batch_end, owner, "on_train_batch_end", _excused_with_a_warning)
+                self._wrap(self._until_batch_end, owner, "on_train_batch_end", _excused_with_a_warning)
 
     def _after_batch(self, undone: Snapshot | None, weights_moved: bool = False) -> None:
         """Have the rest of this batch leave no trace. `undone` is the start of its window, once its step is undone."""
         if undone is not None and not weights_moved:
             for averaging in callbacks_of_kind(self._trainer, "WeightAveraging"):
                 averaging._latest_update_step = self._trainer.global_step  # or it counts the same weights again
-        _wrap(
+        self._wrap(
             self._until_batch_end, self._trainer._logger_connector, "on_batch_end", partial(self._on_batch_end, undone)
         )
 
+    def _before_batch_end(self, step: GuardedStep, was_undone: bool = False) -> None:
+        """Call after each batch. If it is a bad one, the user's hooks are to keep nothing of it."""
+        if (state := self._hooks_state) is None:
+            return
+        is_open = self._step is not None  # so nothing has been checked yet
+        looks_bad = is_open and step.looks_bad()
+        if was_undone or looks_bad:
+            state.save(self.state.finder)
+        if looks_bad:
+            self._until_batch_end.enter_context(step.shielded())
+            self._after_batch(None)
+        elif state.is_saved and not is_open:
+            self._until_batch_end.callback(state.take_back_bad_values)
+            self._after_batch(None)
+
     def _shielded(self) -> AbstractContextManager[None]:
-        return self._step.window.shielded() if self._step else nullcontext()
+        return self._step.shielded() if self._step else nullcontext()
 
     def _validate(self, plain: Callable[[], Any]) -> Any:
         with self._shielded():
@@ -225,10 +247,6 @@ def _has_a_hook_in_the_pass(callback: Any, code: UserCode) -> bool:
         getattr(callback, name, None) for name in ("on_before_zero_grad", "on_before_backward", "on_after_backward")
     )
     return any(callable(each) and code.defines(each) for each in hooks)
-
-
-def _wrap(stack: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-    stack.enter_context(wrapped(owner, name, wrapper))
 
 
 def _excused_with_a_warning(hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:

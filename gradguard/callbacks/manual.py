@@ -8,7 +8,6 @@ and the variables of that replay.
 from __future__ import annotations
 
 import sys
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from enum import Enum, auto
@@ -38,9 +37,11 @@ from gradguard.callbacks.paused_frames import (
     users_frames,
     variables_of,
 )
+from gradguard.engine.boundary import Boundary, warn_unprotected
 from gradguard.engine.guard import Guard
 from gradguard.engine.step import GuardedStep
-from gradguard.incident import GuardWarning, warn_of
+from gradguard.engine.unguarded import BYPASSED, UnguardedUpdates
+from gradguard.incident import warn_of
 from gradguard.ops import all_finite
 from gradguard.patching import patched
 from gradguard.state.gradients import StartingGradients, gradients_of
@@ -75,8 +76,9 @@ class _Kept(Enum):
 class ManualLoop(LightningLoop):
     goes_on_after_a_skip = True
 
-    def __init__(self, guard: Guard, trainer: Any) -> None:
-        super().__init__(guard, trainer)
+    def __init__(self, guard: Guard, trainer: Any, boundary: Boundary) -> None:
+        super().__init__(guard, trainer, boundary)
+        self._unguarded_updates = UnguardedUpdates()
         self._module = trainer.lightning_module
         self._parameters = list(dict.fromkeys(p for each in trainer.optimizers for p in parameters_of(each)))
         self._gradients = StartingGradients([], copy=False)
@@ -98,14 +100,14 @@ class ManualLoop(LightningLoop):
         self._scheduled_before: set[int] = set()
 
     def _wrappers(self) -> list[Wrapper]:
-        strategy, untraced = self._trainer.strategy, torch.compiler.disable
+        strategy = self._trainer.strategy
         return [
             *super()._wrappers(),
             (self._trainer.fit_loop.epoch_loop.manual_optimization, "advance", self._advance),
-            (strategy, "backward", untraced(self._backward)),
-            (strategy, "optimizer_step", untraced(self._strategy_step)),
+            (strategy, "backward", self._backward),
+            (strategy, "optimizer_step", self._strategy_step),
             # `self.optimizers(use_pl_optimizer=False)` goes past the strategy.
-            *((each, "step", untraced(partial(self._raw_step, each))) for each in self._trainer.optimizers),
+            *((each, "step", partial(self._raw_step, each)) for each in self._trainer.optimizers),
         ]
 
     @contextmanager
@@ -113,7 +115,7 @@ class ManualLoop(LightningLoop):
         with super().installed(), ExitStack() as stack:
             # On the class: whatever is set on a scheduler ends up in its `state_dict`.
             for kind in {type(each) for each in self.schedulers()}:
-                wrapper = torch.compiler.disable(partial(self._schedule, kind.step))
+                wrapper = partial(self._boundary.cross, self._schedule, kind.step)
                 stack.enter_context(patched(kind, "step", partialmethod(wrapper)))
             yield
 
@@ -126,6 +128,8 @@ class ManualLoop(LightningLoop):
 
     def _advance(self, plain: Callable[[Arguments], None], kwargs: Arguments) -> None:
         self._guard.feed.chart_step = self._logged_step()
+        if not self._most_steps and self._unguarded_updates.show_now(lambda: self._parameters):
+            warn_unprotected(BYPASSED)
         if self._step is None or len(self._arguments) >= _MAX_WINDOW:
             self._begin(self._trainer.optimizers[0]).parameters = self._parameters
             self._gradients = StartingGradients(self._parameters, copy=self._copies_gradients is not False)
@@ -157,6 +161,7 @@ class ManualLoop(LightningLoop):
             self._after_batch(window.start, weights_moved=not all(each.was_undone for each in taken))
             self._withdraw_logs(window.start)
             take_back(window.start, at_the_skip, taken)
+        self._before_batch_end(whole, any(each.was_undone for each in taken))
 
     def _skips_for(self, error: Exception, whole: GuardedStep) -> bool:
         stepped = [each.optimizer for each in self._taken]
@@ -220,7 +225,7 @@ class ManualLoop(LightningLoop):
         if current is None or whole is None or self._stepping:
             return take(closure)
         if hasattr(optimizer, "found_inf"):  # which a scaler sets around a fused optimizer's step
-            warnings.warn(f"GradGuard is NOT protecting this run: {OWN_SCALER}.", GuardWarning, stacklevel=1)
+            warn_unprotected(OWN_SCALER)
             self._forget_step()
             return take(closure)
         step = self._branch(whole, optimizer)
@@ -230,7 +235,7 @@ class ManualLoop(LightningLoop):
         self._closure_is_due = not (is_own and current.losses and not current.losses_are_used)
         self._guard.closures_repeat |= not self._closure_is_due
 
-        def checked() -> Any:
+        def checked(closure: Any) -> Any:
             if is_own and not step.checks:
                 self._acted_first = arrival.changes_so_far()
             result = closure() if closure else None
@@ -242,7 +247,7 @@ class ManualLoop(LightningLoop):
             if not self._closure_is_due:
                 self._obstacle = None
                 self._check(step, current)
-            return take(checked) if closure else take(checked())
+            return take(partial(self._boundary.cross, checked, closure)) if closure else take(checked(None))
 
         arrival = Arrival(step.parameters if is_own else [], self.state.edited_weights)
         is_last = self._most_steps and len(self._taken) + 1 >= max(self._most_steps, len(self._trainer.optimizers))

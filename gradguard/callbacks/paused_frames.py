@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from gradguard.diagnosis.graph import leaf_of
+from gradguard.diagnosis.graph import leaves_behind
 from gradguard.ops import all_finite
 from gradguard.state.python.code import is_a_frameworks
 from gradguard.tensors import flattened, floats_in, is_dense
@@ -82,7 +82,7 @@ def hand_over(stale: list[Stale], paused: list[FrameType], untrained: set[Tensor
     They are made of `untrained`, the weights of an optimizer that has yet to step. It may go back through their graph,
     which a replay may have left unfit for that.
     """
-    waiting = [each for each in stale if untrained and untrained.intersection(_leaves_behind([*_numbers_in(each.new)]))]
+    waiting = [each for each in stale if untrained and untrained.intersection(leaves_behind(_numbers_in(each.new)))]
     for frame in paused:
         own = frame.f_locals
         for each in stale:
@@ -102,16 +102,6 @@ def _is_stale(old: Any, new: Any) -> bool:
 
 def _are_finite(values: list[Any]) -> bool:
     return all_finite(floats_in(values)) and all(math.isfinite(each) for each in values if isinstance(each, float))
-
-
-def _leaves_behind(values: list[Any]) -> Iterator[Tensor | None]:
-    seen = {each.grad_fn for each in values if isinstance(each, Tensor)} | {None}
-    pending = [*filter(None, seen)]
-    while pending:
-        yield leaf_of(node := pending.pop())
-        children = {child for child, _ in node.next_functions} - seen
-        seen |= children
-        pending += filter(None, children)
 
 
 def _numbers_in(value: Any, depth: int = 0) -> Iterator[Any]:

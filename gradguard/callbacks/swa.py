@@ -49,10 +49,13 @@ class _Gathering:
         closure.more_follow = False
 
     def __call__(self) -> Any:
+        return self._closure.boundary.cross(self._step, self._closure)
+
+    def _step(self, run: Callable[[], Any]) -> Any:
         # Lightning ends the epoch with a step on the gradients that the epoch before has left.
         gradients = [(each, each.grad) for each in self._closure.step.parameters]
         try:
-            self._take(lambda _, closure: closure(), 0, self._closure)
+            self._take(lambda *_: run(), 0, self._closure)
         finally:
             for parameter, gradient in gradients:
                 parameter.grad = gradient

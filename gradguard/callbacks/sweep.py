@@ -15,12 +15,12 @@ from typing import Any
 from tqdm import tqdm
 
 from gradguard.callbacks.loop import LightningLoop
+from gradguard.engine.boundary import Boundary
 from gradguard.engine.feed import Audience
 from gradguard.engine.guard import Guard
 from gradguard.engine.history import History
 from gradguard.engine.ranks import Ranks
 from gradguard.incident import Incident
-from gradguard.patching import wrapped
 from gradguard.policy import Policy, ReproducerPolicy, SamplesPolicy, SkipPolicy
 from gradguard.report import fixes, text
 from gradguard.storage import checkpoint
@@ -46,10 +46,10 @@ class Sweep(Audience):
         self._left_out, self._good_until = 0, 0
 
     @contextmanager
-    def running(self, loop: LightningLoop) -> Iterator[None]:
+    def running(self, loop: LightningLoop, boundary: Boundary) -> Iterator[None]:
         with self._patches:
             self._patches.enter_context(loop.installed())
-            with wrapped(self._recorder, "on_train_batch_end", self._record):
+            with boundary.wrapped(self._recorder, "on_train_batch_end", self._record):
                 yield
         # Bad steps that no good one followed are the divergence that a sweep is meant to end in.
         has_a_curve = len(self._recorder.losses) > _FEWEST_POINTS

@@ -68,6 +68,20 @@ def leaf_of(node: Node) -> Tensor | None:
     return None if _torch.is_python_node(node) else getattr(node, "variable", None)
 
 
+def leaves_behind(values: Iterable[Any]) -> Iterator[Tensor]:
+    """The tensors that a backward pass from these would give a gradient."""
+    seen = dict.fromkeys(each.grad_fn for each in values if isinstance(each, Tensor))
+    pending = [*filter(None, seen)]
+    while pending:
+        node = pending.pop()
+        if (leaf := leaf_of(node)) is not None:
+            yield leaf
+        for child, _ in node.next_functions:
+            if child is not None and child not in seen:
+                seen[child] = None
+                pending.append(child)
+
+
 def has_side_effects(node: Node) -> bool:
     """Whether running a node once more could leave a mark: in the user's state, another rank or its own workspace."""
     return _torch.is_python_node(node) or _writes_or_communicates(node.name())

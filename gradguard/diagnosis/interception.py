@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Protocol
 
@@ -16,7 +17,9 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from gradguard import _torch
 from gradguard._torch import BackwardCall
+from gradguard.incident import is_the_guards_own
 from gradguard.patching import patched
+from gradguard.state.replaying import in_a_replay
 
 _BACKWARD_PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _PROPERTIES_THAT_ARE_OPS = frozenset({"T", "mT", "H", "mH", "real", "imag"})
@@ -30,6 +33,9 @@ class Handler(Protocol):
     def call(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
     def backward(self, request: BackwardCall) -> Any: ...
+
+    def give_up(self, error: Exception) -> None:
+        """It has raised an error of its own, and a call has gone on without it. No proof of this pass holds."""
 
 
 class Adapter(Protocol):
@@ -84,8 +90,23 @@ class Interceptor(TorchFunctionMode):
                 return self._item(function, args[0])
             if op is not None and (self._ops is None or op in self._ops) and self.is_listening():
                 with patched(self, "_busy", True):
-                    return self._handler.call(op, function, args, kwargs or {})
+                    return self._hand_over(op, function, args, kwargs or {})
         return function(*args, **kwargs) if kwargs else function(*args)
+
+    def _hand_over(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """An error of the handler's must not end the pass. One of a native op looks alike, and is raised again."""
+        target = args[0] if args and isinstance(args[0], Tensor) else None
+        version = target is not None and _torch.version(target)
+        try:
+            return self._handler.call(op, function, args, kwargs)
+        except Exception as error:
+            if in_a_replay() or not is_the_guards_own(error):
+                raise
+            failure = error.with_traceback(None)
+        was_edited = target is not None and _torch.version(target) != version
+        result = target if was_edited else function(*args, **kwargs)
+        self._handler.give_up(failure)
+        return result
 
     def _item(self, function: Callable[..., Any], tensor: Tensor) -> Any:
         value = self.read_item(function, tensor) if self.read_item else function(tensor)
@@ -108,8 +129,15 @@ class Interceptor(TorchFunctionMode):
     def _backward(self, request: BackwardCall) -> Any:
         if not self.is_listening() or torch.compiler.is_compiling():
             return request.run()
+        tracked = _TrackedBackward(**vars(request))
         with self.paused():
-            return self._handler.backward(request)
+            try:
+                return self._handler.backward(tracked)
+            except Exception as error:
+                if in_a_replay() or (tracked.has_begun and not tracked.results):
+                    raise
+                self._handler.give_up(error)
+            return tracked.results[0] if tracked.results else request.run()
 
     def _apply(self, cls: Any, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.is_listening() or torch.compiler.is_compiling():
@@ -122,7 +150,7 @@ class Interceptor(TorchFunctionMode):
         apply = self.adapter.adapted(op, apply) if self.adapter else apply
         with self.paused():
             is_wanted = self._ops is None or op in self._ops
-            return self._handler.call(op, apply, args, kwargs) if is_wanted else apply(*args, **kwargs)
+            return self._hand_over(op, apply, args, kwargs) if is_wanted else apply(*args, **kwargs)
 
     def _recomputation(self, recompute: Callable[..., None], runs_once: bool) -> Callable[..., None]:
         if not self.is_listening():
@@ -142,6 +170,19 @@ class Interceptor(TorchFunctionMode):
                 self.recomputing = before
 
         return as_in_forward
+
+
+@dataclass(frozen=True)
+class _TrackedBackward(BackwardCall):
+    """Shows how far the user's backward pass has got."""
+
+    has_begun: list[bool] = field(default_factory=list, init=False)
+    results: list[Any] = field(default_factory=list, init=False)
+
+    def run(self) -> Any:
+        self.has_begun.append(True)
+        self.results.append(super().run())
+        return self.results[-1]
 
 
 def _needs_gradient(inputs: tuple[Any, ...]) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict, deque
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 from gradguard.diagnosis.sites import fingerprint_of
 from gradguard.incident import Culprit, Incident, Site, Swap
@@ -17,6 +18,7 @@ DETAILED = 3
 _MAX_DETAILED = 300
 _MAX_REPEATS = 10_000
 _NORMS = 9
+_MOST_FOLDERS = 8
 
 
 class History:
@@ -38,6 +40,8 @@ class History:
         """Of the gradients of steps that were taken, by the optimizer's place among the loop's."""
         self.cursor: Cursor | None = None
         """The records that tell of all this. A guard that goes on from here names them as its origin."""
+        self.log_folders: list[str] = []
+        """Those that hold its incidents in full, the latest last."""
         self._detailed: list[tuple[int, Incident]] = []
         self._repeats: deque[tuple[int, Incident]] = deque(maxlen=_MAX_REPEATS)
         self._shared: dict[object, tuple[Culprit, ...]] = {}
@@ -47,6 +51,9 @@ class History:
         """Each site's first incidents, and the latest of the rest."""
         kept = [*self._detailed, *list(self._repeats)[-latest_repeats:]]
         return tuple(incident for _, incident in sorted(kept, key=lambda entry: entry[0]))
+
+    def log_to(self, folder: Path) -> None:
+        self.log_folders = [*dict.fromkeys([*self.log_folders, str(folder)])][-_MOST_FOLDERS:]
 
     def has_seen(self, place: str) -> bool:
         return any(each == place for each, _ in self.seen)

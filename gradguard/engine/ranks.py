@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import chain
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from gradguard import _torch
 from gradguard.incident import GRADIENTS, LOSS
@@ -27,22 +30,26 @@ class _RankFailed(RuntimeError):
 class Ranks:
     """The processes that train one model. They vote in the job's own group, which is known to work."""
 
-    def __init__(self, together: bool = False) -> None:
+    def __init__(self, together: bool = False, model: nn.Module | None = None) -> None:
+        """`together` must be known, since a vote hangs if a rank stays away. They vote on `model`'s device."""
         joined = together and dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
+        tensors = chain(model.parameters(), model.buffers()) if joined and model is not None else ()
+        self._device = next((each.device for each in tensors if not (each.is_cpu or each.is_meta)), None)
 
     def total(self, values: list[float]) -> list[float]:
         """The sums over all ranks, in one collective."""
         if self.size == 1:
             return values
-        sums = torch.tensor(values, dtype=torch.float64, device=_torch.collective_device())
+        sums = torch.tensor(values, dtype=torch.float64, device=_torch.collective_device(self._device))
         dist.all_reduce(sums)
         return sums.tolist()
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            with _as_the_current(_torch.collective_device(self._device)):
+                dist.all_gather_object(values, value)
         for rank, each in enumerate(values):
             if isinstance(each, _Failure):
                 raise _RankFailed(f"on rank {rank}: {each.error}")
@@ -66,6 +73,11 @@ class Ranks:
         except _RankFailed as error:
             return str(error)
         return None
+
+
+def _as_the_current(device: torch.device) -> AbstractContextManager[object]:
+    """Torch sends objects by way of the current device."""
+    return nullcontext() if device.index is None else torch.get_device_module(device).device(device)
 
 
 def pooled(symptoms: Iterable[Iterable[str]]) -> tuple[str, ...]:

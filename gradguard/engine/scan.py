@@ -88,10 +88,11 @@ class Scanner:
         """The closer look. It may wait for the device many times. A step is as written if no swap has acted on it."""
         found = [LOSS] * (not _finite(losses))
         found += [GRADIENTS] * (self._grids.alarm or not _finite(gradients_of(parameters)))
-        spoiled = self._spoiled_buffers(start, step_is_healthy=is_as_written and not found)
+        spoiled = self.spoiled_buffers(start, step_is_healthy=is_as_written and not found)
         return (*found, *(f"buffer {each.name_in(self._model)}" for each in spoiled))
 
-    def _spoiled_buffers(self, start: Snapshot, step_is_healthy: bool) -> list[SavedBuffer]:
+    def spoiled_buffers(self, start: Snapshot, step_is_healthy: bool) -> list[SavedBuffer]:
+        """Those that have gained a non-finite value since `start`, other than one of the user's own."""
         if _finite([each.current for each in start.buffers]):
             return []
         suspects = [each for each in start.buffers if not _finite([each.current])]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 from torch.optim import LBFGS, Optimizer
 
+from gradguard.engine.boundary import StepSkipped, survived
 from gradguard.engine.feed import Outcome
 from gradguard.engine.giving_up import Stamp, lacks_a_gradient, stamp_of
 from gradguard.engine.guard import Guard
@@ -22,7 +24,8 @@ from gradguard.engine.loop import Loop
 from gradguard.engine.passes import MendedPasses
 from gradguard.engine.rescue import Result
 from gradguard.engine.treatment import Treatment
-from gradguard.incident import GRADIENTS, warn_of
+from gradguard.incident import GRADIENTS, Incident, is_the_guards_own, warn_of
+from gradguard.ops import all_finite
 from gradguard.repair.findings import Findings
 from gradguard.repair.plan import NOTHING
 from gradguard.replays.reasons import Reason
@@ -31,10 +34,6 @@ from gradguard.state.rates import LR_FACTOR, LoweredRates
 from gradguard.state.snapshots import Snapshot
 from gradguard.state.weights import SavedWeights, may_act_around_its_closure, parameters_of
 from gradguard.state.window import Runner, Window
-
-
-class StepSkipped(Exception):
-    """Raised out of the closure, so that the optimizer does nothing more."""
 
 
 class GuardedStep:
@@ -115,7 +114,7 @@ class GuardedStep:
 
     def absorbs(self, error: Exception) -> bool:
         """Whether a pass that raised did so because of a NaN, and its step will be skipped. If not, raise it on."""
-        return self._treatment().absorbs(error)
+        return not is_the_guards_own(error) and self._treatment().absorbs(error)
 
     def refuse(self, reason: str) -> None:
         """Have `check` skip the step on all ranks, because its gradients may be wrong though they are finite."""
@@ -180,10 +179,14 @@ class GuardedStep:
         for each in findings:
             look.add(each)
         self._vote(look, audit)
-        replayed = Judgement(self, self._treatment()).decide(look, measure, audit)
+        replayed = None
+        with survived():
+            replayed = Judgement(self, self._treatment()).decide(look, measure, audit)
+        if replayed is None and (look.symptoms or self.raised):
+            self.outcome = Outcome(Incident(self.number, "skipped", symptoms=look.symptoms, reason=Reason.UNCHECKED))
         if self.outcome and self.outcome.is_undone:
             raise StepSkipped
-        return replayed
+        return bool(replayed)
 
     def measured_again(self) -> Look:
         """The loss and the gradient norm as they now stand, on all ranks."""
@@ -250,16 +253,30 @@ class GuardedStep:
         if self.was_undone:
             self._undo()
         guard.history.counts.guard_seconds += perf_counter() - began
-        Judgement(self, self._treatment()).settle(outcome)
+        with survived():
+            Judgement(self, self._treatment()).settle(outcome)
+
+    def looks_bad(self) -> bool:
+        """Whether its batches so far have given a non-finite loss or spoiled a buffer. It waits for the device."""
+        return not all_finite(self.window.losses) or bool(self.guard.scanner.spoiled_buffers(self.window.start, True))
+
+    @contextmanager
+    def shielded(self) -> Iterator[None]:
+        """Hide buffers that a batch has spoiled, from a hook, a validation or a checkpoint before the step."""
+        spoiled = self.guard.scanner.spoiled_buffers(self.window.start, all_finite(self.window.losses))
+        present = Snapshot(each.again() for each in spoiled)
+        Snapshot(spoiled).restore()
+        try:
+            yield
+        finally:
+            present.restore()
 
     def withdraw_state(self) -> None:
         """Take back what the passes wrote to plain attributes and variables."""
         for window in dict.fromkeys([self.window, self._first_window]):
-            try:
+            with survived():
                 window.python.close()
                 self.withdrew_state |= window.python.withdraw()
-            except Exception as error:
-                warn_of(repr(error))
 
     def _undo(self) -> None:
         parts: list[Callable[[], None]] = [partial(self.loop.withhold, self.optimizer, self.parameters)]
@@ -267,9 +284,7 @@ class GuardedStep:
         if not self.loop.goes_on_after_a_skip:
             parts.append(self.withdraw_state)
         for part in parts:
-            try:
+            with survived():
                 part()
-            except Exception as error:
-                warn_of(repr(error))
         for parameter in self.parameters:
             parameter.grad = None

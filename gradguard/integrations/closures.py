@@ -13,9 +13,11 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from gradguard import _torch
 from gradguard.engine.guard import Guard
 from gradguard.engine.loop import Loop
 from gradguard.engine.step import GuardedStep
+from gradguard.integrations.plain import PlainLoop
 from gradguard.integrations.rebinding import outputs_of, rebound
 from gradguard.state.batches import Variables, named_tensors
 from gradguard.state.gradients import StartingGradients
@@ -23,6 +25,7 @@ from gradguard.state.window import ModelState, Rerun, Runner
 
 _GRADIENTS_LOST = "the closure added to earlier gradients, where before it had cleared them, so no copy was kept"
 _EARLIER_FAULT = "the gradients were not finite before the closure ran, and only the closure can be replayed"
+_WAITS_FOR_OTHERS = "the closure waits for other ranks, which would not join a replay"
 _NO_GRADIENTS = StartingGradients([], copy=False)
 
 
@@ -81,23 +84,32 @@ class ClosureLoop(Loop):
         self.state.finder.code.adopt(closure)
         return GuardedStep(guard, self, optimizer)
 
-    def checked(self, step: GuardedStep, restore_weights: Callable[[], bool], /, *args: Any, **kwargs: Any) -> Any:
-        """Call the closure, and have the guard check it.
+    def checked(self, step: GuardedStep, plain: PlainLoop) -> Callable[..., Any]:
+        """The closure to give the optimizer. It calls the user's, and has the guard check that."""
+        assert self._closure is not None
+        return partial(plain.boundary.cross, partial(self._check, step, plain.restore_weights), self._closure)
 
-        `restore_weights` puts back those that SAM has moved by the bad gradient of an earlier pass, if there are any.
-        The other arguments are the optimizer's for its closure, as a line search gives them.
+    def _check(
+        self, step: GuardedStep, restore_weights: Callable[[], bool], closure: Runner, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """`restore_weights` puts back those that SAM has moved by the bad gradient of an earlier pass, if any.
+
+        The arguments after `closure` are the optimizer's for it, as a line search gives them.
         """
         self._arguments = args, kwargs
-        self._run(step)
+        collectives = _torch.collectives_so_far() if step.guard.ranks.size == 1 else None
+        self._run(step, closure)
+        if collectives is not None and collectives != _torch.collectives_so_far():
+            step.obstacle = _WAITS_FOR_OTHERS
         if restore_weights():
             step.obstacle = _EARLIER_FAULT
         if step.check():
             self.result = self._latest
         return self.result
 
-    def _run(self, step: GuardedStep) -> None:
+    def _run(self, step: GuardedStep, closure: Runner) -> None:
         self._earlier = StartingGradients(step.parameters, copy=self._copies_earlier is not False)
-        self.result = step.run(self._call, None)
+        self.result = step.run(partial(self._call, closure), None)
         survived = False if self.gradients_cleared else self._earlier.survive_in(step.parameters)
         self._adds_to_earlier = bool(survived)
         if survived is not None:

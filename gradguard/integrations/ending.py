@@ -7,6 +7,7 @@ import sys
 import weakref
 from pathlib import Path
 
+from gradguard.engine.boundary import survived
 from gradguard.engine.feed import Feed
 
 
@@ -16,7 +17,8 @@ def end_with(owner: object, feed: Feed, log_folder: Path) -> None:
     def end() -> None:
         if os.path.exists(log_folder):  # one that was moved or deleted since must not come back
             error = _uncaught_error()
-            feed.end(None if error is earlier else error)
+            with survived():
+                feed.end(None if error is earlier else error)
 
     weakref.finalize(owner, end)
 

@@ -1,4 +1,4 @@
-"""Hear what plain loops do between their optimizers' steps. Torch's hooks are global, so a process has one of these.
+"""Hear what plain loops do between their optimizers' steps. Each thread that trains has one listener.
 
 Every backward pass is heard, for its loss. Ops are heard only while a loop waits for a fault or has swaps.
 """
@@ -6,18 +6,20 @@ Every backward pass is heard, for its loss. Ops are heard only while a loop wait
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache, wraps
 from itertools import takewhile
 from operator import is_
 from typing import Any, Protocol
-from weakref import WeakSet, ref
+from weakref import WeakSet, finalize, ref
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -25,9 +27,11 @@ from gradguard import _torch
 from gradguard._torch import BackwardCall
 from gradguard.diagnosis.interception import Interceptor
 from gradguard.diagnosis.open_trace import OpenTrace
+from gradguard.engine.boundary import Boundary, is_capturing, survived
 from gradguard.engine.passes import HeardPasses
 from gradguard.incident import GuardWarning, warn_of
 from gradguard.integrations.request import claimed
+from gradguard.patching import patched
 from gradguard.repair.open_session import OpenFindings, OpenSession
 from gradguard.repair.plan import Plan
 from gradguard.repair.scene import Scene
@@ -40,6 +44,10 @@ _RUNS_EAGERLY = "GradGuard: compiled code runs eagerly while the guard waits for
 
 
 class Listening(Protocol):
+    model: nn.Module
+    boundary: Boundary
+    listener: Listener
+    """That of the thread in which it last stepped."""
     passes: HeardPasses
     scale: Tensor | None
 
@@ -55,21 +63,23 @@ class Listening(Protocol):
 
 
 class _Ear(Interceptor):
-    """Stays on from one step to the next."""
+    """Stays on from one step to the next. Nothing says when a loop has ended, so it keeps out of what may follow."""
 
     is_open = False
 
     @contextmanager
-    def opened(self, ops: frozenset[str] | None) -> Iterator[None]:
+    def opened(self, ops: frozenset[str] | None, is_training: Callable[[], bool]) -> Iterator[None]:
         self._ops, self._thread, self.is_open = ops, threading.get_ident(), True
-        rerouted = _torch.rerouted(self._backward, self._apply, self._recomputation)
+        eager = _torch.compiled_code_runs_eagerly(lambda: self._thread == threading.get_ident() and is_training())
         try:
-            with torch.compiler.set_stance("force_eager"), rerouted, _torch.function_mode_underneath(self):
+            with eager, self.rerouting(), _torch.function_mode_underneath(self):
                 yield
         finally:
             self.is_open = False
 
     def is_listening(self) -> bool:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_capturing():
+            return False
         return self.is_open and super().is_listening()
 
 
@@ -96,6 +106,7 @@ class Listener:
         self.is_stepping = False
         self.passes = 0
         """How many backward passes there have been, of any kind."""
+        self.collectives_at_last_pass = _torch.collectives_so_far()
         self._loops: WeakSet[Listening] = WeakSet()
         self._turns = _Turns()
         self._ear, self._patches = _Ear(self, None), ExitStack()
@@ -103,30 +114,38 @@ class Listener:
         self._wanted: tuple[Plan, Scene, bool] | None = None
         self._session: OpenSession | None = None
         self._carried: dict[type, Any] = {}
-        self._is_installed = self._watches_steps = self._has_warned = False
+        self._has_warned = False
 
     def add(self, loop: Listening) -> None:
+        _tap_backward_passes()
         self._loops.add(loop)
-        if not self._is_installed:
-            self._is_installed = True
-            _torch.tap_backward_passes(torch.compiler.disable(self._after_backward))
-            if hasattr(os, "register_at_fork"):  # a loader's worker trains nothing
-                os.register_at_fork(after_in_child=lambda: setattr(self._ear, "is_open", False))
+        loop.listener = self
+
+    def remove(self, loop: Listening) -> None:
+        """The collector may call this in the middle of an op or in another thread, so the ear stays on for now."""
+        self._loops.discard(loop)
+        if self._served() is loop:
+            self._let_go()
 
     @contextmanager
     def stepping(self, loop: Listening) -> Iterator[None]:
         """Around a guarded step. The ear then goes to a loop that needs it, the one that should step next first."""
         self.stop()
+        if loop.listener is not self:
+            self.add(loop)
         self.is_stepping = True
         try:
             yield
         finally:
             self.is_stepping = False
-            for each in self._loops:
+            for each in self._own_loops():
                 each.passes.losses, each.passes.last_roots = [], ()
         for each in self._turns.after(loop):
-            if wanted := each.wants():
+            if each in self._loops and (wanted := each.wants()):
                 return self._serve(each, wanted)
+
+    def _own_loops(self) -> list[Listening]:
+        return [each for each in self._loops if each.listener is self]
 
     def stop(self) -> None:
         if self._wanted is not None or self._ear.is_open:
@@ -146,18 +165,33 @@ class Listener:
         self._turns = _Turns()
 
     def _serve(self, loop: Listening, wanted: tuple[Plan, Scene, bool]) -> None:
-        if not self._watches_steps:
-            self._watches_steps = True
-            register_optimizer_step_pre_hook(self._before_any_step)
+        _tap_optimizer_steps()
         self._served, self._wanted = ref(loop, self._let_go), wanted
         try:
-            self._patches.enter_context(self._ear.opened(None if wanted[2] else wanted[0].heard_ops))
+            self._patches.enter_context(self._ear.opened(None if wanted[2] else wanted[0].heard_ops, self._is_training))
+            self._patches.enter_context(patched(torch, "compile", self._stopping_first(torch.compile)))
             self._next_session()
         except Exception as error:
             self.stop()
             warn_of(repr(error))
 
-    def _before_any_step(self, optimizer: Optimizer, *_: Any) -> None:
+    def _is_training(self) -> bool:
+        loop = self._served()
+        return loop is not None and (torch.is_grad_enabled() or loop.model.training)
+
+    def _stopping_first(self, compile: Callable[..., Any]) -> Callable[..., Any]:
+        """A script that compiles something new has left its loop. If not, the next step opens the ear again."""
+
+        @wraps(compile)
+        def stop_and_compile(*args: Any, **kwargs: Any) -> Any:
+            if self is this_threads_listener() and self._ear.is_listening() and not _is_called_by_torch():
+                with survived():
+                    self.stop()
+            return compile(*args, **kwargs)
+
+        return stop_and_compile
+
+    def before_any_step(self, optimizer: Optimizer) -> None:
         """Nothing says when a plain loop has ended, but for its being gone, or another guard's taking over."""
         if not self._ear.is_open:
             return
@@ -204,20 +238,77 @@ class Listener:
     def backward(self, request: BackwardCall) -> Any:
         session, loop = self._current_session(), self._served()
         result = session.run_backward(request, loop.parameters(), loop.scale) if session and loop else request.run()
-        self._after_backward(request.roots, request.accumulate_grad)
+        self.after_backward(request.roots, request.accumulate_grad)
         if self._session is not None and request.accumulate_grad and not self._ear.recomputing:
             self._next_session()
         return result
 
-    def _after_backward(self, roots: tuple[Any, ...], accumulates: bool) -> None:
-        if self.is_stepping or in_a_replay() or _torch.inside_backward():
+    def give_up(self, error: Exception) -> None:
+        self._wanted = None  # until the next step
+        if self._session is None:
+            warn_of(repr(error))
+        else:
+            self._session.give_up(error)
+
+    def after_backward(self, roots: tuple[Any, ...], accumulates: bool) -> None:
+        if self.is_stepping or in_a_replay() or _torch.inside_backward() or is_capturing():
             return
         self.passes += 1
         if accumulates:
+            self.collectives_at_last_pass = _torch.collectives_so_far()
             tensors = tuple(each for each in roots if isinstance(each, Tensor))
-            for loop in self._loops:
+            for loop in self._own_loops():
                 if len(loop.passes.losses) < _MOST_PASSES:
-                    loop.heard(tensors)
+                    loop.boundary.run(loop.heard, tensors)
+
+    def close_ear(self) -> None:
+        self._ear.is_open = False
 
 
-listener = Listener()
+class _Life:
+    """Ends with its thread, whose patches must then come off."""
+
+
+_thread = threading.local()
+
+
+def this_threads_listener() -> Listener:
+    if not hasattr(_thread, "listener"):
+        _thread.listener, _thread.life = Listener(), _Life()
+        finalize(_thread.life, _thread.listener.stop).atexit = False
+    return _thread.listener
+
+
+def _is_called_by_torch() -> bool:
+    """As `torch.cond` and flex attention call `compile`, in the middle of a pass. `Module.compile` is the user's."""
+    caller = str(sys._getframe(2).f_globals.get("__name__"))
+    return caller.startswith("torch.") and caller != "torch.nn.modules.module"
+
+
+def _told_to_the_listener(method: Callable[..., None]) -> Callable[..., None]:
+    """For a hook of torch's, which all threads share."""
+
+    @_torch.never_compiled
+    def tell(*args: Any) -> None:
+        compiler = _torch.swap_compiler(None)
+        try:
+            if listener := getattr(_thread, "listener", None):
+                with survived():
+                    method(listener, *args)
+        finally:
+            _torch.swap_compiler(compiler)
+
+    return tell
+
+
+@cache
+def _tap_backward_passes() -> None:
+    _torch.tap_backward_passes(_told_to_the_listener(Listener.after_backward))
+    if hasattr(os, "register_at_fork"):  # a loader's worker trains nothing
+        os.register_at_fork(after_in_child=_told_to_the_listener(Listener.close_ear))
+
+
+@cache
+def _tap_optimizer_steps() -> None:
+    hook = _told_to_the_listener(lambda listener, optimizer, *_: listener.before_any_step(optimizer))
+    register_optimizer_step_pre_hook(hook)

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import gc
+import traceback
 from collections import Counter
 
-import torch.distributed as dist
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradguard import _torch
 from gradguard.state.weights import parameters_of
 
+_COPIES = (torch.jit.ScriptModule, torch.fx.GraphModule)
 _UNSUPPORTED = {"deepspeed": "DeepSpeed", "torch_xla": "XLA"}
 
 
@@ -20,7 +22,7 @@ class Models(nn.ModuleDict):
 
 
 def model_holding(parameters: list[Tensor]) -> nn.Module:
-    roots = {id(each): each for each in map(_torch.unwrapped, _outermost(_modules_holding(parameters)))}
+    roots = {id(each): each for each in map(_torch.unwrapped, _outermost(modules_holding(parameters)))}
     held = {id(parameter) for root in roots.values() for parameter in root.parameters()}
     loose = [each for each in parameters if id(each) not in held]
     models = _largest(list(roots.values()))
@@ -36,17 +38,13 @@ def model_holding(parameters: list[Tensor]) -> nn.Module:
     return named
 
 
-def is_trained_by_all_ranks(parameters: list[Tensor]) -> bool:
-    """Processes may also share a group and each train by itself, and then a vote would hang."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return False
-    return _torch.any_sharded(parameters) or any(map(_torch.steps_with_all_ranks, _modules_holding(parameters)))
-
-
 def unsupported_part_of(optimizer: Optimizer) -> str | None:
     parameters = parameters_of(optimizer)
-    if name := _UNSUPPORTED.get(type(optimizer).__module__.partition(".")[0]):
-        return name
+    # DeepSpeed's engine steps a torch optimizer on weights of its own, once the ranks have shared their gradients.
+    callers = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(None))
+    for module in (type(optimizer).__module__, *(each for each in callers if each.startswith("deepspeed.runtime."))):
+        if name := _UNSUPPORTED.get(module.partition(".")[0]):
+            return name
     if any(each.device.type == "xla" for each in parameters):
         return "XLA"
     if any(type(each).__name__ == "FlatParameter" or vars(each).get("_fsdp_flattened") for each in parameters):
@@ -54,7 +52,7 @@ def unsupported_part_of(optimizer: Optimizer) -> str | None:
     return None
 
 
-def _modules_holding(parameters: list[Tensor]) -> list[nn.Module]:
+def modules_holding(parameters: list[Tensor]) -> list[nn.Module]:
     """A parameter does not know its module, so this looks through all objects."""
     if not (wanted := {id(each) for each in parameters if isinstance(each, nn.Parameter)}):
         return []
@@ -69,9 +67,9 @@ def _outermost(modules: list[nn.Module]) -> list[nn.Module]:
 
 
 def _largest(models: list[nn.Module]) -> list[nn.Module]:
-    """Without those that add no parameter, as a slice of a `Sequential` does not."""
+    """Without those that add no parameter, as a slice of a `Sequential` and a traced copy do not."""
     found, held = [], set[int]()
-    for model in sorted(_outermost(models), key=lambda each: -len([*each.parameters()])):
+    for model in sorted(_outermost(models), key=lambda each: (-len([*each.parameters()]), isinstance(each, _COPIES))):
         if not held.issuperset(own := set(map(id, model.parameters()))):
             found.append(model)
             held |= own

@@ -12,13 +12,16 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from gradguard import _torch
+from gradguard.engine.boundary import Boundary, warn_unprotected
 from gradguard.engine.guard import Guard
 from gradguard.engine.loop import Loop
 from gradguard.engine.open_step import OpenStep
 from gradguard.engine.passes import HeardPasses
+from gradguard.engine.unguarded import BYPASSED, UnguardedUpdates
 from gradguard.engine.waiting import Wait
 from gradguard.incident import warn_of
-from gradguard.integrations.listener import listener
+from gradguard.integrations.listener import Listener, this_threads_listener
+from gradguard.integrations.peers import TrialStep
 from gradguard.ops import all_finite
 from gradguard.repair.plan import Plan
 from gradguard.repair.scene import Scene
@@ -37,7 +40,14 @@ _MOST_EARLY_PASSES = 64
 class PlainLoop(Loop):
     """Make it before the first forward pass if possible: a skip goes back to the buffers that it then finds."""
 
-    def __init__(self, model: nn.Module, optimizers: Callable[[], list[Optimizer]], wait: Wait | None = None) -> None:
+    listener: Listener
+
+    def __init__(
+        self, model: nn.Module, optimizers: Callable[[], list[Optimizer]], boundary: Boundary, wait: Wait | None = None
+    ) -> None:
+        self.boundary = boundary
+        self.unguarded_updates: UnguardedUpdates | None = None
+        """If set, it is shown the weights until the first step."""
         self.model, self._optimizers, self.wait, self.number = model, optimizers, wait or Wait(), 0
         self.passes = HeardPasses()
         self.scale: Tensor | None = None
@@ -49,7 +59,10 @@ class PlainLoop(Loop):
         self._heard, self._most_passes = 0, math.inf
         self._spare: SpareWeights | None = None
         self._save_buffers(self.parameters())
-        listener.add(self)
+        this_threads_listener().add(self)
+
+    def close(self) -> None:
+        self.listener.remove(self)
 
     def rerun(self, record: Any, sync: bool) -> Rerun:
         raise NotImplementedError("a step with no closure cannot be replayed")
@@ -71,7 +84,7 @@ class PlainLoop(Loop):
 
     def follow_a_step(self, guard: Guard, optimizer: Optimizer, update: Callable[[], Any]) -> Any:
         """For an optimizer whose gradients were checked with those of the last."""
-        with listener.stepping(self), ExitStack() as stack:
+        with this_threads_listener().stepping(self), ExitStack() as stack:
             if (factor := guard.decider.lr_factor_of(optimizer)) != 1:
                 stack.callback(LoweredRates(optimizer, factor).restore)
             return update()
@@ -79,7 +92,7 @@ class PlainLoop(Loop):
     def follow_a_skip(self, optimizer: Optimizer, scaler: GradScaler | None) -> None:
         """For an optimizer that would step on the passes of a step that was skipped."""
         self.scaler = scaler
-        with listener.stepping(self):
+        with this_threads_listener().stepping(self):
             self.withhold(optimizer, parameters := parameters_of(optimizer))
             zero_gradients(parameters, [each.grad for each in parameters])
 
@@ -93,6 +106,8 @@ class PlainLoop(Loop):
         self._heard += 1
         if self._heard == 1:
             self.buffers.note_first_pass()
+        if not self._steps and self.unguarded_updates and self.unguarded_updates.show_now(self.parameters):
+            warn_unprotected(BYPASSED)
         self.passes.last_roots = roots if self.scale is not None or not self._steps else ()
         self.passes.losses += [as_loss(each) for each in roots if each.numel() == 1]
         if self._spare is None and self._heard < min(self._most_passes, _MOST_EARLY_PASSES):  # more may follow
@@ -113,7 +128,7 @@ class PlainLoop(Loop):
         if self._guard is not guard:
             self._guard, self.state = guard, ModelState(self.model)  # not before: Fabric moves the model in `setup`
         self.scaler, self._known_to_scaler, self.skipped = scaler, known_to_scaler, False
-        with listener.stepping(self):
+        with this_threads_listener().stepping(self):
             passes, self.passes = self.passes, HeardPasses()
             if self.restore_weights():
                 passes.forget_echoes()
@@ -130,11 +145,25 @@ class PlainLoop(Loop):
                 self._save_buffers(step.parameters)
 
     @contextmanager
+    def stepping_on_trial(self, trial: TrialStep) -> Iterator[None]:
+        """Around a step that is taken before any guard exists."""
+        try:
+            with this_threads_listener().stepping(self):
+                yield
+        finally:
+            self.passes, self.skipped = HeardPasses(), trial.was_taken_back
+            if trial.was_bad:
+                self.restore_weights()
+                self.buffers.restore()
+            self._count_step()
+            self._save_buffers(self.parameters())
+
+    @contextmanager
     def stepping_by_closure(self) -> Iterator[None]:
         """Around a step that a closure loop guards. SAM runs one pass before its closure."""
         self.buffers.is_stale = True
         try:
-            with listener.stepping(self):
+            with this_threads_listener().stepping(self):
                 yield
         finally:
             self.passes = HeardPasses()

@@ -9,11 +9,14 @@ from typing import Any
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from gradguard._torch import never_compiled
+
 
 def tap_scalers(step: Callable[[GradScaler, Optimizer, Callable[[], Any]], Any]) -> None:
     """For good. `step` gets each step that an enabled scaler is asked for, and a function that takes it."""
     plain = GradScaler.step
 
+    @never_compiled
     @wraps(plain)
     def tapped(self: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         update = partial(plain, self, optimizer, *args, **kwargs)

@@ -1,16 +1,13 @@
-"""The guard of a script under `gradguard run`: one for all its optimizers that no other guard has claimed."""
+"""Where a script under `gradguard run` meets the guard: each optimizer that no other guard has claimed gets a track."""
 
 from __future__ import annotations
 
-import atexit
-import gc
-import os
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet, finalize
+from weakref import WeakKeyDictionary, finalize
 
 import torch
 from torch import nn
@@ -18,57 +15,87 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from gradguard import _torch
-from gradguard.engine.feed import Feed
-from gradguard.engine.guard import Guard
-from gradguard.engine.history import History
-from gradguard.engine.ranks import Ranks
-from gradguard.engine.waiting import Wait
+from gradguard.engine.boundary import Boundary
 from gradguard.integrations import models
-from gradguard.integrations.ending import end_with
-from gradguard.integrations.listener import listener
+from gradguard.integrations.listener import this_threads_listener
+from gradguard.integrations.peers import WITH_SOME_RANKS, Peers, TrialStep, peers_before_first_step, peers_by_wrapper
 from gradguard.integrations.request import Request, claimed
 from gradguard.integrations.scalers import tap_scalers
-from gradguard.integrations.startup import say
-from gradguard.integrations.training import Rounds, Training
-from gradguard.patching import patched
+from gradguard.integrations.startup import note_a_step, say
+from gradguard.integrations.track import Track
+from gradguard.patching import fork_safe_lock, patched
 from gradguard.policy import load_policy
-from gradguard.report.reporter import Reporter, log_folder
+from gradguard.storage.log_folder import log_folder
 
 
 class Script:
-    """`stepped` is called on each step of any optimizer."""
+    """It guards one thread at a time: the first to step, for as long as that lives."""
 
-    def __init__(self, request: Request, stepped: Callable[[], None]) -> None:
-        self._policy, self._folder, self._stepped = load_policy(request.policy), log_folder(request.log_dir), stepped
-        self._history, self._wait, self._rounds = History(), Wait(), Rounds()
-        self._met: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
-        self._left_alone: WeakSet[Optimizer] = WeakSet()
-        self._training: Training | None = None
-        self._first_guard: tuple[Reporter, Feed] | None = None
+    def __init__(self, request: Request) -> None:
+        self._boundary = Boundary(self._stand_down)
+        new_track = partial(Track, load_policy(request.policy), log_folder(request.log_dir), self._boundary)
+        self._alone, self._together = new_track(together=False), new_track(together=True)
+        self._new: WeakKeyDictionary[Optimizer, threading.Thread] = WeakKeyDictionary()
+        """Those that have yet to step, and the threads that made them."""
+        self._track_of: WeakKeyDictionary[Optimizer, Track | None] = WeakKeyDictionary()
+        """None for one that is not protected."""
         self._until_the_first_pass = ExitStack()
-        self._thread: int | None = None
+        self._thread: threading.Thread | None = None
+        self._lock = fork_safe_lock()
         self._said: set[str] = set()
-        # A compiled training step must not trace the guard.
-        self.step = torch.compiler.disable(self.step)  # type: ignore[method-assign]
-        tap_scalers(torch.compiler.disable(lambda scaler, each, update: self._guarded(each, update, scaler, None)))
+        self.step = partial(self._boundary.cross, self._step)
+        """Gets the plain method, and then its arguments."""
+        tap_scalers(_torch.never_compiled(lambda *args: self._boundary.cross(self._scaler_step, args[2], *args[:2])))
 
     def meet(self, optimizer: Optimizer) -> None:
         """It is being made. The next forward pass is the moment to find its model, and to save the buffers."""
-        if optimizer not in self._met:
-            self._met[optimizer] = None
-            finalize(optimizer, self._let_go).atexit = False
+        self._boundary.run(self._meet, optimizer)
+
+    def _meet(self, optimizer: Optimizer) -> None:
+        with self._lock:
+            if optimizer in self._new or optimizer in self._track_of:
+                return
+            self._new[optimizer] = threading.current_thread()
+            finalize(optimizer, self._boundary.run, self._let_go).atexit = False
+            if self._is_the_training_thread():
+                self._await_a_forward_pass()
+
+    def _await_a_forward_pass(self) -> None:
+        self._until_the_first_pass.close()
+        plain = nn.Module.__call__
+
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if not (torch.compiler.is_compiling() or torch.jit.is_tracing()) and torch.is_grad_enabled():
+                self._boundary.run(self._before_a_forward_pass)
+            return plain(module, *args, **kwargs)
+
+        self._until_the_first_pass.enter_context(patched(nn.Module, "__call__", call))
+
+    def _before_a_forward_pass(self) -> None:
+        with self._lock:
+            if not self._is_the_training_thread() or this_threads_listener().is_stepping:
+                return
             self._until_the_first_pass.close()
-            plain = nn.Module.__call__
+            self._expect_new_optimizers()
+            for track in (self._alone, self._together):
+                track.find_training()
 
-            def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-                if not torch.compiler.is_compiling() and torch.is_grad_enabled() and not listener.is_stepping:
-                    self._until_the_first_pass.close()
-                    self._find_training()
-                return plain(module, *args, **kwargs)
+    def _expect_new_optimizers(self) -> None:
+        """Put them on their likely tracks, so that one model holds the weights of all that take turns."""
+        for optimizer, thread in [*self._new.items()]:
+            if thread is not threading.current_thread():
+                self._put_on(None, optimizer)
+            elif hasattr(optimizer, "param_groups") and optimizer not in claimed:
+                self._put_on(self._track_for(peers_by_wrapper(optimizer)), optimizer)
 
-            self._until_the_first_pass.enter_context(patched(nn.Module, "__call__", call))
+    def _track_for(self, peers: Peers | None) -> Track:
+        return self._together if peers is Peers.ALL else self._alone
 
-    def step(self, plain: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+    def _put_on(self, track: Track | None, optimizer: Optimizer) -> None:
+        for each in (self._alone, self._together):
+            each.add(optimizer) if each is track else each.remove(optimizer)
+
+    def _step(self, plain: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
         closure = kwargs.get("closure", args[0] if args else None)
         if not callable(closure):
             return self._guarded(optimizer, partial(plain, optimizer, *args, **kwargs), None, None)
@@ -80,83 +107,84 @@ class Script:
 
         return self._guarded(optimizer, update, None, closure)
 
+    def _scaler_step(self, update: Callable[[], Any], scaler: GradScaler, optimizer: Optimizer) -> Any:
+        return self._guarded(optimizer, update, scaler, None)
+
     def _guarded(
         self, optimizer: Optimizer, update: Callable[..., Any], scaler: GradScaler | None, closure: Any
     ) -> Any:
-        self._stepped()
-        if listener.is_stepping or optimizer in claimed or optimizer in self._left_alone:
+        note_a_step()
+        is_known = optimizer in self._track_of
+        if this_threads_listener().is_stepping or optimizer in claimed or (is_known and not self._track_of[optimizer]):
             return update()
-        self._until_the_first_pass.close()
-        if obstacle := self._obstacle(optimizer, closure):
-            self._left_alone.add(optimizer)
-            if obstacle not in self._said:
-                self._said.add(obstacle)
-                say(f"this run's {type(optimizer).__name__} is not protected: {obstacle}")
+        with self._lock:
+            if obstacle := self._obstacle(optimizer, closure, is_known):
+                self._leave_alone(optimizer, obstacle)
+            else:
+                self._until_the_first_pass.close()
+        if obstacle:
             return update()
-        self._met.setdefault(optimizer)
-        training = self._training
-        if training is None or not training.holds(optimizer):
-            training = self._find_training()
-        if training is None:
-            return update()
-        guard = training.guard or self._start(training)
-        with training.charting(guard):
-            if closure is not None:
-                return training.step_by_closure(guard, optimizer, update, closure, self._rounds.number_for(optimizer))
-            return self._rounds.step(training.loop, guard, optimizer, update, scaler)
+        if not is_known:
+            with self._lock:
+                self._new.pop(optimizer, None)
+                self._expect_new_optimizers()
+            if (peers := peers_before_first_step(optimizer, closure is not None, scaler is not None)) is None:
+                return self._step_on_trial(optimizer, update, closure)
+            self._settle(optimizer, peers)
+        track = self._track_of[optimizer]
+        return track.step(optimizer, update, scaler, closure) if track else update()
 
-    def _obstacle(self, optimizer: Optimizer, closure: Any) -> str | None:
-        self._thread = self._thread or threading.get_ident()
+    def _step_on_trial(self, optimizer: Optimizer, update: Callable[..., Any], closure: Any) -> Any:
+        self._put_on(self._alone, optimizer)
+        if (training := self._alone.find_training()) is None:
+            return update()
+        trial = TrialStep(optimizer, has_scaler=False)
+        with training.loop.stepping_on_trial(trial):
+            result = trial.take(update, closure)
+        if track := self._settle(optimizer, trial.peers):
+            track.rounds.number_for(optimizer)
+            track.find_training()
+        return result
+
+    def _settle(self, optimizer: Optimizer, peers: Peers) -> Track | None:
+        if peers is Peers.SOME:
+            self._leave_alone(optimizer, WITH_SOME_RANKS)
+            return None
+        track = self._track_of[optimizer] = self._track_for(peers)
+        self._put_on(track, optimizer)
+        return track
+
+    def _obstacle(self, optimizer: Optimizer, closure: Any, is_known: bool) -> str | None:
         if _torch.inside_backward():
             return "it steps inside the backward pass"
-        if self._thread != threading.get_ident() and any(t.ident == self._thread for t in threading.enumerate()):
+        if not self._is_the_training_thread():
             return "another thread is training already"
+        self._thread = threading.current_thread()
         if "lightning." in (getattr(getattr(closure, "func", closure), "__module__", None) or ""):
             return "it belongs to a Lightning Trainer that the callback does not guard"
-        part = None if self._rounds.knows(optimizer) else models.unsupported_part_of(optimizer)
+        part = None if is_known else models.unsupported_part_of(optimizer)
         return part and f"{part} is not supported"
 
-    def _optimizers(self) -> list[Optimizer]:
-        made = (each for each in self._met if hasattr(each, "param_groups"))
-        return [each for each in made if each not in claimed and each not in self._left_alone]
+    def _is_the_training_thread(self) -> bool:
+        """Or may become it."""
+        return self._thread in (None, threading.current_thread()) or not self._thread.is_alive()
 
-    def _find_training(self) -> Training | None:
-        if self._optimizers() and not (self._training and all(map(self._training.holds, self._optimizers()))):
-            self._drop_training()
-            if self._first_guard is not None:
-                gc.collect()  # or the ranks might differ in which earlier optimizers they still count
-            try:
-                self._training = Training(self._optimizers, self._wait)
-            except Exception as error:
-                self._left_alone.update(self._optimizers())
-                say(f"this run is not protected: its model could not be examined: {error!r}")
-        return self._training
-
-    def _start(self, training: Training) -> Guard:
-        """A collective. A later model of the script goes on with the same records."""
-        ranks = Ranks(together=models.is_trained_by_all_ranks(training.loop.parameters()))
-        reporter, feed = self._first_guard or (Reporter(self._folder, ranks.rank), None)
-        guard = training.guard = Guard(self._policy, self._history, training.loop.model, reporter, ranks)
-        training.patches.enter_context(guard.preinstalled())
-        if feed is None:
-            self._first_guard = reporter, guard.feed
-            end_with(self, guard.feed, self._folder)
-            atexit.register(self._conclude, reporter, os.getpid())
-        guard.feed = feed or guard.feed
-        return guard
-
-    def _conclude(self, reporter: Reporter, process: int) -> None:
-        if process == os.getpid():
-            listener.stop()
-            reporter.conclude(self._history.counts)
+    def _leave_alone(self, optimizer: Optimizer, reason: str) -> None:
+        self._track_of[optimizer] = None
+        self._new.pop(optimizer, None)
+        if self._is_the_training_thread():
+            self._put_on(None, optimizer)
+        if reason not in self._said:
+            self._said.add(reason)
+            say(f"this run's {type(optimizer).__name__} is not protected: {reason}")
 
     def _let_go(self) -> None:
-        """The script may need the memory of a model that it is done with. Ranks would not let go in step."""
-        guard = self._training and self._training.guard
-        if not any(True for _ in self._met) and not (guard and guard.ranks.size > 1):
-            self._drop_training()
+        """An optimizer has been collected, which can happen in any thread."""
+        if self._is_the_training_thread():
+            for track in (self._alone, self._together):
+                track.let_go()
 
-    def _drop_training(self) -> None:
-        if self._training is not None:
-            self._training.patches.close()
-            self._training = None
+    def _stand_down(self) -> None:
+        self._until_the_first_pass.close()
+        for track in (self._alone, self._together):
+            track.drop_training()

@@ -8,11 +8,12 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from gradguard.integrations.imports import AfterImport
 from gradguard.integrations.request import Request, requested
@@ -65,16 +66,39 @@ def _or_say_so(name: str, action: Callable[[], None]) -> None:
 
 
 def _watch_optimizers(request: Request) -> None:
-    from gradguard._torch import tap_optimizers
+    from gradguard._torch import never_compiled, tap_backward_passes, tap_optimizers
 
     scripts: list[Script] = []
+    starting = threading.RLock()
+
+    def start_script() -> None:
+        scripts.append(import_module("gradguard.integrations.script").Script(request))
 
     def made(optimizer: Optimizer) -> None:
-        if not scripts:
-            scripts.append(import_module("gradguard.integrations.script").Script(request, _stepped))
-        scripts[0].meet(optimizer)
+        with starting:
+            if not scripts:
+                _or_say_so("torch", start_script)
+        if scripts:
+            scripts[0].meet(optimizer)
 
-    tap_optimizers(made, lambda *args, **kwargs: scripts[0].step(*args, **kwargs))
+    @never_compiled
+    def step(plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return scripts[0].step(plain, *args, **kwargs) if scripts else plain(*args, **kwargs)
+
+    def after_backward(roots: tuple[Any, ...], accumulates: bool) -> None:
+        if accumulates and not _has_stepped:
+            _or_say_so("torch", partial(_say_if_others_step, roots))
+
+    tap_optimizers(made, step)
+    tap_backward_passes(after_backward)
+
+
+def _say_if_others_step(roots: tuple[Any, ...]) -> None:
+    from gradguard.integrations.other_optimizers import why_unprotected
+
+    if reason := why_unprotected(roots):
+        say(f"this run is not protected: {reason}")
+        note_a_step()  # so that nothing more is said at exit
 
 
 def _protect_hugging_face(request: Request) -> None:
@@ -88,8 +112,8 @@ def _is_the_first_process() -> bool:
 _has_stepped = False
 
 
-def _stepped() -> None:
-    """A process that only starts others learns of their steps from an empty file."""
+def note_a_step() -> None:
+    """Of any optimizer. A process that only starts others learns of their steps from an empty file."""
     global _has_stepped
     if not _has_stepped and not _is_the_first_process():
         with suppress(OSError, KeyError), open(os.environ[_MARK], "x"):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet, ref
 
@@ -12,10 +11,11 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from gradguard.engine.boundary import Boundary
 from gradguard.engine.guard import Guard
 from gradguard.engine.waiting import Wait
 from gradguard.integrations.closures import ClosureLoop
-from gradguard.integrations.listener import listener
+from gradguard.integrations.listener import this_threads_listener
 from gradguard.integrations.models import Models, model_holding
 from gradguard.integrations.plain import PlainLoop
 from gradguard.ops import all_finite
@@ -26,13 +26,14 @@ from gradguard.state.weights import parameters_of
 class Training:
     """It keeps no optimizer alive, so that the script can let go of one, and of its model."""
 
-    def __init__(self, optimizers: Callable[[], list[Optimizer]], wait: Wait) -> None:
+    def __init__(self, optimizers: Callable[[], list[Optimizer]], boundary: Boundary, wait: Wait) -> None:
         self._parameters = {id(each): each for optimizer in optimizers() for each in parameters_of(optimizer)}
         model = model_holding(list(self._parameters.values()))
         self._parameters |= {id(each): each for each in model.parameters()}
-        self.loop = PlainLoop(model, optimizers, wait)
+        self.loop = PlainLoop(model, optimizers, boundary, wait)
         self.guard: Guard | None = None
         self.patches = ExitStack()
+        self.patches.callback(self.loop.close)
         self._closures: WeakKeyDictionary[Optimizer, _Closures] = WeakKeyDictionary()
         self._charted: Callable[[], Optimizer | None] = lambda: None
 
@@ -61,7 +62,7 @@ class Training:
         with self.loop.stepping_by_closure():
             step = loop.begin(guard, optimizer, closure)
             try:
-                result = step.take(partial(update, partial(loop.checked, step, self.loop.restore_weights)))
+                result = step.take(update, loop.checked(step, self.loop))
                 return loop.result if step.was_undone else result
             finally:
                 loop.end()
@@ -96,14 +97,14 @@ class Rounds:
             self._this_round.clear()
         self._this_round.add(optimizer)
         self._followers.setdefault(optimizer, WeakSet())
-        self._passes = listener.passes
+        self._passes = this_threads_listener().passes
         return self._number
 
     def step(
         self, loop: PlainLoop, guard: Guard, optimizer: Optimizer, update: Callable[[], Any], scaler: GradScaler | None
     ) -> Any:
         leader = self._leader()
-        follows = self._passes == listener.passes > 0 and optimizer not in self._this_round
+        follows = self._passes == this_threads_listener().passes > 0 and optimizer not in self._this_round
         loop.number = self.number_for(optimizer)
         if follows and leader is not None:
             self._followers[leader].add(optimizer)

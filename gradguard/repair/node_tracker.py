@@ -85,18 +85,18 @@ class NodeTracker(_torch.TorchDispatchMode):
             returned = self._tamed.run(op, args, kwargs or {})
             self.mended = self._tamed.tamed
             return returned
-        kernel = self._as_kernel(op, args, kwargs or {})
+        try:
+            if (kernel := self._as_kernel(op, args, kwargs or {})) is not None:
+                reach, factor = self._reach(kernel)
+                self._adopt(kernel.written)
+        except Exception:  # a kernel may refuse the stand-in operands
+            self._lost_track = True
+            return op(*args, **(kwargs or {}))
         if kernel is None:
             returned = op(*args, **(kwargs or {}))
             if self._selection is Selection.READS_PART and op is torch.ops.aten.new_zeros.default:
                 self._follow(returned, returned != 0)
             return returned
-        try:
-            reach, factor = self._reach(kernel)
-            self._adopt(kernel.written)
-        except Exception:  # a kernel may refuse the stand-in operands
-            self._lost_track = True
-            return op(*args, **kernel.kwargs)
         returned = op(*args, **kernel.kwargs)
         try:
             self._settle(kernel, kernel.results_of(returned), reach, factor)

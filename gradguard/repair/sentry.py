@@ -69,6 +69,11 @@ class Sentry:
             self._start().take_over(site, function, args, kwargs, first_node, result)
         return result
 
+    def give_up(self, error: Exception) -> None:
+        self.needs_the_whole_pass = True
+        if self._session is not None:
+            self._session.give_up(error)
+
     def _see_item(self, tensor: Tensor, value: Any) -> Any:
         is_bad = type(value) is float and not math.isfinite(value)
         return self._start().see_item(tensor, value) if is_bad and self._can_start() else value

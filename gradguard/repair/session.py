@@ -165,6 +165,9 @@ class Session:
             self.interceptor.hear_all()
         return result
 
+    def give_up(self, error: Exception) -> None:
+        self.findings.errors.append(repr(error))
+
     def see_item(self, tensor: Tensor, value: Any) -> Any:
         with self._contained():
             value = self._choices.see_item(tensor, value)

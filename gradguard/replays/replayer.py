@@ -23,7 +23,7 @@ from gradguard.repair.scene import Scene
 from gradguard.repair.session import Session
 from gradguard.state.batches import named_tensors
 from gradguard.state.python.stray_writes import StrayWrites
-from gradguard.state.replaying import replaying
+from gradguard.state.replaying import in_a_replay, replaying
 from gradguard.state.window import Loss, Rerun, Window, as_loss
 
 
@@ -111,7 +111,7 @@ class Replayer:
         losses, self.scene.grids.alarm = [], False
         self.count += 1
         self.stray_writes.begin_replay()
-        with self._scaled(real), replaying(), torch.compiler.set_stance("force_eager"):
+        with self._scaled(real), replaying(), _torch.compiled_code_runs_eagerly(in_a_replay):
             for index, rerun in enumerate(self.window.reruns(self.loop.rerun, sync=real)):
                 edited, trace, errors = EditedPass(rerun, plan, self.scene, index), None, []
                 try:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -24,19 +22,6 @@ from gradguard.report.advice import advice_for
 from gradguard.state.window import Window
 from gradguard.storage import incident_log, reproducer
 from gradguard.storage.events import EventFile
-
-FOLDER_NAME = "gradguard_logs"
-
-
-def log_folder(log_dir: str | os.PathLike[str] | None) -> Path:
-    place = os.fspath(log_dir or "").removeprefix("file://").removeprefix("local://")
-    if "://" not in place:
-        return Path(place).expanduser().absolute() / FOLDER_NAME
-    # A remote file cannot be appended to, so s3://bucket/run is logged in ./gradguard_logs/s3/bucket/run.
-    protocol, _, path = place.rpartition("://")
-    host, *folders = re.sub(r"\?[^/]*", "", path).split("/")  # neither a query nor a login: they may hold secrets
-    parts = (protocol.rpartition(":")[2], host.rpartition("@")[2], *folders)
-    return Path(FOLDER_NAME, *(each for each in parts if each != "..")).absolute()
 
 
 class Reporter(Audience):

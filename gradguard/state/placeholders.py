@@ -41,12 +41,11 @@ class Placeholders:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._held: dict[Hashable, Kinds] = {}
+        self._examples: dict[Hashable, SavedBuffer] = {}
 
     def note(self, saved: SavedBuffer) -> None:
         """A step has begun with non-finite values in this buffer, so that is how the user keeps it."""
-        if saved.key not in self._held:
-            self._held[saved.key] = _kinds_in(saved.value)
+        self._examples.setdefault(saved.key, saved)  # it is read on demand, since that waits for the device
 
     def explain(self, saved: SavedBuffer, step_is_healthy: bool = False) -> bool:
         """Whether the non-finite values that this buffer has gained since it was saved are the user's own."""
@@ -56,7 +55,8 @@ class Placeholders:
         found = _kinds_in(now)
         if Kinds.NAN in found and not step_is_healthy:  # it is then far more likely the batch's
             return False
-        expected = self._held.get(saved.key, Kinds.NONE)
+        example = self._examples.get(saved.key)
+        expected = _kinds_in(example.value if example else None)
         if step_is_healthy:
             expected |= Kinds.MINUS_INF  # a mask, or the logarithm of an impossible event
         if before is None or before.shape != now.shape:  # a cache that has been made or grown

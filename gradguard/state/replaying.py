@@ -2,41 +2,71 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
-# Not thread-local: backward hooks run on the autograd engine's threads.
-_depth = 0
-_listeners: list[Callable[[], None]] = []
+
+@dataclass(eq=False)
+class _Replays:
+    """Those that one thread is running, each inside the one before."""
+
+    depth: int = 0
+    listeners: list[Callable[[], None]] = field(default_factory=list)
+
+
+_NONE = _Replays()
+_running: list[_Replays] = []
+_thread = threading.local()
+
+
+def trains_by_itself() -> None:
+    """This thread takes steps of its own, so another thread's replay is nothing to it."""
+    if not hasattr(_thread, "replays"):
+        _thread.replays = _Replays()
+
+
+def _current() -> _Replays:
+    """Any other thread works for the one that is replaying, as those do on which autograd runs backward hooks."""
+    return getattr(_thread, "replays", None) or next(reversed(_running), _NONE)
 
 
 def is_replaying() -> bool:
     """True while the guard repeats a forward or backward pass. Use it to keep a side effect from repeating."""
-    if _listeners and _depth == 1:  # any deeper, it is a probe within the replay that asks
-        _listeners[-1]()
-    return _depth > 0
+    if not _running:
+        return False
+    replays = _current()
+    if replays.listeners and replays.depth == 1:  # any deeper, it is a probe within the replay that asks
+        replays.listeners[-1]()
+    return replays.depth > 0
 
 
 def in_a_replay() -> bool:
     """The same for the guard's own code, whose asking says nothing about the user's."""
-    return _depth > 0
+    return bool(_running) and _current().depth > 0
 
 
 @contextmanager
 def replaying() -> Iterator[None]:
-    global _depth
-    _depth += 1
+    replays = _current()
+    if replays is _NONE:
+        replays = _Replays()
+    replays.depth += 1
+    _running.append(replays)
     try:
         yield
     finally:
-        _depth -= 1
+        _running.remove(replays)
+        replays.depth -= 1
 
 
 @contextmanager
 def questions_told_to(listener: Callable[[], None]) -> Iterator[None]:
-    """Call this whenever the user's code asks `is_replaying`."""
-    _listeners.append(listener)
+    """Call this whenever the user's code asks `is_replaying`, in the replay that is running."""
+    listeners = _current().listeners
+    listeners.append(listener)
     try:
         yield
     finally:
-        _listeners.pop()
+        listeners.pop()

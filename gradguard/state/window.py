@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -208,17 +208,6 @@ class Window:
             rerun = ready(microbatch.record, sync and microbatch is self.microbatches[-1])
             microbatch.streams.rewind()
             yield rerun
-
-    @contextmanager
-    def shielded(self) -> Iterator[None]:
-        """Hide buffers that a batch has spoiled, from a validation or checkpoint that falls before the step."""
-        spoiled = self.start.spoiled_buffers()
-        present = Snapshot(each.again() for each in spoiled)
-        Snapshot(spoiled).restore()
-        try:
-            yield
-        finally:
-            present.restore()
 
 
 def as_loss(result: Any) -> Loss:

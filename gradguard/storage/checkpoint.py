@@ -1,15 +1,20 @@
-"""The guard's part of a checkpoint. Primitives only, so that it loads with `weights_only` and without gradguard."""
+"""The guard's part of a checkpoint. Primitives only, so that it loads with `weights_only` and without gradguard.
+
+Checkpoints get published, so source and the values of batches stay in the incident log, from which a resume takes them.
+"""
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections import Counter
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from typing import Any
 
 from gradguard.diagnosis.sites import fingerprint_of
 from gradguard.engine.history import History
-from gradguard.incident import GuardWarning, Site, Swap
+from gradguard.incident import GuardWarning, Incident, Site, Swap
 from gradguard.progress import Cursor
 from gradguard.repair.plan import Plan
 from gradguard.repair.rules import RULES
@@ -21,6 +26,9 @@ _LATEST_REPEATS = 100
 
 def to_state(history: History) -> dict[str, Any]:
     counts, norms = history.counts, [[index, list(each)] for index, each in history.recent_norms.items() if each]
+    incidents = history.incidents(_LATEST_REPEATS)
+    if history.log_folders:
+        incidents = tuple(map(_publishable, incidents))
     return {
         "format": FORMAT,
         "sites": [_site_record(history, site) for site in dict.fromkeys([*history.swaps, *history.plan.sites])],
@@ -31,10 +39,16 @@ def to_state(history: History) -> dict[str, Any]:
         "seconds": [counts.guard_seconds, counts.total_seconds],
         "reproducers": history.reproducers,
         **({"cursor": asdict(history.cursor)} if history.cursor else {}),
-        "incidents": [incident_log.to_record(each) for each in history.incidents(_LATEST_REPEATS)],
+        "incidents": [*map(incident_log.to_record, incidents)],
+        **({"log_folders": history.log_folders} if history.log_folders else {}),
         **({"recent_norms": norms} if norms else {}),
         **({"lr_factor": history.lr_factor} if history.lr_factor != 1 else {}),
     }
+
+
+def _publishable(incident: Incident) -> Incident:
+    incident = incident_log.without_source(incident)
+    return replace(incident, culprits=tuple(replace(each, operands=(), element_map=None) for each in incident.culprits))
 
 
 def _site_record(history: History, site: Site) -> dict[str, Any]:
@@ -73,9 +87,20 @@ def from_state(state: dict[str, Any]) -> History:
     for index, norms in state.get("recent_norms", ()):
         history.recent_norms[index].extend(norms)
     history.cursor = Cursor(**state["cursor"]) if state.get("cursor") else None
-    for record in state["incidents"]:
-        history.add(incident_log.from_record(record))
+    history.log_folders = list(state.get("log_folders", ()))
+    in_full = _logged_in(history.log_folders) if state["incidents"] else {}
+    for incident in map(incident_log.from_record, state["incidents"]):
+        history.add(in_full.get(incident, incident))
     return history
+
+
+def _logged_in(folders: list[str]) -> dict[Incident, Incident]:
+    """By what a checkpoint keeps of them. The run may have moved to a machine that lacks those folders."""
+    found: dict[Incident, Incident] = {}
+    for folder in filter(os.path.isdir, folders):
+        with suppress(OSError, ValueError):
+            found |= {_publishable(each): each for each in incident_log.read(folder)}
+    return found
 
 
 def stale_sites(history: History) -> set[Site]:

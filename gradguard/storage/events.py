@@ -12,7 +12,6 @@ import json
 import math
 import os
 import re
-import socket
 import textwrap
 import time
 import uuid
@@ -27,6 +26,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from gradguard.incident import Incident
 from gradguard.progress import OUTCOMES, Cursor, Progress
+from gradguard.storage import log_folder
 
 FORMAT = 1
 PLUGIN_NAME = "gradguard"
@@ -34,7 +34,7 @@ LATEST_TAG = "gradguard/latest"
 """Names the newest record, so that a reader learns of a change without listing every tag."""
 
 _PREFIX = "events.out.tfevents."
-_PROCESS = uuid.uuid4().hex[:8]  # a container gets the same host name and process id each time
+_PROCESS = uuid.uuid4().hex[:8]  # a container gets the same process id each time
 
 
 class EventFile:
@@ -102,7 +102,7 @@ class EventFile:
     def _write(self, step: int, values: list[Summary.Value]) -> None:
         self._last_step = max(step, self._last_step)  # keeps the scalars' earlier points
         if not (self._path and self._path.exists()):
-            self._folder.mkdir(parents=True, exist_ok=True)
+            log_folder.create(self._folder)
         self._path = self._path or _newest_file(self._folder)
         with open(self._path, "ab", buffering=0) as file:
             start, buffer = file.tell(), io.BytesIO()
@@ -118,7 +118,8 @@ class EventFile:
 
 def _newest_file(folder: Path) -> Path:
     """TensorBoard's Python loader follows only the file that sorts last, so one process's guards share that file."""
-    suffix = f".{socket.gethostname()}.{os.getpid()}.{_PROCESS}"
+    # No host name: Weights & Biases' `sync_tensorboard` uploads each event file that has this machine's.
+    suffix = f".{PLUGIN_NAME}.{os.getpid()}.{_PROCESS}"
     last = max((each.name for each in folder.glob(f"{_PREFIX}*")), default="")
     if last.endswith(suffix):
         return folder / last

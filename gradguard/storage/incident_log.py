@@ -14,6 +14,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from gradguard.incident import Incident
+from gradguard.storage import log_folder
 
 FORMAT = 1
 FILE_NAME = "incidents.jsonl"
@@ -67,12 +68,12 @@ def from_record(record: Mapping[str, Any]) -> Incident:
 def append(folder: Path, incident: Incident) -> None:
     line, file = _to_line(incident), folder / FILE_NAME
     if len(line) > MAX_LINE_BYTES:
-        line = _to_line(_without_source(incident))
+        line = _to_line(without_source(incident))  # only the user's text can be so long, as generated code is
     try:
         if file.stat().st_size >= MAX_FILE_BYTES:
             _rotate(folder)
     except FileNotFoundError:
-        folder.mkdir(parents=True, exist_ok=True)
+        log_folder.create(folder)
     with open(file, "ab+") as log:
         if log.tell():
             log.seek(-1, os.SEEK_END)
@@ -127,8 +128,7 @@ def _lines_of(file: Path) -> Iterator[bytes | None]:
             yield None
 
 
-def _without_source(incident: Incident) -> Incident:
-    """Only the user's own text can make an incident too long, as generated code with huge lines does."""
+def without_source(incident: Incident) -> Incident:
     culprits = tuple(replace(each, expression=None, stack=(), excerpt=None) for each in incident.culprits)
     return replace(incident, culprits=culprits, fix=None)
 

@@ -20,7 +20,7 @@ from gradguard.state.batches import named_tensors
 from gradguard.state.edited_weights import SavedWeight
 from gradguard.state.python.snapshot import holds_tensors
 from gradguard.state.window import Window
-from gradguard.storage import blueprint, incident_log, plain_data, replay_needs
+from gradguard.storage import blueprint, incident_log, log_folder, plain_data, replay_needs
 from gradguard.storage.replay_needs import ReplayNeeds
 from gradguard.storage.whole_files import write_whole
 
@@ -68,7 +68,8 @@ def save(
 
 def _write(folder: Path, content: dict[str, Any], modules: dict[str, nn.Module]) -> Path:
     content = content | {"layers": blueprint.describe(modules, content["state"]), "folder": os.path.abspath(folder)}
-    folder.mkdir(parents=True, exist_ok=True)
+    log_folder.create(folder.parent)
+    folder.mkdir(exist_ok=True)
     stem = f"step_{content['incident']['step']:08d}"
     path = folder / f"{stem}{SUFFIX}"
     if path.exists():  # from another run in the same folder

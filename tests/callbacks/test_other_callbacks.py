@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveragi
 from tasks import Task, actions, batches
 
 from gradguard import GradGuard, GuardWarning
-from gradguard.report.reporter import log_folder
+from gradguard.storage.log_folder import log_folder
 
 WeightAveraging = getattr(L.pytorch.callbacks, "WeightAveraging", None)
 
@@ -88,3 +88,24 @@ def test_each_run_with_a_remote_directory_has_a_log_of_its_own():
 )
 def test_the_folder_for_a_url(url, folder):
     assert log_folder(url) == Path(folder).absolute()
+
+
+class Averages(L.Callback):
+    def on_fit_start(self, trainer, module):
+        self.buffers, self.loss, self.batches = [each.double() for each in module.buffers()], 1.0, 0
+
+    def on_train_batch_end(self, trainer, module, outputs, *_):
+        for average, buffer in zip(self.buffers, module.buffers(), strict=True):
+            average.lerp_(buffer.double(), 0.1)
+        self.loss = 0.9 * self.loss + 0.1 * outputs["loss"].item()
+        self.batches += 1
+
+
+@pytest.mark.parametrize(
+    ("make", "size", "kinds"), [(Task, 1, ".x.."), (Task, 3, "...x....."), (Task, 2, "...x.."), (Manual, 1, ".x..")]
+)
+def test_a_skipped_batch_leaves_no_nan_in_a_callbacks_averages(make, size, kinds):
+    fit(make(), batches(kinds), averages := Averages(), guard := GradGuard(), accumulate_grad_batches=size)
+    assert [each.action for each in guard.incidents] == ["skipped"]
+    assert averages.buffers and all(each.isfinite().all() for each in averages.buffers)
+    assert (0 < abs(averages.loss) < 100, averages.batches) == (True, len(kinds))

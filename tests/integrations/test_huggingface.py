@@ -329,9 +329,14 @@ def test_all_trainers_get_the_requests_guard_unless_they_have_one(monkeypatch, t
     assert json.loads(line)["action"] == "skipped"
 
 
-def test_reports_are_kept_out_of_what_goes_to_the_hub():
-    (incident,) = guarded(trainer_for(llama(), texts("r"), hub_model_id="someone/model")).incidents
-    assert Path(incident.reproducer).relative_to(Path("out").absolute()).parts[0].startswith("_")
+def test_nothing_that_goes_to_the_hub_holds_source_or_a_batch():
+    trainer = trainer_for(llama(), texts("r"))
+    (incident,) = guarded(trainer).incidents
+    trainer.save_state()
+    files = (each.relative_to("out") for each in Path("out").rglob("*") if each.is_file())
+    uploaded = [each for each in files if not each.parts[0].startswith("_")]
+    assert uploaded == [Path("trainer_state.json")] and Path(incident.reproducer).is_relative_to(Path.cwd() / "out")
+    assert incident.culprits[0].expression not in Path("out/trainer_state.json").read_text()
 
 
 @pytest.mark.parametrize("settings", [{}, {"bf16": True, "activation_checkpointing": True}], ids=["plain", "bf16"])
@@ -339,10 +344,12 @@ def test_the_command_line_replays_a_reproducer(settings, monkeypatch, capsys):
     trainer = trainer_for(llama(dropout=0.3), texts("...r"), gradient_accumulation_steps=2, **settings)
     (incident,) = guarded(trainer).incidents
     assert "--" not in replay_command(incident.reproducer).removeprefix(f"gradguard replay {incident.reproducer}")
-    assert main(["replay", incident.reproducer]) == 1
+    command = ["replay", incident.reproducer, "--project", str(Path(__file__).parent)]
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    assert main(command) == 1
     assert "log at" in capsys.readouterr().out
     monkeypatch.setattr(FaultyEmbedding, "by_hand", True)
-    assert main(["replay", incident.reproducer]) == 0
+    assert main(command) == 0
     assert "equals the repaired one" in capsys.readouterr().out
 
 

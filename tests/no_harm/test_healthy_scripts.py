@@ -14,11 +14,13 @@ import pytest
 
 FOLDER = Path(__file__).parent / "scripts"
 SCRIPTS = sorted(file.stem for file in FOLDER.glob("[!_]*.py"))
-TIMEOUT = 180
+RUN = ["-m", "gradguard", "run"]
+TIMEOUT = 300
 SETTINGS = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONFAULTHANDLER": "1"}
 
-# One loop with a closure and one without. The rest need `--sweep`, since each costs two imports of torch.
-QUICK = {"gan_gradient_penalty", "pinn_lbfgs"}
+# These import a large library or compile, and so need `--sweep`.
+SLOW = re.compile("lightning|transformers|accelerate|tensorboard|torch.compile|torch.export|profiler")
+QUICK = [name for name in SCRIPTS if not SLOW.search((FOLDER / f"{name}.py").read_text())]
 STATUS = {"exit_with_status": 3, "uncaught_exception": 1}
 # The styles that docs/any-script.md calls unprotected, and the one message that each may get.
 ALLOWED = {
@@ -27,7 +29,7 @@ ALLOWED = {
     "threads_in_turn": "is not protected: another thread",
     "threads_one_model_each": "is not protected: another thread",
     "threads_with_closures": "is not protected: another thread",
-    "no_optimizer": "no torch.optim optimizer took a step",
+    "no_optimizer": "no torch.optim optimizer has stepped",
 }
 
 
@@ -50,27 +52,42 @@ def run(command, folder):
     return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
 
+def run_in_forks(launcher, names, folder):
+    done = run([*launcher, FOLDER.with_name("forks.py"), *(FOLDER / f"{name}.py" for name in names)], folder)
+    assert done.returncode == 0, done.stderr
+    for name in names:
+        status, stdout, stderr = ((folder / name / file).read_text() for file in ("status", "stdout", "stderr"))
+        yield subprocess.CompletedProcess(name, int(status), stdout, stderr)
+
+
+def test_the_guard_changes_nothing_in_the_quick_scripts(tmp_path):
+    plain, guarded = run_in_forks([], QUICK, tmp_path / "plain"), run_in_forks(RUN, QUICK, tmp_path / "guarded")
+    for name, *runs in zip(QUICK, plain, guarded, strict=True):
+        assert_alike(name, *runs)
+
+
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_the_guard_changes_nothing(name, sweep, tmp_path):
-    if not sweep and name not in QUICK:
-        pytest.skip("needs --sweep")
-    script, status = FOLDER / f"{name}.py", STATUS.get(name, 0)
+def test_the_guard_changes_nothing_in_a_process_of_its_own(name, sweep, tmp_path):
+    if not sweep:
+        pytest.skip("each costs two imports of torch; run with --sweep")
+    script = FOLDER / f"{name}.py"
+    assert_alike(name, run([script], tmp_path / "plain"), run([*RUN, script], tmp_path / "guarded"))
 
-    plain = run([script], tmp_path / "plain")
-    assert plain.returncode == status, f"the script fails by itself:\n{plain.stderr}"
+
+def assert_alike(name, plain, guarded):
+    status = STATUS.get(name, 0)
+    assert plain.returncode == status, f"{name} fails by itself:\n{plain.stderr}"
     assert "digest" in plain.stdout
-    assert not re.search(r"\b(nan|inf)\b", plain.stdout), "the script is not healthy"
-
-    guarded = run(["-m", "gradguard", "run", script], tmp_path / "guarded")
-    assert guarded.returncode == status, guarded.stderr
-    assert guarded.stdout == plain.stdout, guarded.stderr
+    assert not re.search(r"\b(nan|inf)\b", plain.stdout), f"{name} is not healthy"
+    assert guarded.returncode == status, f"{name}:\n{guarded.stderr}"
+    assert guarded.stdout == plain.stdout, f"{name}:\n{guarded.stderr}"
 
     added = [line for line in guarded.stderr.splitlines() if line not in plain.stderr]
     messages = [line for line in added if re.search(r"\b(GradGuard|GuardWarning)\b", line)]
     if name in ALLOWED and messages and ALLOWED[name] in messages[0]:
         del messages[0]
-    assert not messages, guarded.stderr
+    assert not messages, f"{name}:\n{guarded.stderr}"
 
 
 def test_the_tables_name_real_scripts():
-    assert {*QUICK, *STATUS, *ALLOWED} <= set(SCRIPTS)
+    assert {*STATUS, *ALLOWED} <= set(SCRIPTS)

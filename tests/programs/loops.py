@@ -9,7 +9,7 @@ import torch
 from harness import fit
 
 from gradguard import GradGuard, GuardedOptimizer, TrainingHalted, is_replaying
-from gradguard.integrations.listener import listener
+from gradguard.integrations.listener import this_threads_listener
 from gradguard.policy import load_policy
 from gradguard.report.reporter import Reporter
 from programs.oracle import Record, is_finite
@@ -159,4 +159,4 @@ def run_guarded(program):
     try:
         return loop(Trainee(program), windows, policy_of(program.preset))
     finally:
-        listener.reset()
+        this_threads_listener().reset()

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -63,6 +64,13 @@ def test_swaps_counts_and_incidents_go_on(first_run):
     whole = Edited()
     fit(whole, batches(".rx") + batches("r.."), GradGuard())
     torch.testing.assert_close(task.state_dict(), whole.state_dict(), rtol=0, atol=0)
+
+
+def test_it_holds_no_source_and_resumes_without_the_log(first_run):
+    assert first_run.incidents[0].culprits[0].expression.encode() not in Path("run.ckpt").read_bytes()
+    shutil.rmtree("gradguard_logs")
+    guard = resumed(Edited(), "r..")
+    assert (actions(guard), guard.swaps[0].mended_steps) == (actions(first_run), 2)
 
 
 def test_a_swap_whose_source_changed_is_dropped_with_a_notice(first_run):

@@ -55,7 +55,7 @@ def test_a_new_file_sorts_after_one_from_a_faster_clock():
     earlier = FOLDER / "events.out.tfevents.9000000000.zzz"
     earlier.touch()
     EventFile(FOLDER).add_incident(Incident(0, "skipped"))
-    assert min(FOLDER.iterdir()) == earlier
+    assert min(FOLDER.glob("events.*")) == earlier
     assert not earlier.read_bytes()
 
 
@@ -69,7 +69,7 @@ file = EventFile(Path("logs"))
 file.add_incident(Incident(0, "skipped"))
 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
 limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-resource.setrlimit(resource.RLIMIT_FSIZE, (next(Path("logs").iterdir()).stat().st_size + 50, limits[1]))
+resource.setrlimit(resource.RLIMIT_FSIZE, (next(Path("logs").glob("events.*")).stat().st_size + 50, limits[1]))
 try:
     file.add_incident(Incident(1, "skipped"))
 except OSError:

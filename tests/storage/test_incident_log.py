@@ -77,7 +77,7 @@ def test_a_long_run_keeps_its_first_and_latest_incidents(monkeypatch):
         append(FOLDER, Incident(step, "skipped"))
     log = read_log(FOLDER)
     assert (steps(log.incidents), log.dropped_files) == ([*range(100, 110), *range(210, 225)], 10)
-    assert len(list(FOLDER.iterdir())) == 3
+    assert len(list(FOLDER.glob("*.jsonl"))) == 3
 
 
 @pytest.mark.parametrize(

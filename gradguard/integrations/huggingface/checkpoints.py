@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
+from gradguard.engine.boundary import Boundary, survived
 from gradguard.engine.guard import Guard
 from gradguard.engine.history import History
 from gradguard.incident import GuardWarning
-from gradguard.patching import patched, wrapped
+from gradguard.patching import patched
 from gradguard.storage import checkpoint
 
 _KEY = "GradGuard"
@@ -24,7 +25,9 @@ def resumed_history(trainer: Any) -> History | None:
 
 
 @contextmanager
-def kept(guard: Guard, trainer: Any, shielded: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+def kept(
+    guard: Guard, trainer: Any, boundary: Boundary, shielded: Callable[[], AbstractContextManager[None]]
+) -> Iterator[None]:
     """Puts the history in each checkpoint, and keeps one of non-finite weights from rotating a good one out."""
 
     def store() -> None:
@@ -42,8 +45,9 @@ def kept(guard: Guard, trainer: Any, shielded: Callable[[], AbstractContextManag
         known[os.path.join(trainer.args.output_dir, f"checkpoint-{step}")] = step
         guard.explainer.checkpoints = {path: at for path, at in known.items() if os.path.isdir(path)}
 
-    with wrapped(trainer, "_save_checkpoint", save):
+    with boundary.wrapped(trainer, "_save_checkpoint", save):
         try:
             yield
         finally:
-            store()  # for a later `save_state`
+            with survived():
+                store()  # for a later `save_state`

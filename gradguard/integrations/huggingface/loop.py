@@ -15,9 +15,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradguard.engine.boundary import Boundary, StepSkipped, warn_unprotected
 from gradguard.engine.guard import Guard
 from gradguard.engine.loop import Loop
-from gradguard.engine.step import GuardedStep, StepSkipped
+from gradguard.engine.step import GuardedStep
 from gradguard.incident import GuardWarning
 from gradguard.integrations.huggingface import recipes
 from gradguard.integrations.huggingface.item_count import ItemCount
@@ -29,7 +30,7 @@ from gradguard.integrations.huggingface.microbatches import (
 )
 from gradguard.integrations.huggingface.tallies import RunningTotals, SavedMetrics
 from gradguard.integrations.request import claim
-from gradguard.patching import patched, wrapped
+from gradguard.patching import patched
 from gradguard.state.gradients import StartingGradients, gradients_of
 from gradguard.state.weights import parameters_of
 from gradguard.state.window import BatchIsFixed, ModelState, Rerun, Runner
@@ -40,8 +41,8 @@ _STEPS_EARLY = "`training_step` steps the optimizer itself, before the gradients
 
 
 class TrainerLoop(Loop):
-    def __init__(self, guard: Guard, trainer: Any) -> None:
-        self._guard, self._trainer = guard, trainer
+    def __init__(self, guard: Guard, trainer: Any, boundary: Boundary) -> None:
+        self._guard, self._trainer, self._boundary = guard, trainer, boundary
         guard.feed.step = self._first_number = self.number
         self.state = ModelState(trainer.model, lambda: [SavedMetrics(trainer)])
         self.roots = trainer, trainer.compute_loss_func
@@ -64,10 +65,10 @@ class TrainerLoop(Loop):
             self._guard.preinstalled(),
             self._while_optimizer_lasts,
             self._until_next_step,
-            wrapped(self._trainer, "get_batch_samples", self._items.fetch),
-            wrapped(self._trainer, "training_step", self._training_step),
-            wrapped(self._trainer, "evaluate", self._evaluate),
-            wrapped(self._trainer, "_finalize_training", self._finalize),
+            self._boundary.wrapped(self._trainer, "get_batch_samples", self._items.fetch),
+            self._boundary.wrapped(self._trainer, "training_step", self._training_step),
+            self._boundary.wrapped(self._trainer, "evaluate", self._evaluate),
+            self._boundary.wrapped(self._trainer, "_finalize_training", self._finalize),
         ):
             self._follow_optimizer()
             yield
@@ -114,7 +115,7 @@ class TrainerLoop(Loop):
         self._items.renew(batches, self._microbatches)
 
     def shielded(self) -> AbstractContextManager[None]:
-        return self._step.window.shielded() if self._step else nullcontext()
+        return self._step.shielded() if self._step else nullcontext()
 
     def _follow_optimizer(self) -> None:
         """A callback may give the trainer a new one."""
@@ -123,7 +124,7 @@ class TrainerLoop(Loop):
         self._while_optimizer_lasts.close()
         self._wrapper = self._optimizer = self._trainer.optimizer
         claim(self._optimizer)
-        self._while_optimizer_lasts.enter_context(wrapped(self._wrapper, "step", self._optimizer_step))
+        self._while_optimizer_lasts.enter_context(self._boundary.wrapped(self._wrapper, "step", self._optimizer_step))
         while isinstance(self._optimizer, AcceleratedOptimizer):
             self._optimizer = self._optimizer.optimizer  # the one that the scaler knows
         optimized = set(parameters_of(self._optimizer))
@@ -183,7 +184,7 @@ class TrainerLoop(Loop):
         if step is None or not self._is_checked:
             if self._is_running and self._obstacle is None:
                 self._obstacle = _STEPS_EARLY
-                warnings.warn(f"GradGuard is NOT protecting this run: {_STEPS_EARLY}.", GuardWarning, stacklevel=1)
+                warn_unprotected(_STEPS_EARLY)
             return plain(*args, **kwargs)
         try:
             return step.take((lambda: None) if self._is_refused else partial(plain, *args, **kwargs))

@@ -51,4 +51,4 @@ class _Inside(Interceptor):
     def call(self, *args: Any) -> NoReturn:
         raise AssertionError("it asks for no op")
 
-    backward = call
+    backward = give_up = call

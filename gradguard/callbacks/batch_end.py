@@ -1,0 +1,35 @@
+"""Keep a bad batch out of what the user's `on_train_batch_end` hooks carry on, such as a moving average."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gradguard.state.python import withdrawal
+from gradguard.state.python.code import is_a_frameworks
+from gradguard.state.python.finder import Depth, Finder
+from gradguard.state.python.snapshot import PythonState, undo
+
+
+def has_users_batch_end_hook(trainer: Any) -> bool:
+    hooks = (owner.on_train_batch_end for owner in (trainer.lightning_module, *trainer.callbacks))
+    return any(callable(each) and not is_a_frameworks(getattr(each, "__module__", None)) for each in hooks)
+
+
+class HooksState:
+    """As it was before the hooks first saw a bad batch of the running step. They see its NaN loss all the same."""
+
+    def __init__(self) -> None:
+        self._saved: PythonState | None = None
+
+    @property
+    def is_saved(self) -> bool:
+        return self._saved is not None
+
+    def save(self, finder: Finder) -> None:
+        self._saved = self._saved or finder.snapshot((), Depth.LEARNING)
+
+    def take_back_bad_values(self) -> None:
+        """Call once the hooks have seen the step's last batch."""
+        saved, self._saved = self._saved, None
+        if saved is not None:
+            undo(filter(withdrawal.brings_a_bad_value, saved.changes()))

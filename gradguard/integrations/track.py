@@ -1,0 +1,107 @@
+"""The guard of those optimizers of a script that step with the same ranks, from one model to the next."""
+
+from __future__ import annotations
+
+import atexit
+import gc
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from gradguard.engine.boundary import Boundary, survived
+from gradguard.engine.feed import Feed
+from gradguard.engine.guard import Guard
+from gradguard.engine.history import History
+from gradguard.engine.ranks import Ranks
+from gradguard.engine.waiting import Wait
+from gradguard.integrations.ending import end_with
+from gradguard.integrations.listener import this_threads_listener
+from gradguard.integrations.request import claimed
+from gradguard.integrations.startup import say
+from gradguard.integrations.training import Rounds, Training
+from gradguard.policy import Policy
+from gradguard.report.reporter import Reporter
+
+
+class Track:
+    """What all ranks train has a track of its own, since their records must stay the same."""
+
+    def __init__(self, policy: Policy, folder: Path, boundary: Boundary, together: bool) -> None:
+        self._policy = policy
+        self._folder = folder
+        self._boundary = boundary
+        self._together = together
+        self._history, self._wait, self.rounds = History(), Wait(), Rounds()
+        self._members: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
+        self._training: Training | None = None
+        self._first_guard: tuple[Reporter, Feed] | None = None
+
+    def add(self, optimizer: Optimizer) -> None:
+        self._members.setdefault(optimizer)
+
+    def remove(self, optimizer: Optimizer) -> None:
+        self._members.pop(optimizer, None)
+        self.let_go()
+
+    def step(self, optimizer: Optimizer, update: Callable[..., Any], scaler: GradScaler | None, closure: Any) -> Any:
+        training = self._training
+        if training is None or not training.holds(optimizer):
+            training = self.find_training()
+        if training is None:
+            return update()
+        guard = training.guard or self._start(training)
+        with training.charting(guard):
+            if closure is not None:
+                return training.step_by_closure(guard, optimizer, update, closure, self.rounds.number_for(optimizer))
+            return self.rounds.step(training.loop, guard, optimizer, update, scaler)
+
+    def _optimizers(self) -> list[Optimizer]:
+        return [each for each in self._members if each not in claimed]
+
+    def find_training(self) -> Training | None:
+        """Find the model, and save its buffers for a skip."""
+        if self._optimizers() and not (self._training and all(map(self._training.holds, self._optimizers()))):
+            self.drop_training()
+            if self._first_guard is not None:
+                gc.collect()  # or the ranks might differ in which earlier optimizers they still count
+            try:
+                self._training = Training(self._optimizers, self._boundary, self._wait)
+            except Exception as error:
+                self._members.clear()
+                say(f"this run is not protected: its model could not be examined: {error!r}")
+        return self._training
+
+    def _start(self, training: Training) -> Guard:
+        """A collective. A later model of the script goes on with the same records."""
+        ranks = Ranks(self._together, training.loop.model)
+        reporter, feed = self._first_guard or (Reporter(self._folder, ranks.rank), None)
+        guard = training.guard = Guard(self._policy, self._history, training.loop.model, reporter, ranks)
+        training.patches.enter_context(guard.preinstalled())
+        if feed is None:
+            self._first_guard = reporter, guard.feed
+            end_with(self, guard.feed, self._folder)
+            atexit.register(self._conclude, reporter, os.getpid())
+        guard.feed = feed or guard.feed
+        return guard
+
+    def _conclude(self, reporter: Reporter, process: int) -> None:
+        if process == os.getpid():
+            with survived():
+                this_threads_listener().stop()
+                reporter.conclude(self._history.counts)
+
+    def let_go(self) -> None:
+        """The script may need the memory of a model that it is done with. Ranks would not let go in step."""
+        guard = self._training and self._training.guard
+        if not any(True for _ in self._members) and not (guard and guard.ranks.size > 1):
+            self.drop_training()
+
+    def drop_training(self) -> None:
+        training, self._training = self._training, None
+        if training is not None:
+            training.patches.close()

@@ -1,0 +1,71 @@
+"""Two ranks that share their gradients by themselves, or not at all, each with one bad batch on the second."""
+
+import datetime
+import gc
+import itertools
+import os
+import sys
+import warnings
+
+import torch
+import torch.distributed as dist
+
+from gradguard import GuardedOptimizer
+
+
+def share(weights):
+    for weight in weights:
+        dist.all_reduce(weight.grad)
+
+
+class Sharing(torch.optim.SGD):
+    def step(self, closure=None):
+        loss = closure and closure()
+        share(self.param_groups[0]["params"])
+        super().step()
+        return loss
+
+
+def trained(batches, sharer, has_closure, is_wrapped):
+    torch.manual_seed(0)
+    model = torch.nn.Linear(3, 1)
+    optimizer = (Sharing if sharer == "optimizer" else torch.optim.SGD)(model.parameters(), 0.1, momentum=0.9)
+    optimizer = GuardedOptimizer(optimizer, model) if is_wrapped else optimizer
+    for x, weight in batches:
+
+        def closure(x=x, weight=weight):
+            optimizer.zero_grad()
+            (loss := weight * model(x).pow(2).mean()).backward()
+            if sharer == "loop":
+                share(model.parameters())
+            return loss
+
+        optimizer.step(closure) if has_closure else (closure(), optimizer.step())
+    return model.state_dict()
+
+
+def check(rank, bad, sharer, *style):
+    """Ranks that share nothing take different numbers of steps, so a vote would hang."""
+    data = torch.randn(5 + rank * (sharer is None), 4, 3, generator=torch.Generator().manual_seed(rank))
+    faulty = [(x * torch.nan if rank and index == bad else x, 1) for index, x in enumerate(data)]
+    if (bad, sharer) == (0, "optimizer"):  # which is not known yet, so the bad rank adds nothing to the step
+        by_hand = [(x, 0 if rank and index == bad else 1) for index, x in enumerate(data)]
+    else:
+        by_hand = [(x, 1) for index, x in enumerate(data) if index != bad or not (rank or sharer)]
+    torch.testing.assert_close(trained(faulty, sharer, *style), trained(by_hand, sharer, *style))
+
+
+def main(rank):
+    warnings.simplefilter("ignore")
+    store = f"file://{os.path.abspath('group')}"
+    dist.init_process_group("gloo", store, datetime.timedelta(seconds=60), world_size=2, rank=rank)
+    for case in itertools.product([0, 2], [None, "loop", "optimizer"], [False, True], [False, True]):
+        print(rank, case, file=sys.stderr)
+        check(rank, *case)
+    dist.barrier()
+
+
+if __name__ == "__main__":
+    torch.compiler.disable(print)  # so that the ranks need not each import the compiler
+    gc.freeze()  # nor search through it for each model
+    torch.multiprocessing.start_processes(main, nprocs=2, start_method="fork")
