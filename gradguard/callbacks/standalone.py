@@ -64,11 +64,12 @@ def _trainer_for(module: Any, precision: str, device: str, limits: dict[str, Any
     # Given as a string, 16-mixed would silently become bf16 on a CPU.
     is_mixed = precision.endswith("-mixed")
     chosen = {"plugins": package.plugins.MixedPrecision(precision, device)} if is_mixed else {"precision": precision}
+    lengths = {name: limits[name] for name in ("max_epochs", "max_steps")}  # a file sets nothing else
     before = logging.root.manager.disable
     logging.disable(logging.INFO)
     try:
         with warnings.catch_warnings(action="ignore"):
-            trainer = package.Trainer(accelerator=device, devices=1, **quiet, **chosen, **limits)
+            trainer = package.Trainer(accelerator=device, devices=1, **quiet, **chosen, **lengths)
     finally:
         logging.disable(before)
     trainer.strategy.connect(module)

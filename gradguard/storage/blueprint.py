@@ -36,6 +36,10 @@ def origin_of(named: Any) -> Origin:
     return {"module": named.__module__, "name": name, "file": file and os.path.abspath(file)}
 
 
+def origins_in(layers: dict[str, Any]) -> list[Origin]:
+    return [each for layer in layers.values() for each in (layer["class"], *layer["functions"].values())]
+
+
 def can_be_imported(named: Any) -> bool:
     """By another process, so not from inside a function or a notebook."""
     if not all(hasattr(named, each) for each in ("__module__", "__name__")):
@@ -115,6 +119,8 @@ def build(layers: dict[str, Any], weights: Mapping[str, torch.Tensor], resolve: 
         _base_of(cls).__init__(modules[path])
     for path, layer in layers.items():
         held = vars(modules[path])
+        if taken := _inherited(_base_of(type(modules[path]))).intersection([*layer["functions"], *layer["settings"]]):
+            raise ValueError(f"the reproducer replaces a layer's {min(taken)!r}, as none that GradGuard wrote does")
         held["_modules"].update({name: modules.get(child) for name, child in layer["children"].items()})
         held["_parameters"].update({name: parameters.get(weight) for name, weight in layer["weights"].items()})
         held["_buffers"].update(dict.fromkeys(layer["buffers"]))

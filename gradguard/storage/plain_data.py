@@ -19,6 +19,8 @@ from torch import Tensor, nn
 _MAX_DEPTH = 12
 _PRIMITIVES = (type(None), bool, int, float, str, bytes)
 _LEFT_OUT = ("left out",)
+_HOLDERS_OF_DATA = {"argparse", "collections", "fractions", "types", "uuid"}
+"""The standard library's modules whose classes a batch or a setting may have."""
 
 
 def encode(value: Any, depth: int = 0) -> Any:
@@ -113,8 +115,11 @@ def _with_attributes(value: Any, attributes: dict[str, Any]) -> Any:
 
 
 def _loaded_class(module: str, name: str) -> Any:
-    """Not one with a finalizer, which a crafted file could point at anything."""
+    """Not one that a crafted file could have act on its attributes: by being called, or when it is collected."""
     found = reduce(
         lambda owner, part: vars(owner).get(part) if owner else None, name.split("."), sys.modules.get(module)
     )
-    return found if isinstance(found, type) and not hasattr(found, "__del__") else None
+    if not isinstance(found, type) or any(vars(each).keys() & {"__call__", "__del__"} for each in found.__mro__):
+        return None
+    is_a_tool = module.partition(".")[0] in sys.stdlib_module_names - _HOLDERS_OF_DATA
+    return None if is_a_tool else found

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from gradguard import GradGuard, demo
 from gradguard.cli import main
@@ -167,3 +168,80 @@ def test_building_a_command_imports_no_torch():
     script = "import sys; sys.modules['torch'] = None\n"
     script += "from gradguard.report.commands import replay_command; print(replay_command('a b'))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "gradguard replay 'a b'\n"
+
+
+UNGUARDED = (
+    lightning_script()
+    .replace(
+        "def root(",
+        """parser = __import__("argparse").ArgumentParser()
+parser.add_argument("--power", default=1)
+settings = parser.parse_args([])
+BEFORE
+
+def root(""",
+    )
+    .replace("y.sqrt()[keep]", "y.sqrt()[keep] ** settings.power")
+    .partition("if __name__")[0]
+    + """
+def learn(model):
+    data = torch.utils.data.DataLoader(torch.arange(12.0).view(4, 3), batch_size=4)
+    L.Trainer(callbacks=[GradGuard()], max_epochs=1, logger=False, accelerator="cpu").fit(model, data)
+    return model
+
+model = learn(make())
+with open("runs.txt", "a") as file:
+    file.write("trained")
+"""
+)
+
+
+def test_a_script_with_no_main_guard_gives_its_definitions_and_does_not_train_or_save(train, replay):
+    status, printed = replay(train(UNGUARDED.replace("BEFORE", "")))
+    assert (status, "Reproduced" in printed, Path("runs.txt").read_text()) == (1, True, "trained")
+
+
+@pytest.mark.parametrize(
+    ("line", "deed"),
+    [
+        ("settings.loss = torch.ones(1, requires_grad=True).sum().backward()", "train"),
+        ("settings.saved = torch.save(0, 'runs.txt')", "save a file"),
+        ("settings.log = open('runs.txt', 'w')", "change runs.txt"),
+        ("settings.status = __import__('os').system('true')", "start a process"),
+    ],
+)
+def test_a_definition_that_needs_training_or_saving_is_refused_before_that(train, replay, line, deed):
+    command = train(UNGUARDED.replace("BEFORE", ""))
+    Path("train.py").write_text(UNGUARDED.replace("BEFORE", line))
+    status, printed = replay(command)
+    assert (status, f"train.py:9 would {deed}" in printed, Path("runs.txt").read_text()) == (2, True, "trained")
+
+
+@pytest.mark.parametrize(
+    ("attribute", "module", "name"),
+    [
+        ("root", "os", "mkdir"),
+        ("root", "torch", "save"),
+        ("root", "torch.hub", "load"),
+        ("root", "torch.utils.collect_env", "run"),
+        ("root", "__main__", "torch.save"),
+        ("root", "this", "s"),
+        ("training_step", "__main__", "root"),
+    ],
+)
+def test_a_file_cannot_choose_a_function_that_is_no_layer_and_not_the_users(train, replay, attribute, module, name):
+    command = train(lightning_script())
+    saved = torch.load(path := words_of(command)[1], weights_only=True)
+    saved["layers"][""]["functions"][attribute] = {"module": module, "name": name, "file": os.path.abspath("train.py")}
+    torch.save(saved, path)
+    status, printed = replay(command)
+    assert (status, "the reproducer" in printed, "this" in sys.modules) == (2, True, False)
+
+
+def test_a_script_outside_the_project_runs_only_when_its_folder_is_named(train, replay, monkeypatch):
+    path = os.path.abspath(words_of(train(lightning_script()))[1])
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    status, printed = replay(replay_command(path))
+    assert (status, "--project" in printed) == (2, True)
+    assert replay(f"{replay_command(path)} --project ..")[0] == 1

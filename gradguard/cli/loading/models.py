@@ -1,0 +1,76 @@
+"""Make a new instance of the model that a reproducer is of."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from torch import nn
+
+from gradguard.cli.loading.sources import PASS_MODULE, Sources
+from gradguard.storage import blueprint, plain_data
+from gradguard.storage.reproducer import arguments_for, modules_of, weights_of
+
+
+def made_by(make: Any, saved: dict[str, Any]) -> Any:
+    """A class or a function, which gets those of the saved hyperparameters that it takes."""
+    given = arguments_for(make, _settings(saved))
+    if given is None:
+        raise ValueError(f"`{make.__name__}` takes arguments that were not saved: {PASS_MODULE}")
+    try:
+        return make(**given)
+    except Exception as error:  # the user's code may need its data; a traceback's status would say "reproduced"
+        raise ValueError(f"`{make.__name__}` raised {error!r}: {PASS_MODULE}") from None
+
+
+def recorded(saved: dict[str, Any], sources: Sources) -> nn.Module:
+    """By its constructor where that gives the saved layers, since the user may have edited it."""
+    os.environ["HF_HUB_OFFLINE"] = "1"  # a saved config can name kernels or code on the Hub
+    cls, layers = sources.recorded(saved["model"]), saved.get("layers")
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+        raise ValueError(f"the reproducer names {saved['model']['name']!r}, which is not a torch.nn.Module class")
+    try:
+        if not sources.is_own(sys.modules[cls.__module__].__file__):
+            _refuse_chosen_arguments(cls, _settings(saved))
+        return _constructed(cls, saved)
+    except ValueError:
+        if layers is None:
+            raise
+    print(
+        f"`{cls.__name__}` was rebuilt from its saved layers. To try an edit of a constructor, {PASS_MODULE}",
+        file=sys.stderr,
+    )
+    return blueprint.build(layers, saved["weights"], sources.recorded)
+
+
+def _settings(saved: dict[str, Any]) -> dict[str, Any]:
+    """Call once the model's code is imported: an object, such as a config, gets its class only if that is loaded."""
+    return plain_data.decode(saved["recipe"]).get("hyperparameters", {})
+
+
+def _refuse_chosen_arguments(cls: type, settings: dict[str, Any]) -> None:
+    """A library's constructor may load whatever a string names. Hugging Face's take a config, and load nothing."""
+    if any(not isinstance(value, int | float | None) for name, value in settings.items() if name != "config"):
+        raise ValueError(
+            f"the reproducer has arguments for a library's class: pass --module {cls.__module__}:{cls.__name__} "
+            "if you trust it"
+        )
+
+
+def _constructed(cls: type, saved: dict[str, Any]) -> nn.Module:
+    model = made_by(cls, saved)
+    if hasattr(model, "configure_model") and not _has_weights_like(model, saved["weights"]):
+        from gradguard.callbacks.standalone import build_layers
+
+        build_layers(model)
+    if not _has_weights_like(model, saved["weights"]):
+        raise ValueError(f"a new `{cls.__name__}` has other weights than the reproducer: {PASS_MODULE}")
+    return model
+
+
+def _has_weights_like(model: nn.Module, saved: dict[str, Any]) -> bool:
+    own = dict(weights_of(dict(modules_of(model))))
+    return all(
+        name in own and (nn.parameter.is_lazy(own[name]) or own[name].shape == saved[name].shape) for name in saved
+    )

@@ -1,0 +1,184 @@
+"""Find a class or a function: one that the command line names, or one that a reproducer may be trusted to name."""
+
+from __future__ import annotations
+
+import ast
+import importlib
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable
+from functools import cache, reduce
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from gradguard.cli.loading.definitions import cut_down
+from gradguard.cli.loading.fence import fenced
+from gradguard.storage.blueprint import Origin
+
+PASS_MODULE = "pass --module FILE.py:MAKE, where MAKE() returns a new model"
+
+_SCRIPTS = ("__main__", "__mp_main__")
+_MARKS_OF_A_PROJECT = (".git", "pyproject.toml", "setup.py")
+_OF_THE_DEMO = {("gradguard.demo", "ColourCorrection"), ("gradguard.demo", "to_srgb")}
+
+
+def current_project() -> Path:
+    """The checkout that holds the working directory, or else that directory. A home folder is no checkout."""
+    here = Path.cwd()
+    above = (each for each in (here, *here.parents) if not Path.home().is_relative_to(each))
+    return next((each for each in above if any((each / mark).exists() for mark in _MARKS_OF_A_PROJECT)), here)
+
+
+class Sources:
+    """`origins` are all that the reproducer names, which was written in `saved_in` and lies in `now_in`."""
+
+    def __init__(
+        self, project: Path, references: Iterable[str], origins: Iterable[Origin], saved_in: str | None, now_in: Path
+    ) -> None:
+        self._project = project.resolve()
+        self._saved_in, self._now_in = saved_in, now_in
+        names = [*(each.rpartition(":")[2] for each in references), *(each["name"] for each in origins)]
+        self._wanted = {each.partition(".")[0] for each in names}
+        self._scripts: dict[Path, ModuleType] = {}
+
+    def named(self, reference: str) -> Any:
+        """By the user, as `SOURCE:NAME`."""
+        source, _, name = reference.rpartition(":")
+        if not source:
+            raise ValueError(f"expected SOURCE:NAME, such as train.py:Model, got {reference!r}")
+        return _attribute(self._script(Path(source)) if source.endswith(".py") else self._imported(source), name)
+
+    def recorded(self, origin: Origin) -> Any:
+        """By the reproducer, which may come from anyone."""
+        module, name = origin["module"], origin["name"]
+        if (operation := _operation_of_torch(module, name)) is not None:
+            return operation
+        if (module, name) in _OF_THE_DEMO:
+            return getattr(importlib.import_module(module), name)
+        file = origin["file"] and self._source_now(origin["file"])
+        if module in _SCRIPTS:
+            found = _attribute(self._script(self._own(file, name)), name)
+        elif _is_of_a_model_library(module) and not self.is_own(_file_of(module)):
+            return _layer_of_a_library(module, name)
+        else:
+            found = _attribute(self._own_module(module, file, name), name)
+        # Not what that file has merely imported, such as `os`.
+        self._own(getattr(sys.modules.get(getattr(found, "__module__", "")), "__file__", None), name)
+        return found
+
+    def is_own(self, file: str | Path | None) -> bool:
+        """In the project, and not in an environment that lies there."""
+        if file is None or not (real := Path(file).resolve()).is_relative_to(self._project):
+            return False
+        is_installed = not {"site-packages", "dist-packages"}.isdisjoint(real.parts)
+        return not (is_installed or real.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve()))
+
+    def _own(self, file: str | Path | None, name: str) -> Path:
+        if file is None or not os.path.isfile(file):
+            where = repr(str(file)) if file else "it has no file"
+            raise ValueError(f"the reproducer names {name!r}, whose source is not at hand ({where}): {PASS_MODULE}")
+        if not self.is_own(file):
+            raise ValueError(
+                f"the reproducer names {name!r} in {str(file)!r}, which is not this project's code ({self._project}). "
+                f"If it is yours, pass its folder as --project. Or else {PASS_MODULE}"
+            )
+        return Path(file)
+
+    def _own_module(self, module: str, recorded_file: Path | None, name: str) -> ModuleType:
+        package = module.partition(".")[0]
+        if package not in sys.modules and find_spec(package) is None:
+            file = self._own(recorded_file, name)
+            sys.path += map(str, file.parents[module.count(".") + (file.stem == "__init__") :][:1])
+        self._own(_file_of(module), name)
+        return self._imported(module)
+
+    def _source_now(self, file: str) -> Path:
+        """A file that is gone may have moved along with the reproducer, or into the project."""
+        moved_along = [self._now_in / os.path.relpath(file, self._saved_in)] if self._saved_in else []
+        by_name = [each / os.path.basename(file) for each in (Path.cwd(), self._project)]
+        places = [os.path.normpath(each) for each in (Path(file), *moved_along, *by_name)]
+        present = [*filter(os.path.exists, places)]
+        return Path(next(filter(self.is_own, present), present[0] if present else file))
+
+    def _imported(self, module: str) -> ModuleType:
+        with fenced(self._project):
+            return importlib.import_module(module)
+
+    def _script(self, file: Path) -> ModuleType:
+        if (file := file.resolve()) not in self._scripts:
+            # From the source, since cached bytecode can miss an edit made within the same second.
+            tree = cut_down(ast.parse(file.read_bytes(), file), self._wanted)
+            module = self._scripts[file] = ModuleType(f"_gradguard_replayed_{file.stem}")
+            module.__file__, sys.modules[module.__name__] = str(file), module
+            sys.path.insert(0, str(file.parent))
+            arguments, sys.argv = sys.argv, [str(file)]  # a script that parses them gets its defaults
+            try:
+                with fenced(self._project):
+                    exec(compile(tree, file, "exec", dont_inherit=True), vars(module))
+            finally:
+                sys.argv = arguments
+            sys.modules["__main__"] = module  # where the reproducer's batch classes were defined
+        return self._scripts[file]
+
+
+def _attribute(module: ModuleType, name: str) -> Any:
+    try:
+        return reduce(getattr, name.split("."), module)
+    except AttributeError:
+        source = getattr(module, "__file__", module.__name__)
+        raise ValueError(f"{source} has no `{name}` at its top level: {PASS_MODULE}") from None
+
+
+def _file_of(module: str) -> Path | None:
+    """Where an import would find it. Nothing is imported."""
+    package, *rest = module.split(".")
+    try:
+        spec = (
+            find_spec(package) if all(map(str.isidentifier, [package, *rest])) and rest[-1:] != ["__main__"] else None
+        )
+    except ValueError:  # it is loaded, and came from no file
+        return None
+    if spec is None or not rest:
+        return Path(spec.origin) if spec and spec.origin and spec.has_location else None
+    stems = (Path(folder, *rest) for folder in spec.submodule_search_locations or ())
+    return next(
+        (each for stem in stems for each in (stem / "__init__.py", stem.with_suffix(".py")) if each.exists()), None
+    )
+
+
+def _operation_of_torch(module: str, name: str) -> Any:
+    """A function of tensors, such as `torch.tanh`, and none that reads or writes a file."""
+    if module.partition(".")[0] != "torch":
+        return None
+    found = getattr(sys.modules.get(module), "__dict__", {}).get(name)
+    operations = torch.overrides.get_overridable_functions().values()
+    return found if any(found is each for family in operations for each in family) else None
+
+
+@cache
+def _is_of_a_model_library(module: str) -> bool:
+    """Torch, or an installed package that builds on it."""
+    package = module.partition(".")[0]
+    if package == "torch":
+        return True
+    needs = (
+        each for name in metadata.packages_distributions().get(package, ()) for each in metadata.requires(name) or ()
+    )
+    return any(each.startswith("torch") for each in needs)
+
+
+def _layer_of_a_library(module: str, name: str) -> type:
+    """A module that defines no such class is not even imported, since it may be a script."""
+    file = _file_of(module)
+    tree = ast.parse(file.read_bytes()) if file and file.suffix == ".py" else ast.Module([], [])
+    if any(isinstance(each, ast.ClassDef) and each.name == name for each in ast.walk(tree)):
+        found = getattr(importlib.import_module(module), name, None)
+        if isinstance(found, type) and issubclass(found, torch.nn.Module):
+            return found
+    raise ValueError(f"the reproducer names {f'{module}.{name}'!r}, which is no layer of that library: {PASS_MODULE}")
