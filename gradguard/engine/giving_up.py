@@ -10,6 +10,7 @@ from typing import TypeVar
 from torch import Tensor
 
 from gradguard import _torch
+from gradguard.diagnosis.own_tests import may_test_for_nan
 from gradguard.engine.loop import Loop
 from gradguard.engine.observed import signature_of
 from gradguard.state.gradients import gradients_of
@@ -38,7 +39,7 @@ def lacks_a_gradient(losses: list[Loss], parameters: list[Tensor], norms: list[f
 
 
 class Suspicion:
-    """A step that gives up for reasons of its own is replayed the first, second, fourth, eighth time, and so on."""
+    """A step that may have given up on a NaN is replayed the first, second, fourth, eighth time, and so on."""
 
     def __init__(self) -> None:
         self._times = Counter[Hashable]()
@@ -47,9 +48,19 @@ class Suspicion:
         """`replay` gives None if no NaN was to blame. That on finite inputs none was says little about others."""
         if window.error or loop.obstacle():
             return None
-        kind = way, signature_of([], loop.batches())
+        signature = signature_of([], loop.batches())
+        has_bad_input = signature is not None and bool(signature[1])
+        if not (has_bad_input or _may_have_found_a_nan(window)):
+            return None
+        kind = way, signature
         self._times[kind] += 1
         is_due = self._times[kind].bit_count() == 1 or self._times[kind] % _LONGEST_PAUSE == 0
         if found := replay() if is_due else None:
             del self._times[kind]
         return found
+
+
+def _may_have_found_a_nan(window: Window) -> bool:
+    """A healthy step must not run twice, as one would that only fills a replay buffer or meets an empty batch."""
+    has_computed = _torch.next_node_number() != window.first_node
+    return has_computed and may_test_for_nan(window.state.model, window.roots, window.state.finder.code)

@@ -27,7 +27,7 @@ class ObservedLosses:
         self._incidents[signature] = incident
 
 
-def signature_of(losses: list[Loss], batches: list[Any]) -> Hashable:
+def signature_of(losses: list[Loss], batches: list[Any]) -> tuple[bool, frozenset[str]] | None:
     """Whether the loss is NaN or infinite, and which inputs are not finite."""
     try:
         is_nan = any(bool(loss.isnan().any()) for loss in losses if loss is not None)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import sys
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
@@ -18,6 +20,7 @@ from gradguard.engine.loop import Loop
 from gradguard.engine.ranks import pooled
 from gradguard.incident import GRADIENTS, LOSS, Culprit, Hop, TrainingHalted, warn_of
 from gradguard.ops import all_finite
+from gradguard.patching import patched
 from gradguard.repair.findings import Findings
 from gradguard.repair.plan import NOTHING, Plan
 from gradguard.repair.rule import Inquiry, Rule, Trial
@@ -115,9 +118,11 @@ class Rescue:
         return Result(reason, culprits, rank=self._ranks.rank, replays=1, gave_up=True) if culprits else None
 
     def _replay_alone(self, plan: Plan | None = None) -> tuple[list[Findings], Exception | None]:
+        """It only asks why, of a step that may be healthy, so what it prints is dropped."""
         try:
             self._set_bookmark()
-            return self._replayer.alone(self._installed if plan is None else plan)
+            with patched(sys, "stdout", io.StringIO()):
+                return self._replayer.alone(self._installed if plan is None else plan)
         finally:
             self._go_back()
 

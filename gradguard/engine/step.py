@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.optim import LBFGS, Optimizer
 
-from gradguard.engine.boundary import StepSkipped, survived
+from gradguard.engine.boundary import StepSkipped, survived, warn_unprotected
 from gradguard.engine.feed import Outcome
 from gradguard.engine.giving_up import Stamp, lacks_a_gradient, stamp_of
 from gradguard.engine.guard import Guard
@@ -29,11 +29,14 @@ from gradguard.ops import all_finite
 from gradguard.repair.findings import Findings
 from gradguard.repair.plan import NOTHING
 from gradguard.replays.reasons import Reason
+from gradguard.state.gradients import gradients_of
 from gradguard.state.python.snapshot import PythonState
 from gradguard.state.rates import LR_FACTOR, LoweredRates
 from gradguard.state.snapshots import Snapshot
 from gradguard.state.weights import SavedWeights, may_act_around_its_closure, parameters_of
 from gradguard.state.window import Runner, Window
+
+_BACKWARD_IN_THE_OPTIMIZER = "its optimizer calls `backward` itself, after the closure, where the gradients are checked"
 
 
 class GuardedStep:
@@ -43,6 +46,7 @@ class GuardedStep:
         *("guard", "loop", "optimizer", "number", "parameters", "window", "start", "checks", "was_undone"),
         *("passes", "outcome", "raised", "counted", "_weights", "_lowered", "_stamps"),
         *("obstacle", "_is_refused", "withdrew_state", "_first_window", "_is_in_an_own_optimizer"),
+        "_was_checked_too_early",
     )
 
     def __init__(self, guard: Guard, loop: Loop, optimizer: Optimizer, start: Snapshot | None = None) -> None:
@@ -57,7 +61,7 @@ class GuardedStep:
         """Whether undoing it has changed plain attributes or variables."""
         self.obstacle: str | None = None
         """Why it cannot be replayed, if its own course has shown that."""
-        self._is_refused = False
+        self._is_refused = self._was_checked_too_early = False
         self._is_in_an_own_optimizer = False
         self.passes: MendedPasses | None = None
         self.outcome: Outcome | None = None  # a routine step has none
@@ -142,6 +146,8 @@ class GuardedStep:
         finally:
             if self._lowered:
                 self._lowered.restore()
+        if is_untried and self._was_checked_too_early and gradients_of(self.parameters):
+            warn_unprotected(_BACKWARD_IN_THE_OPTIMIZER)
         self.end()
         return result
 
@@ -152,6 +158,8 @@ class GuardedStep:
                 return self.check()
         began, guard, is_first = perf_counter(), self.guard, not self.checks
         self.checks += 1
+        if self._is_in_an_own_optimizer and is_first:
+            self._was_checked_too_early = not gradients_of(self.parameters)
         factor = self.optimizer.param_groups[0].get(LR_FACTOR, guard.history.lr_factor)
         if self._lowered:  # snapshots and reproducers hold the scheduler's own rates
             self._lowered.restore()

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
@@ -26,6 +27,7 @@ from gradguard.integrations.startup import say
 from gradguard.integrations.training import Rounds, Training
 from gradguard.policy import Policy
 from gradguard.report.reporter import Reporter
+from gradguard.state.weights import parameters_of
 
 
 class Track:
@@ -67,8 +69,9 @@ class Track:
         """Find the model, and save its buffers for a skip."""
         if self._optimizers() and not (self._training and all(map(self._training.holds, self._optimizers()))):
             self.drop_training()
-            if self._first_guard is not None:
-                gc.collect()  # or the ranks might differ in which earlier optimizers they still count
+            # Or the ranks might differ in which earlier optimizers they still count. An inner loop's has no model.
+            if self._first_guard is not None and any(map(_has_module_weights, self._optimizers())):
+                gc.collect()
             try:
                 self._training = Training(self._optimizers, self._boundary, self._wait)
             except Exception as error:
@@ -105,3 +108,7 @@ class Track:
         training, self._training = self._training, None
         if training is not None:
             training.patches.close()
+
+
+def _has_module_weights(optimizer: Optimizer) -> bool:
+    return any(isinstance(each, nn.Parameter) for each in parameters_of(optimizer))

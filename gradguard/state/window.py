@@ -116,6 +116,7 @@ class Window:
         """Those whose random streams it saves."""
         if watches_weights and start is None:
             state.keep_structure()
+        self.first_node = _torch.next_node_number()
         self.was_rebuilt = False
         """Whether the model got other submodules, weights or buffers between two batches."""
         self.python = PythonRecord(state.finder, is_thorough=is_watched)

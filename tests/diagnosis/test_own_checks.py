@@ -143,3 +143,23 @@ def test_a_zero_gradient_costs_no_replay():
     step, _, passes = stepper(lambda w, x: (w - 5).relu().sum())
     step(GOOD)
     assert len(passes) == 1
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda w, x: None if (w * x).sum() > 0 else w.sum(),
+        lambda w, x: None if x[0] == 1 or w.isnan().any() else w.sum(),
+    ],
+    ids=["with no test for NaN", "before the model runs"],
+)
+def test_a_healthy_step_that_returns_nothing_runs_once(forward):
+    step, _, passes = stepper(forward)
+    step(GOOD)
+    assert len(passes) == 1
+
+
+def test_a_replay_that_only_asks_why_prints_nothing(capsys):
+    step, _, passes = stepper(lambda w, x: print("once") if (w * x).isfinite().all() else w.sum())
+    step(GOOD)
+    assert (len(passes), capsys.readouterr().out) == (2, "once\n")

@@ -180,6 +180,18 @@ def test_a_wrapper_whose_step_is_never_called_says_so():
     assert (len(warned), wrapper.incidents) == (1, ())
 
 
+def test_so_does_one_whose_optimizer_calls_backward_itself():
+    class LineSearch(torch.optim.SGD):
+        def step(self, closure):
+            closure().backward()
+            super().step()
+
+    model = Weights([1.0])
+    with pytest.warns(GuardWarning, match="NOT protecting.*calls `backward` itself"):
+        GuardedOptimizer(LineSearch(model.parameters(), 0.5), model).step(model.w.sum)
+    assert model.w.item() == 0.5
+
+
 def test_so_does_the_callback_but_not_for_a_long_accumulation():
     class Manual(Task):
         def __init__(self, step):

@@ -76,6 +76,11 @@ class UserCode:
         functions = [each for each in seen.values() if isinstance(each, FunctionType) and each is not start]
         return [*variables.values()], [each for each in functions if self.defines(each) and _holds_state(each)]
 
+    def named_by(self, code: FunctionType | type) -> Iterator[Any]:
+        """The values of a function's globals or of a class's attributes, and the code that they wrap."""
+        for _, _, value in self._names_in(code):
+            yield from (value, *_code_in(value))
+
     def _names_in(self, code: FunctionType | type) -> Iterator[tuple[Any, str, Any]]:
         if isinstance(code, type):
             for kind in filter(self.defines, code.__mro__):
