@@ -6,7 +6,8 @@ import os
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import cache, cached_property, partial
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -22,14 +23,16 @@ from gradguard.engine.ranks import Ranks
 from gradguard.engine.unguarded import UnguardedUpdates
 from gradguard.integrations.closures import ClosureLoop
 from gradguard.integrations.ending import end_with
-from gradguard.integrations.peers import WITH_SOME_RANKS, Peers, TrialStep, peers_before_first_step
+from gradguard.integrations.models import model_holding
+from gradguard.integrations.peers import WITH_SOME_RANKS, Company, Peers, TrialStep
 from gradguard.integrations.plain import PlainLoop
 from gradguard.integrations.request import claim
 from gradguard.integrations.scalers import tap_scalers
 from gradguard.patching import patched
-from gradguard.policy import PolicyLike, load_policy
+from gradguard.policy import Policy, PolicyLike, load_policy
 from gradguard.report.reporter import Reporter
 from gradguard.report.results import Results
+from gradguard.state.weights import parameters_of
 from gradguard.storage.log_folder import log_folder
 
 
@@ -59,15 +62,17 @@ class GuardedOptimizer(Optimizer, Results):
             raise TypeError(f"`optimizer` must be a torch.optim.Optimizer, got {type(optimizer).__name__}")
         if not isinstance(model, nn.Module):
             raise TypeError(f"`model` must be a torch.nn.Module, got {type(model).__name__}")
-        self._inner, self._model = optimizer, model
+        self._wrap(optimizer, load_policy(policy), log_folder(log_dir), scaler)
+        self._boundary.run(self._listen, model)
+
+    def _wrap(self, optimizer: Optimizer, policy: Policy, folder: Path, scaler: GradScaler | None) -> None:
+        self._inner = optimizer
         fabrics = _fabric_scaler(optimizer)
         self._inner_scales, scaler = fabrics is not None, fabrics or scaler
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        self._policy, self._history, self._folder = load_policy(policy), History(), log_folder(log_dir)
+        self._policy, self._history, self._folder = policy, History(), folder
         self._known_to_scaler = vars(optimizer)["_optimizer"] if self._inner_scales else self
-        self._loop = ClosureLoop(model, lambda: [optimizer], self._scaler, self._known_to_scaler)
         self._steps = 0
-        self._peers: Peers | None = None
         self._guard: Guard | None = None
         self._scaler_is_stepping = False
         self.skipped = False
@@ -75,17 +80,20 @@ class GuardedOptimizer(Optimizer, Results):
         super().__setstate__({})  # the hook tables; `__init__` would take over the parameter groups
         self._listening = ExitStack()
         self._boundary = Boundary(self._listening.close)
-        self._boundary.run(self._listen)
+        self._is_attached = False
+        self._boundary.run(claim, self)
+        self._boundary.run(_tap_scalers)
 
-    def _listen(self) -> None:
-        claim(self)
-        _tap_scalers()
+    def _listen(self, model: nn.Module) -> None:
+        self._model, inner = model, self._inner
+        self._loop = ClosureLoop(model, lambda: [inner], self._scaler, self._known_to_scaler)
         self._plain = PlainLoop(self._model, self._loop.optimizers, self._boundary)
         self._plain.unguarded_updates = UnguardedUpdates()
         self._listening.callback(self._plain.close)
         self._deliveries, patches = Deliveries(), self._listening.enter_context(ExitStack())
         patches.enter_context(self._deliveries.listening())
         weakref.finalize(self, patches.close)
+        self._is_attached = True
 
     def summary(self) -> str:
         """The table of steps by site and outcome."""
@@ -93,10 +101,14 @@ class GuardedOptimizer(Optimizer, Results):
             self._guard.feed.flush()
         return super().summary()
 
+    @cached_property
+    def _peers(self) -> Peers:
+        return Peers(self._inner)
+
     def _started(self) -> Guard:
         """Not before the first step: by then the process group exists and the model is on its device."""
         if self._guard is None:
-            ranks = Ranks(self._peers is Peers.ALL, self._model)
+            ranks = Ranks(self._peers.company is Company.ALL, self._model)
             reporter = Reporter(self._folder, ranks.rank)
             self._guard = Guard(self._policy, self._history, self._model, reporter, ranks, self._deliveries)
             end_with(self, self._guard.feed, self._folder)
@@ -112,18 +124,25 @@ class GuardedOptimizer(Optimizer, Results):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._inner.load_state_dict(state_dict)
-        if not self._boundary.has_failed:
+        if self._is_attached:
             self._plain.buffers.is_stale = True
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self._inner.add_param_group(param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._loop.gradients_cleared = True
+        if self._is_attached:
+            self._loop.gradients_cleared = True
         self._inner.zero_grad(set_to_none)
 
     def __getstate__(self) -> dict[str, Any]:
-        raise TypeError("a GuardedOptimizer cannot be pickled or copied: save its `state_dict()`")
+        """A copy starts a record of its own, and finds its model when it first steps."""
+        if self._scaler is not None:  # the copy's would not be the one that scales the loss
+            raise TypeError("a GuardedOptimizer with a scaler cannot be pickled or copied: save its `state_dict()`")
+        return {"optimizer": self._inner, "policy": self._policy, "folder": self._folder}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._wrap(state["optimizer"], state["policy"], state["folder"], None)
 
     def step(self, closure: Callable[..., Any] | None = None, **options: Any) -> Any:
         """Returns what the optimizer does, or else the closure's loss: repaired after a repair, bad after a skip.
@@ -148,26 +167,30 @@ class GuardedOptimizer(Optimizer, Results):
         self, update: Callable[..., Any], closure: Callable[..., Any] | None = None, scaler: GradScaler | None = None
     ) -> Any:
         """`scaler` is one that the user has called, and will update."""
+        if not self._is_attached:
+            self._listen(model_holding(parameters_of(self._inner)))
         has_scaler = (scaler or self._scaler) is not None
-        if self._peers is None:
-            self._peers = peers_before_first_step(self._inner, closure is not None, has_scaler)
-        if self._peers is None:
-            return self._step_on_trial(update, closure, TrialStep(self._inner, has_scaler))
-        if self._peers is Peers.SOME:
+        if self._peers.need_a_trial(has_scaler):
+            return self._step_on_trial(update, closure)
+        if self._peers.company is Company.SOME:
             return update(closure)
         if closure is not None:
             return self._step_by_closure(update, closure)
+        if self._peers.miss_this_step():
+            result = self._plain.step_alone(self._inner, update, has_scaler)
+            self.skipped = self._plain.skipped
+            return result
         result = self._step_plainly(update, scaler or self._scaler)
         if self.skipped and scaler is None and self._scaler is not None:
             self._scaler.update()
         return result
 
-    def _step_on_trial(self, update: Callable[..., Any], closure: Callable[..., Any] | None, trial: TrialStep) -> Any:
-        with self._plain.stepping_on_trial(trial):
-            result = trial.take(update, closure)
-        self._peers, self.skipped = trial.peers, trial.was_taken_back
+    def _step_on_trial(self, update: Callable[..., Any], closure: Callable[..., Any] | None) -> Any:
+        result = self._plain.step_on_trial(trial := TrialStep(self._inner), update, closure)
+        self._peers.learn(trial.company)
+        self.skipped = trial.was_taken_back
         self._steps += 1
-        if trial.peers is Peers.SOME:
+        if trial.company is Company.SOME:
             warn_unprotected(WITH_SOME_RANKS)
         return result
 
@@ -178,10 +201,11 @@ class GuardedOptimizer(Optimizer, Results):
             step = loop.begin(guard, self._inner, closure)
             try:
                 with guard.preinstalled():
-                    result = step.take(update, loop.checked(step, self._plain))
+                    result = step.take(update, loop.checked(step, self._plain, self._peers))
                 return loop.result if result is None or step.was_undone else result
             finally:
-                self.skipped, self._steps = step.was_undone, self._steps + 1
+                self.skipped = step.was_undone
+                self._steps += bool(step.checks)
                 loop.end()
 
     def _step_plainly(self, update: Callable[[], Any], scaler: GradScaler | None) -> Any:

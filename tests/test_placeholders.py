@@ -17,9 +17,10 @@ class Keeper(Weights):
         super().__init__([1.0, 1.0])
         start = torch.full((2,), torch.inf)
         self.register_buffer("lowest", start)
-        for name in ("grown", "prior", "distances", "padded", "usual"):
+        for name in ("grown", "prior", "distances", "padded", "usual", "staged", "best"):
             self.register_buffer(name, torch.zeros(2))
         self.register_buffer("made", None)
+        self.worst = torch.inf
 
     def grows_a_mask(self, index):
         self.grown = mask_of(index + 1)
@@ -35,6 +36,16 @@ class Keeper(Weights):
 
     def hides_a_distance(self, index):
         self.distances[0] = float("inf") if index % 2 else 1
+
+    def pads_a_variable_first(self, index):
+        row = torch.full((2,), torch.nan)
+        row[: index % 3] = 1
+        self.staged.copy_(row.detach())
+
+    def resets_to_an_attribute(self, index):
+        self.best.fill_(self.worst)
+        if index % 2:
+            self.best.clamp_(max=1)
 
     def pads(self, index):
         self.padded = torch.where(index % 3 > X, torch.nan, X)
@@ -87,3 +98,12 @@ def test_a_step_that_grows_a_mask_is_still_repaired():
     x = torch.tensor([0.0, 4.0])
     assert step(lambda: (model.grows_a_mask(4), (x * model.w).sqrt()[1])[1]).tolist() == [0, 1]
     assert model.grown.equal(mask_of(5))
+
+
+def test_a_weight_that_the_user_sets_to_minus_infinity_is_no_damage():
+    model = Weights([1.0, 2.0, 3.0])
+    step = stepper(model, has_closure=True)
+    for index in range(105):  # past the next look at the weights
+        if index == 5:
+            model.w.data[2] = -torch.inf
+        assert step(lambda: model.w.softmax(0)[0]) is not None

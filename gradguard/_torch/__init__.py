@@ -47,6 +47,7 @@ from gradguard._torch.distributed import (
     local_part,
 )
 from gradguard._torch.draws import RowDraws
+from gradguard._torch.fast_paths import hide_modes_from_fast_paths
 from gradguard._torch.formulas import running_node, scanned_dimension
 from gradguard._torch.kernels import kernel_wrapped
 from gradguard._torch.loaders import Delivery, deliveries_told_to
@@ -102,6 +103,7 @@ __all__ = [
     "function_mode_underneath",
     "has_compiled_parts",
     "has_unscaled",
+    "hide_modes_from_fast_paths",
     "hook_tables",
     "in_a_pass_of_its_own",
     "inside_backward",

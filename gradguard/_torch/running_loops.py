@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 
 from gradguard._torch.compiling import never_compiled, swap_compiler
+from gradguard._torch.distributed import collectives_so_far
 
 _WRAPPED = {"DistributedDataParallel": "module", "OptimizedModule": "_orig_mod", "_FabricModule": "_forward_module"}
 
@@ -40,16 +41,19 @@ def _stack_of_modes() -> Iterator[list[Any]]:
         _push_mode(each)
 
 
-def tap_backward_passes(after: Callable[[tuple[Any, ...], bool], None]) -> None:
-    """For good. `after` gets each pass's roots, and whether it added to `.grad`."""
+def tap_backward_passes(after: Callable[[tuple[Any, ...], bool, int], None]) -> None:
+    """For good. `after` gets each pass's roots, whether it added to `.grad`, and the collectives of all before it."""
     plain = torch.autograd._engine_run_backward
 
     @never_compiled
     def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
-        result = plain(roots, *args, **kwargs)
         compiler = swap_compiler(None)
+        collectives = collectives_so_far()[0]
+        swap_compiler(compiler)
+        result = plain(roots, *args, **kwargs)
+        swap_compiler(None)
         try:
-            after(roots, kwargs["accumulate_grad"])
+            after(roots, kwargs["accumulate_grad"], collectives)
         finally:
             swap_compiler(compiler)
         return result

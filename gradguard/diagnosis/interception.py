@@ -60,6 +60,7 @@ class Interceptor(TorchFunctionMode):
     def __init__(self, handler: Handler, ops: frozenset[str] | None) -> None:
         """The handler gets the calls of these ops, or with None of all."""
         super().__init__()
+        _torch.hide_modes_from_fast_paths()
         self._handler, self._ops = handler, ops
         self._thread = threading.get_ident()
         self._busy = False

@@ -32,7 +32,10 @@ class Ranks:
 
     def __init__(self, together: bool = False, model: nn.Module | None = None) -> None:
         """`together` must be known, since a vote hangs if a rank stays away. They vote on `model`'s device."""
-        joined = together and dist.is_available() and dist.is_initialized()
+        has_group = dist.is_available() and dist.is_initialized()
+        joined = together and has_group
+        self.are_apart = has_group and not together and dist.get_world_size() > 1
+        """Whether there are other ranks, which do not vote with this one."""
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         tensors = chain(model.parameters(), model.buffers()) if joined and model is not None else ()
         self._device = next((each.device for each in tensors if not (each.is_cpu or each.is_meta)), None)

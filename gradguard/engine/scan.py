@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Hashable, Iterable
 from operator import attrgetter
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -108,6 +109,7 @@ class Scanner:
         if self._planted_weights is None:
             self._planted_weights = {name: int(weight.isinf().sum()) for name, weight in spoiled.items()}
         planted = self._planted_weights
+        planted |= {name: int(w.isinf().sum()) for name, w in spoiled.items() if _is_masked(w, weights[name].grad)}
         bad_weights = any(w.isnan().any() or w.isinf().sum() > planted.get(name, 0) for name, w in spoiled.items())
         return (WEIGHTS,) * bad_weights + (OPTIMIZER_STATE,) * (not _finite(_state_of(optimizers)))
 
@@ -118,6 +120,14 @@ class Scanner:
 
     def _weights(self) -> dict[str, Tensor]:
         return {name: local_part(w) for name, w in self._model.named_parameters() if not nn.parameter.is_lazy(w)}
+
+
+def _is_masked(weight: Tensor, gradient: Tensor | None) -> bool:
+    """Whether the user has set some of it to -inf, as to prune a choice. An overflow comes with other huge values."""
+    if weight.is_complex() or torch.finfo(weight.dtype).max < _LEAST_HUGE:
+        return False
+    rest = weight.detach()[~weight.isneginf()]
+    return bool(rest.numel()) and scan_with_sizes([rest, gradient])[0]
 
 
 def _size_of(norms: list[float]) -> float:

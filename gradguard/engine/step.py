@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from time import perf_counter
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.optim import LBFGS, Optimizer
@@ -24,7 +24,7 @@ from gradguard.engine.loop import Loop
 from gradguard.engine.passes import MendedPasses
 from gradguard.engine.rescue import Result
 from gradguard.engine.treatment import Treatment
-from gradguard.incident import GRADIENTS, Incident, is_the_guards_own, warn_of
+from gradguard.incident import GRADIENTS, LOSS, Incident, is_the_guards_own, warn_of
 from gradguard.ops import all_finite
 from gradguard.repair.findings import Findings
 from gradguard.repair.plan import NOTHING
@@ -124,6 +124,12 @@ class GuardedStep:
         """Have `check` skip the step on all ranks, because its gradients may be wrong though they are finite."""
         self.obstacle = reason
         self._is_refused = True
+
+    def abandon(self) -> NoReturn:
+        """In place of `check`: skip the step with no vote and no record."""
+        self.was_undone = True
+        self._undo()
+        raise StepSkipped
 
     def _treatment(self) -> Treatment:
         return Treatment(self)
@@ -237,6 +243,10 @@ class GuardedStep:
         try:
             if look.saw_huge_values:
                 look.symptoms = guard.scanner.symptoms(self.window.losses, self.parameters, self.start, not look.sites)
+            if guard.ranks.are_apart and look.symptoms and GRADIENTS not in look.symptoms:
+                # The others may have this gradient too, and will step by it.
+                Snapshot(guard.scanner.spoiled_buffers(self.start, LOSS not in look.symptoms)).restore()
+                look.symptoms = tuple(each for each in look.symptoms if each == LOSS)
             look.symptoms = look.symptoms or (GRADIENTS,) * look.is_unproven
             look.is_scaled = bool(look.symptoms) and scaler is not None and scaler.get_scale() > 1
             if audit and look.saw_huge_values:

@@ -17,6 +17,7 @@ from gradguard import _torch
 from gradguard.engine.guard import Guard
 from gradguard.engine.loop import Loop
 from gradguard.engine.step import GuardedStep
+from gradguard.integrations.peers import Peers, refuses_lone_step
 from gradguard.integrations.plain import PlainLoop
 from gradguard.integrations.rebinding import outputs_of, rebound
 from gradguard.state.batches import Variables, named_tensors
@@ -84,27 +85,32 @@ class ClosureLoop(Loop):
         self.state.finder.code.adopt(closure)
         return GuardedStep(guard, self, optimizer)
 
-    def checked(self, step: GuardedStep, plain: PlainLoop) -> Callable[..., Any]:
+    def checked(self, step: GuardedStep, plain: PlainLoop, peers: Peers) -> Callable[..., Any]:
         """The closure to give the optimizer. It calls the user's, and has the guard check that."""
         assert self._closure is not None
-        return partial(plain.boundary.cross, partial(self._check, step, plain.restore_weights), self._closure)
+        return partial(plain.boundary.cross, partial(self._check, step, plain, peers), self._closure)
 
     def _check(
-        self, step: GuardedStep, restore_weights: Callable[[], bool], closure: Runner, /, *args: Any, **kwargs: Any
+        self, step: GuardedStep, plain: PlainLoop, peers: Peers, closure: Runner, /, *args: Any, **kwargs: Any
     ) -> Any:
-        """`restore_weights` puts back those that SAM has moved by the bad gradient of an earlier pass, if any.
-
-        The arguments after `closure` are the optimizer's for it, as a line search gives them.
-        """
+        """The arguments after `closure` are the optimizer's for it, as a line search gives them."""
         self._arguments = args, kwargs
-        collectives = _torch.collectives_so_far() if step.guard.ranks.size == 1 else None
+        before = _torch.collectives_so_far()
         self._run(step, closure)
-        if collectives is not None and collectives != _torch.collectives_so_far():
+        after = _torch.collectives_so_far()
+        if not step.checks and peers.miss_this_step(shared_a_pass=after[0] > before[0]):
+            return self._check_alone(step)
+        if after != before and step.guard.ranks.size == 1:
             step.obstacle = _WAITS_FOR_OTHERS
-        if restore_weights():
+        if plain.restore_weights():  # which SAM has moved by the bad gradient of an earlier pass
             step.obstacle = _EARLIER_FAULT
         if step.check():
             self.result = self._latest
+        return self.result
+
+    def _check_alone(self, step: GuardedStep) -> Any:
+        if self.scaler is None and refuses_lone_step(step.optimizer):
+            step.abandon()
         return self.result
 
     def _run(self, step: GuardedStep, closure: Runner) -> None:

@@ -106,7 +106,8 @@ class Listener:
         self.is_stepping = False
         self.passes = 0
         """How many backward passes there have been, of any kind."""
-        self.collectives_at_last_pass = _torch.collectives_so_far()
+        self.shared_passes = 0
+        """How many of them have had a collective with all ranks."""
         self._loops: WeakSet[Listening] = WeakSet()
         self._turns = _Turns()
         self._ear, self._patches = _Ear(self, None), ExitStack()
@@ -237,8 +238,9 @@ class Listener:
 
     def backward(self, request: BackwardCall) -> Any:
         session, loop = self._current_session(), self._served()
+        collectives = _torch.collectives_so_far()[0]
         result = session.run_backward(request, loop.parameters(), loop.scale) if session and loop else request.run()
-        self.after_backward(request.roots, request.accumulate_grad)
+        self.after_backward(request.roots, request.accumulate_grad, collectives)
         if self._session is not None and request.accumulate_grad and not self._ear.recomputing:
             self._next_session()
         return result
@@ -250,12 +252,12 @@ class Listener:
         else:
             self._session.give_up(error)
 
-    def after_backward(self, roots: tuple[Any, ...], accumulates: bool) -> None:
+    def after_backward(self, roots: tuple[Any, ...], accumulates: bool, earlier_collectives: int) -> None:
         if self.is_stepping or in_a_replay() or _torch.inside_backward() or is_capturing():
             return
         self.passes += 1
         if accumulates:
-            self.collectives_at_last_pass = _torch.collectives_so_far()
+            self.shared_passes += _torch.collectives_so_far()[0] > earlier_collectives
             tensors = tuple(each for each in roots if isinstance(each, Tensor))
             for loop in self._own_loops():
                 if len(loop.passes.losses) < _MOST_PASSES:

@@ -1,7 +1,8 @@
 """Find out which ranks take an optimizer's steps together.
 
 Ranks that share their gradients must all skip or all step, and so they vote. But a vote hangs if a rank stays away,
-as the others do from a probe that rank 0 trains. So they vote only where they are known to meet on each step anyway.
+as the others do from a probe that rank 0 trains. So they vote only on a step at which they are known to meet anyway.
+Where they do not vote, a shared NaN still has each of them skip.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import warnings
 from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
+from weakref import WeakSet
 
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -30,57 +32,88 @@ _BAD_TRIAL = (
     "GradGuard: the first step's gradient was not finite, and was set to zero. "
     "It was not yet known whether other ranks wait for this optimizer."
 )
+_BAD_LONE_STEP = "GradGuard skipped a step with non-finite gradients. It was not diagnosed, since other ranks had left."
 
 
-class Peers(Enum):
+class Company(Enum):
+    """The other ranks that meet at a step."""
+
     NONE = auto()
     SOME = auto()
     ALL = auto()
 
 
-def peers_by_wrapper(optimizer: Optimizer) -> Peers | None:
-    """What the process group, DDP and FSDP tell. None if the script may share gradients by itself."""
-    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
-        return Peers.NONE
-    if _torch.any_sharded(parameters := parameters_of(optimizer)):
-        return Peers.ALL
-    wrappers = [each for each in modules_holding(parameters) if isinstance(each, DistributedDataParallel)]
-    if not wrappers:
-        return None
-    return Peers.ALL if any(map(_torch.steps_with_all_ranks, wrappers)) else Peers.NONE
+class Peers:
+    """Those of one optimizer."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._wrappers: WeakSet[DistributedDataParallel] = WeakSet()
+        self._meet_in_the_optimizer = False
+        self._shared_passes = 0
+        self.company = self._by_wrapper(optimizer)
+        """None until a `TrialStep` has shown whether the optimizer waits for other ranks by itself."""
+
+    def _by_wrapper(self, optimizer: Optimizer) -> Company | None:
+        if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+            return Company.NONE
+        if _torch.any_sharded(parameters := parameters_of(optimizer)):
+            return Company.ALL
+        self._wrappers.update(each for each in modules_holding(parameters) if isinstance(each, DistributedDataParallel))
+        if self._wrappers:
+            return Company.ALL if any(map(_torch.steps_with_all_ranks, self._wrappers)) else Company.NONE
+        return None if may_act_around_its_closure(optimizer) else Company.NONE
+
+    def need_a_trial(self, has_scaler: bool) -> bool:
+        """A scaler withholds steps rank by rank, so no optimizer under one can count on the others."""
+        if self.company is None and has_scaler:
+            self.company = Company.NONE
+        return self.company is None
+
+    def learn(self, company: Company) -> None:
+        self.company = company
+        self._meet_in_the_optimizer = company is Company.ALL
+
+    def miss_this_step(self, shared_a_pass: bool | None = None) -> bool:
+        """Whether ranks that vote on other steps may be elsewhere now. Ask once, when its passes are over.
+
+        DDP's `join` may have begun, or rank 0 may go on with the bare module. `shared_a_pass` says whether the passes
+        had a collective, where the listener has not heard them.
+        """
+        if self.company is not Company.ALL or self._meet_in_the_optimizer:
+            return False
+        before, self._shared_passes = self._shared_passes, this_threads_listener().shared_passes
+        if self._wrappers and not any(map(_torch.steps_with_all_ranks, self._wrappers)):
+            return True
+        backend_counts = _torch.collectives_so_far()[0] > 0
+        return backend_counts and not (self._shared_passes > before if shared_a_pass is None else shared_a_pass)
 
 
-def peers_before_first_step(optimizer: Optimizer, has_closure: bool, has_scaler: bool) -> Peers | None:
-    """None if only a `TrialStep` can tell."""
-    if (peers := peers_by_wrapper(optimizer)) is not None:
-        return peers
-    if has_closure:
-        return None
-    if _met_since(this_threads_listener().collectives_at_last_pass) is Peers.ALL:
-        return Peers.ALL
-    # A scaler withholds steps rank by rank, so no optimizer under one can count on the others.
-    return None if may_act_around_its_closure(optimizer) and not has_scaler else Peers.NONE
+def refuses_lone_step(optimizer: Optimizer) -> bool:
+    """For a step that the other ranks miss, and that must leave the guard's records the same as theirs."""
+    parameters = parameters_of(optimizer)
+    if all_finite(gradients_of(parameters)):
+        return False
+    zero_gradients(parameters, [each.grad for each in parameters])
+    warnings.warn(_BAD_LONE_STEP, GuardWarning, stacklevel=1)
+    return True
 
 
-def _met_since(earlier: tuple[int, int]) -> Peers:
-    with_all, with_some = _torch.collectives_so_far()
-    if with_all > earlier[0]:
-        return Peers.ALL
-    return Peers.SOME if with_some > earlier[1] else Peers.NONE
+def _met_between(earlier: tuple[int, int], later: tuple[int, int]) -> Company:
+    if later[0] > earlier[0]:
+        return Company.ALL
+    return Company.SOME if later[1] > earlier[1] else Company.NONE
 
 
 class TrialStep:
-    """A first step that shows whether an optimizer or its closure waits for other ranks, and so is never withheld.
+    """A first step that shows whether an optimizer waits for other ranks, and so is never withheld.
 
     A bad gradient is set to zero. The step is then taken back, unless other ranks have taken it too.
     """
 
-    def __init__(self, optimizer: Optimizer, has_scaler: bool) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        self._has_scaler = has_scaler
         self._weights: SavedWeights | None = None
-        self._collectives_at_the_fault = 0, 0
-        self.peers = Peers.NONE
+        self.company = Company.NONE
         self.was_taken_back = False
 
     @property
@@ -92,17 +125,19 @@ class TrialStep:
         collectives = _torch.collectives_so_far()
 
         def cleaned(*args: Any, **kwargs: Any) -> Any:
+            nonlocal collectives
             assert closure is not None
             loss = closure(*args, **kwargs)
             self._zero_a_bad_gradient()
+            collectives = _torch.collectives_so_far()  # a rank can match the closure's own without stepping
             return loss
 
         if closure is None:
             self._zero_a_bad_gradient()
         result = update() if closure is None else update(cleaned)
-        self.peers = _met_since(collectives)
+        self.company = _met_between(collectives, _torch.collectives_so_far())
         if self._weights is not None:
-            if _met_since(self._collectives_at_the_fault) is Peers.NONE:
+            if self.company is Company.NONE:
                 self._weights.restore()
                 self.was_taken_back = True
             warnings.warn(_BAD_TRIAL, GuardWarning, stacklevel=1)
@@ -110,7 +145,6 @@ class TrialStep:
 
     def _zero_a_bad_gradient(self) -> None:
         parameters = parameters_of(self._optimizer)
-        if not (self._has_scaler or all_finite(gradients_of(parameters))):
+        if not all_finite(gradients_of(parameters)):
             zero_gradients(parameters, [each.grad for each in parameters])
             self._weights = self._weights or SavedWeights(self._optimizer)
-            self._collectives_at_the_fault = _torch.collectives_so_far()

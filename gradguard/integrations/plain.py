@@ -21,7 +21,7 @@ from gradguard.engine.unguarded import BYPASSED, UnguardedUpdates
 from gradguard.engine.waiting import Wait
 from gradguard.incident import warn_of
 from gradguard.integrations.listener import Listener, this_threads_listener
-from gradguard.integrations.peers import TrialStep
+from gradguard.integrations.peers import TrialStep, refuses_lone_step
 from gradguard.ops import all_finite
 from gradguard.repair.plan import Plan
 from gradguard.repair.scene import Scene
@@ -144,19 +144,29 @@ class PlainLoop(Loop):
                 self._count_step()
                 self._save_buffers(step.parameters)
 
-    @contextmanager
-    def stepping_on_trial(self, trial: TrialStep) -> Iterator[None]:
-        """Around a step that is taken before any guard exists."""
-        try:
-            with this_threads_listener().stepping(self):
-                yield
-        finally:
-            self.passes, self.skipped = HeardPasses(), trial.was_taken_back
-            if trial.was_bad:
-                self.restore_weights()
-                self.buffers.restore()
-            self._count_step()
-            self._save_buffers(self.parameters())
+    def step_on_trial(self, trial: TrialStep, update: Callable[..., Any], closure: Callable[..., Any] | None) -> Any:
+        """Before any guard exists."""
+        with this_threads_listener().stepping(self):
+            result = trial.take(update, closure)
+        self.skipped = trial.was_taken_back
+        self._end_unrecorded_step(trial.was_bad)
+        return result
+
+    def step_alone(self, optimizer: Optimizer, update: Callable[[], Any], has_scaler: bool) -> Any:
+        """While the ranks that this one votes with are elsewhere. A scaler withholds a bad step by itself."""
+        with this_threads_listener().stepping(self):
+            self.skipped = not has_scaler and refuses_lone_step(optimizer)
+            result = None if self.skipped else update()
+        self._end_unrecorded_step(self.skipped)
+        return result
+
+    def _end_unrecorded_step(self, was_bad: bool) -> None:
+        self.passes = HeardPasses()
+        self.restore_weights()
+        if was_bad:
+            self.buffers.restore()
+        self._count_step()
+        self._save_buffers(self.parameters())
 
     @contextmanager
     def stepping_by_closure(self) -> Iterator[None]:

@@ -18,7 +18,7 @@ from gradguard import _torch
 from gradguard.engine.boundary import Boundary
 from gradguard.integrations import models
 from gradguard.integrations.listener import this_threads_listener
-from gradguard.integrations.peers import WITH_SOME_RANKS, Peers, TrialStep, peers_before_first_step, peers_by_wrapper
+from gradguard.integrations.peers import WITH_SOME_RANKS, Company, Peers, TrialStep
 from gradguard.integrations.request import Request, claimed
 from gradguard.integrations.scalers import tap_scalers
 from gradguard.integrations.startup import note_a_step, say
@@ -37,8 +37,8 @@ class Script:
         self._alone, self._together = new_track(together=False), new_track(together=True)
         self._new: WeakKeyDictionary[Optimizer, threading.Thread] = WeakKeyDictionary()
         """Those that have yet to step, and the threads that made them."""
-        self._track_of: WeakKeyDictionary[Optimizer, Track | None] = WeakKeyDictionary()
-        """None for one that is not protected."""
+        self._peers_of: WeakKeyDictionary[Optimizer, Peers | None] = WeakKeyDictionary()
+        """Of those that have stepped. None for one that is not protected."""
         self._until_the_first_pass = ExitStack()
         self._thread: threading.Thread | None = None
         self._lock = fork_safe_lock()
@@ -53,7 +53,7 @@ class Script:
 
     def _meet(self, optimizer: Optimizer) -> None:
         with self._lock:
-            if optimizer in self._new or optimizer in self._track_of:
+            if optimizer in self._new or optimizer in self._peers_of:
                 return
             self._new[optimizer] = threading.current_thread()
             finalize(optimizer, self._boundary.run, self._let_go).atexit = False
@@ -86,10 +86,10 @@ class Script:
             if thread is not threading.current_thread():
                 self._put_on(None, optimizer)
             elif hasattr(optimizer, "param_groups") and optimizer not in claimed:
-                self._put_on(self._track_for(peers_by_wrapper(optimizer)), optimizer)
+                self._put_on(self._track_for(Peers(optimizer)), optimizer)
 
-    def _track_for(self, peers: Peers | None) -> Track:
-        return self._together if peers is Peers.ALL else self._alone
+    def _track_for(self, peers: Peers) -> Track:
+        return self._together if peers.company is Company.ALL else self._alone
 
     def _put_on(self, track: Track | None, optimizer: Optimizer) -> None:
         for each in (self._alone, self._together):
@@ -114,8 +114,8 @@ class Script:
         self, optimizer: Optimizer, update: Callable[..., Any], scaler: GradScaler | None, closure: Any
     ) -> Any:
         note_a_step()
-        is_known = optimizer in self._track_of
-        if this_threads_listener().is_stepping or optimizer in claimed or (is_known and not self._track_of[optimizer]):
+        is_known = optimizer in self._peers_of
+        if this_threads_listener().is_stepping or optimizer in claimed or (is_known and not self._peers_of[optimizer]):
             return update()
         with self._lock:
             if obstacle := self._obstacle(optimizer, closure, is_known):
@@ -125,34 +125,34 @@ class Script:
         if obstacle:
             return update()
         if not is_known:
-            with self._lock:
-                self._new.pop(optimizer, None)
-                self._expect_new_optimizers()
-            if (peers := peers_before_first_step(optimizer, closure is not None, scaler is not None)) is None:
-                return self._step_on_trial(optimizer, update, closure)
-            self._settle(optimizer, peers)
-        track = self._track_of[optimizer]
-        return track.step(optimizer, update, scaler, closure) if track else update()
+            self._welcome(optimizer)
+        peers = self._peers_of[optimizer]
+        assert peers is not None
+        if peers.need_a_trial(scaler is not None):
+            return self._step_on_trial(optimizer, peers, update, closure)
+        return self._track_for(peers).step(optimizer, update, scaler, closure, peers)
 
-    def _step_on_trial(self, optimizer: Optimizer, update: Callable[..., Any], closure: Any) -> Any:
-        self._put_on(self._alone, optimizer)
+    def _welcome(self, optimizer: Optimizer) -> None:
+        """At its first step. The script may have wrapped its model since the first forward pass."""
+        with self._lock:
+            self._new.pop(optimizer, None)
+            self._expect_new_optimizers()
+            peers = self._peers_of[optimizer] = Peers(optimizer)
+            self._put_on(self._track_for(peers), optimizer)
+
+    def _step_on_trial(self, optimizer: Optimizer, peers: Peers, update: Callable[..., Any], closure: Any) -> Any:
         if (training := self._alone.find_training()) is None:
             return update()
-        trial = TrialStep(optimizer, has_scaler=False)
-        with training.loop.stepping_on_trial(trial):
-            result = trial.take(update, closure)
-        if track := self._settle(optimizer, trial.peers):
+        trial = TrialStep(optimizer)
+        result = training.loop.step_on_trial(trial, update, closure)
+        peers.learn(trial.company)
+        if trial.company is Company.SOME:
+            self._leave_alone(optimizer, WITH_SOME_RANKS)
+        else:
+            self._put_on(track := self._track_for(peers), optimizer)
             track.rounds.number_for(optimizer)
             track.find_training()
         return result
-
-    def _settle(self, optimizer: Optimizer, peers: Peers) -> Track | None:
-        if peers is Peers.SOME:
-            self._leave_alone(optimizer, WITH_SOME_RANKS)
-            return None
-        track = self._track_of[optimizer] = self._track_for(peers)
-        self._put_on(track, optimizer)
-        return track
 
     def _obstacle(self, optimizer: Optimizer, closure: Any, is_known: bool) -> str | None:
         if _torch.inside_backward():
@@ -170,7 +170,7 @@ class Script:
         return self._thread in (None, threading.current_thread()) or not self._thread.is_alive()
 
     def _leave_alone(self, optimizer: Optimizer, reason: str) -> None:
-        self._track_of[optimizer] = None
+        self._peers_of[optimizer] = None
         self._new.pop(optimizer, None)
         if self._is_the_training_thread():
             self._put_on(None, optimizer)

@@ -85,7 +85,7 @@ def _watch_optimizers(request: Request) -> None:
     def step(plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return scripts[0].step(plain, *args, **kwargs) if scripts else plain(*args, **kwargs)
 
-    def after_backward(roots: tuple[Any, ...], accumulates: bool) -> None:
+    def after_backward(roots: tuple[Any, ...], accumulates: bool, _: int) -> None:
         if accumulates and not _has_stepped:
             _or_say_so("torch", partial(_say_if_others_step, roots))
 

@@ -22,6 +22,7 @@ from gradguard.engine.ranks import Ranks
 from gradguard.engine.waiting import Wait
 from gradguard.integrations.ending import end_with
 from gradguard.integrations.listener import this_threads_listener
+from gradguard.integrations.peers import Peers
 from gradguard.integrations.request import claimed
 from gradguard.integrations.startup import say
 from gradguard.integrations.training import Rounds, Training
@@ -50,16 +51,21 @@ class Track:
         self._members.pop(optimizer, None)
         self.let_go()
 
-    def step(self, optimizer: Optimizer, update: Callable[..., Any], scaler: GradScaler | None, closure: Any) -> Any:
+    def step(
+        self, optimizer: Optimizer, update: Callable[..., Any], scaler: GradScaler | None, closure: Any, peers: Peers
+    ) -> Any:
         training = self._training
         if training is None or not training.holds(optimizer):
             training = self.find_training()
         if training is None:
             return update()
+        if closure is None and peers.miss_this_step():
+            return training.loop.step_alone(optimizer, update, scaler is not None)
         guard = training.guard or self._start(training)
         with training.charting(guard):
             if closure is not None:
-                return training.step_by_closure(guard, optimizer, update, closure, self.rounds.number_for(optimizer))
+                number = self.rounds.number_for(optimizer)
+                return training.step_by_closure(guard, optimizer, update, closure, number, peers)
             return self.rounds.step(training.loop, guard, optimizer, update, scaler)
 
     def _optimizers(self) -> list[Optimizer]:

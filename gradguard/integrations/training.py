@@ -17,6 +17,7 @@ from gradguard.engine.waiting import Wait
 from gradguard.integrations.closures import ClosureLoop
 from gradguard.integrations.listener import this_threads_listener
 from gradguard.integrations.models import Models, model_holding
+from gradguard.integrations.peers import Peers
 from gradguard.integrations.plain import PlainLoop
 from gradguard.ops import all_finite
 from gradguard.state.gradients import gradients_of
@@ -53,7 +54,13 @@ class Training:
                 self._charted, guard.charted = ref(guard.charted), None
 
     def step_by_closure(
-        self, guard: Guard, optimizer: Optimizer, update: Callable[..., Any], closure: Callable[[], Any], number: int
+        self,
+        guard: Guard,
+        optimizer: Optimizer,
+        update: Callable[..., Any],
+        closure: Callable[[], Any],
+        number: int,
+        peers: Peers,
     ) -> Any:
         if optimizer not in self._closures:
             self._closures[optimizer] = _Closures(self.loop.model, self.loop.optimizers)
@@ -62,7 +69,7 @@ class Training:
         with self.loop.stepping_by_closure():
             step = loop.begin(guard, optimizer, closure)
             try:
-                result = step.take(update, loop.checked(step, self.loop))
+                result = step.take(update, loop.checked(step, self.loop, peers))
                 return loop.result if step.was_undone else result
             finally:
                 loop.end()

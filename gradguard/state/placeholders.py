@@ -7,33 +7,18 @@ before, and what the user's source says of it.
 
 from __future__ import annotations
 
-import ast
 import inspect
 import linecache
-import re
 import traceback
 from collections.abc import Hashable, Iterator
-from contextlib import suppress
-from enum import Flag, auto
-from functools import lru_cache
 
 import torch
 from torch import Tensor, nn
 
 from gradguard._torch import local_part
+from gradguard.state.literals import Kinds, literals_by_name
 from gradguard.state.python.code import is_a_frameworks
 from gradguard.state.snapshots import SavedBuffer
-
-_SPELLING = re.compile(r"(?P<minus>-|_*neg(ative)?_*)?\+?(?P<value>nan|inf(inity)?)", re.IGNORECASE)
-
-
-class Kinds(Flag):
-    """Of non-finite values."""
-
-    NONE = 0
-    NAN = auto()
-    PLUS_INF = auto()
-    MINUS_INF = auto()
 
 
 class Placeholders:
@@ -66,7 +51,7 @@ class Placeholders:
     def _written_in_the_source(self, name: str) -> Kinds:
         found = Kinds.NONE
         for file in {*self._model_files(), *_callers_files()}:
-            found |= _literals_by_name("".join(linecache.getlines(file))).get(name, Kinds.NONE)
+            found |= literals_by_name("".join(linecache.getlines(file))).get(name, Kinds.NONE)
         return found
 
     def _model_files(self) -> Iterator[str]:
@@ -93,34 +78,3 @@ def _kinds_in(tensor: Tensor | None) -> Kinds:
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
     tests = {Kinds.NAN: values.isnan, Kinds.PLUS_INF: values.isposinf, Kinds.MINUS_INF: values.isneginf}
     return Kinds(sum(kind.value for kind, test in tests.items() if test().any()))
-
-
-@lru_cache(maxsize=32)
-def _literals_by_name(source: str) -> dict[str, Kinds]:
-    """For each attribute and string in this source, the non-finite literals in the statements that name it."""
-    found: dict[str, Kinds] = {}
-    with suppress(SyntaxError):  # such as a notebook's magics
-        for statement in ast.walk(ast.parse(source)):
-            if isinstance(statement, ast.Assign | ast.AnnAssign | ast.Expr) and (kinds := _literals_in(statement)):
-                for name in filter(None, map(_word_of, ast.walk(statement))):
-                    found[name] = found.get(name, Kinds.NONE) | kinds
-    return found
-
-
-def _literals_in(node: ast.AST, is_negated: bool = False) -> Kinds:
-    """As in `torch.nan`, `-math.inf`, `float("-inf")` and `NEG_INF`."""
-    if spelling := _SPELLING.fullmatch(_word_of(node) or ""):
-        if spelling["value"].lower() == "nan":
-            return Kinds.NAN
-        return Kinds.MINUS_INF if bool(spelling["minus"]) != is_negated else Kinds.PLUS_INF
-    is_negated ^= isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub)
-    found = Kinds.NONE
-    for child in ast.iter_child_nodes(node):
-        found |= _literals_in(child, is_negated)
-    return found
-
-
-def _word_of(node: ast.AST) -> str | None:
-    if isinstance(node, ast.Constant):
-        return node.value if isinstance(node.value, str) else None
-    return getattr(node, "attr", None) or getattr(node, "id", None)

@@ -55,6 +55,33 @@ def check(rank, bad, sharer, *style):
     torch.testing.assert_close(trained(faulty, sharer, *style), trained(by_hand, sharer, *style))
 
 
+def check_leaving(rank, has_closure, is_wrapped):
+    """After steps under DDP, the ranks have uneven inputs, and then rank 0 goes on with the bare module."""
+    torch.manual_seed(0)
+    model, x = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1)), torch.ones(2, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.125)
+    optimizer = GuardedOptimizer(optimizer, model) if is_wrapped else optimizer
+
+    def steps(module, factors):
+        for factor in factors:
+
+            def closure(factor=factor):
+                optimizer.zero_grad()
+                (loss := module(x * factor).mean()).backward()
+                return loss
+
+            optimizer.step(closure) if has_closure else (closure(), optimizer.step())
+
+    start = model.module.bias.item()
+    steps(model, [1, torch.nan if rank else 1, 1])
+    dist.barrier()
+    steps(model.module, [] if rank else [1, torch.nan, 1])
+    steps(model, [1])
+    with model.join(divide_by_initial_world_size=False):
+        steps(model, [1] * (3 - rank))
+    torch.testing.assert_close(model.module.bias.item(), start - 8 * 0.125)
+
+
 def main(rank):
     warnings.simplefilter("ignore")
     store = f"file://{os.path.abspath('group')}"
@@ -62,6 +89,8 @@ def main(rank):
     for case in itertools.product([0, 2], [None, "loop", "optimizer"], [False, True], [False, True]):
         print(rank, case, file=sys.stderr)
         check(rank, *case)
+    for style in itertools.product([False, True], repeat=2):
+        check_leaving(rank, *style)
     dist.barrier()
 
 

@@ -1,5 +1,6 @@
 """The guard keeps out of what it cannot protect, and says so while that can still help."""
 
+import pickle
 import sys
 import threading
 import warnings
@@ -141,6 +142,34 @@ def test_after_a_plain_loop_with_a_fault_tracing_and_compiling_work():
     model.train()
     torch.compile(model, backend=counting(late), fullgraph=True)(x).sum().backward()
     assert (len(early), len(late)) == (1, 1)
+
+
+@pytest.mark.parametrize("has_closure", [True, False])
+def test_after_a_fault_a_frozen_transformer_keeps_its_fast_path(has_closure):
+    teacher = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 1).eval()
+    tokens, padding = torch.randn(2, 3, 4), torch.tensor([[False, False, True], [False, True, True]])
+    model = Weights([1.0, 1.0])
+
+    def target():
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            return teacher(tokens, src_key_padding_mask=padding)[:, -1].abs().sum() + 2
+
+    assert target() == 2, "the fast path gives zeros at padded positions"
+    step = stepper(model, has_closure)
+    assert [step(lambda: root_of(model)() * target()) for _ in range(3)][-1].tolist() == [0, 2]
+    assert step(lambda: model.w.sum() * target()).tolist() == [2, 2]
+
+
+def test_a_copy_of_the_wrapper_guards_the_copy_of_its_model():
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    original = GuardedOptimizer(torch.optim.Adam(model.parameters()), model, {"reproducers": False})
+    optimizer, model = pickle.loads(pickle.dumps((original, model)))
+    for factor in (1, NAN):
+        optimizer.zero_grad()
+        model(torch.randn(3, 2) * factor).square().sum().backward()
+        optimizer.step()
+    assert (optimizer.skipped, original.incidents) == (True, ())
+    assert all(each.isfinite().all() for each in model.state_dict().values())
 
 
 def test_a_compiled_step_of_the_wrapper_is_compiled_and_guarded():
