@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
@@ -32,7 +33,7 @@ def run(arguments: Namespace, parser: ArgumentParser) -> int:
     from gradguard.cli.loading import models
     from gradguard.cli.loading.sources import Sources, current_project
     from gradguard.reproduction import replay
-    from gradguard.storage import blueprint, plain_data, reproducer
+    from gradguard.storage import plain_data, reproducer
 
     if arguments.project and not arguments.project.is_dir():
         parser.error(f"--project: {arguments.project} is not a folder")
@@ -49,19 +50,16 @@ def run(arguments: Namespace, parser: ArgumentParser) -> int:
                 "this reproducer is of a plain loop: pass --loss FILE.py:LOSS, "
                 "where LOSS(model, variables) returns the loss from a dict of the closure's variables"
             )
-        sources = Sources(
-            arguments.project or current_project(),
-            filter(None, [arguments.module, arguments.loss]),
-            [] if arguments.module else [saved["model"], *blueprint.origins_in(saved.get("layers") or {})],
-            saved.get("folder"),
-            arguments.path.absolute().parent,
-        )
-        if arguments.module:
-            model = models.made_by(sources.named(arguments.module), saved)
-        else:
-            model = models.recorded(saved, sources)
-        found = replay(arguments.path, model, sources.named(arguments.loss) if arguments.loss else None)
+        references = filter(None, [arguments.module, arguments.loss])
+        sources = Sources(arguments.project or current_project(), references, saved, arguments.path.absolute().parent)
+        loss = sources.named(arguments.loss) if arguments.loss else None
+        model = models.named(arguments.module, saved, sources) if arguments.module else models.recorded(saved, sources)
+        found = replay(arguments.path, model, loss)
     except (OSError, ValueError, ImportError, SyntaxError) as error:
         parser.exit(2, f"gradguard replay: {error}\n")
+    except Exception as error:  # Python's own status would say "reproduced"
+        traceback.print_exc()
+        hint = ": set it at your script's top level" * isinstance(error, NameError)
+        parser.exit(2, f"gradguard replay: the step could not be run, for {error!r}{hint}\n")
     print(found)
     return int(found.reproduced or found.gradient_matches is False)

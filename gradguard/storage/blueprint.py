@@ -78,7 +78,7 @@ def _layer(module: nn.Module, saved: Container[str], paths: dict[int, str], name
     own = {name: value for name, value in held.items() if name not in _inherited(base) and name not in saved}
     functions = {name: origin_of(value) for name, value in own.items() if callable(value) and can_be_imported(value)}
     settings = {name: value for name, value in own.items() if name not in functions}
-    if not all(map(_is_a_setting, settings.values())):
+    if not all(map(is_a_setting, settings.values())):
         raise _NotPlain
     return {
         "class": origin_of(type(module)),
@@ -96,7 +96,7 @@ def _inherited(base: type) -> set[str]:
     return {*vars(base()), *dir(base)} - {"forward"}
 
 
-def _is_a_setting(value: Any, depth: int = 0) -> bool:
+def is_a_setting(value: Any, depth: int = 0) -> bool:
     if isinstance(value, Namespace | SimpleNamespace) or (dataclasses.is_dataclass(value) and not callable(value)):
         value = getattr(value, "__dict__", object())
     if not isinstance(value, dict | list | tuple):
@@ -104,7 +104,7 @@ def _is_a_setting(value: Any, depth: int = 0) -> bool:
     if depth == _MAX_DEPTH or len(value) > _MAX_ITEMS:
         return False
     return all(
-        _is_a_setting(each, depth + 1) for each in ([*value, *value.values()] if isinstance(value, dict) else value)
+        is_a_setting(each, depth + 1) for each in ([*value, *value.values()] if isinstance(value, dict) else value)
     )
 
 

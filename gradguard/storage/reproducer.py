@@ -20,7 +20,7 @@ from gradguard.state.batches import named_tensors
 from gradguard.state.edited_weights import SavedWeight
 from gradguard.state.python.snapshot import holds_tensors
 from gradguard.state.window import Window
-from gradguard.storage import blueprint, incident_log, log_folder, plain_data, replay_needs
+from gradguard.storage import blueprint, incident_log, log_folder, plain_data, replay_needs, variables
 from gradguard.storage.replay_needs import ReplayNeeds
 from gradguard.storage.whole_files import write_whole
 
@@ -62,6 +62,8 @@ def save(
         "streams": [plain_data.encode(each.streams.to_plain()) for each in window.microbatches],
         "gradients": gradients and {names[id(p)]: g.detach() for p, g in repaired if g is not None and id(p) in names},
         "recent_norms": list(recent_norms),
+        "variables": variables.describe(modules.values(), window.state.finder.code),
+        "constructor": variables.constructor_of(type(modules[""])),
     }
     return _write(folder, content, modules)
 

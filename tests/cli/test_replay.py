@@ -206,6 +206,7 @@ def test_a_script_with_no_main_guard_gives_its_definitions_and_does_not_train_or
     [
         ("settings.loss = torch.ones(1, requires_grad=True).sum().backward()", "train"),
         ("settings.saved = torch.save(0, 'runs.txt')", "save a file"),
+        ("settings.saved = __import__('safetensors.torch').torch.save_file({}, 'runs.txt')", "save a file"),
         ("settings.log = open('runs.txt', 'w')", "change runs.txt"),
         ("settings.status = __import__('os').system('true')", "start a process"),
     ],
@@ -245,3 +246,65 @@ def test_a_script_outside_the_project_runs_only_when_its_folder_is_named(train, 
     status, printed = replay(replay_command(path))
     assert (status, "--project" in printed) == (2, True)
     assert replay(f"{replay_command(path)} --project ..")[0] == 1
+
+
+SETTINGS = """
+import argparse, lightning as L, torch
+from gradguard import GradGuard
+
+class Sizes:
+    offset = 1.0
+
+FLOOR = 0.0
+parser = argparse.ArgumentParser()
+parser.add_argument("--eps", type=float, default=1.0)
+parser.add_argument("--token", required=True)
+args = parser.parse_args()
+
+class Model(L.LightningModule):
+    def __init__(self, squash=torch.nn.Sigmoid):
+        super().__init__()
+        self.layer, self.squash = torch.nn.Linear(3, 1, bias=False), squash()
+
+    def training_step(self, x):
+        z = self.squash(self.layer(x)) * scale + args.eps + Sizes.offset + FLOOR
+        return torch.where(z != 0, 1 / z, 1).mean()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters())
+
+if __name__ == "__main__":
+    scale, Sizes.offset = torch.tensor(2.0), 0.0
+    data = torch.utils.data.DataLoader(torch.eye(4, 3), batch_size=4)
+    L.Trainer(callbacks=[GradGuard()], max_epochs=1, logger=False, accelerator="cpu").fit(Model(torch.nn.Tanh), data)
+"""
+
+
+def test_the_step_gets_the_runs_flags_globals_and_layers_unless_they_were_edited(train, replay, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["train.py", "--eps", "0", "--token", "a secret"])
+    command = train(SETTINGS)
+    assert b"a secret" not in Path(words_of(command)[1]).read_bytes()
+    status, printed = replay(command)
+    assert (status, "Reproduced" in printed) == (1, True)
+    Path("train.py").write_text(SETTINGS.replace("1 / z,", "1 / z.where(z != 0, 1),"))
+    assert replay(command)[0] == 0
+    Path("train.py").write_text(SETTINGS.replace("FLOOR = 0.0", "FLOOR = 0.5"))
+    status, printed = replay(command)
+    assert ("The fault is gone" in printed, "'FLOOR' is as your source now has it" in printed) == (True, True)
+
+
+def test_a_step_that_raises_is_not_taken_for_one_that_is_reproduced(train, replay):
+    command = train(lightning_script())
+    Path("train.py").write_text(lightning_script().replace("y.sqrt()", "unknown.sqrt()"))
+    status, printed = replay(command)
+    assert (status, "set it at your script's top level" in printed) == (2, True)
+
+
+def test_a_script_that_was_run_as_part_of_a_package(replay, shown):
+    Path("project").mkdir()
+    Path("project/sizes.py").write_text("WIDTH = 5")
+    Path("project/train.py").write_text("from .sizes import WIDTH" + lightning_script().replace("(5)", "(WIDTH)"))
+    sys.path.insert(0, os.getcwd())
+    runpy.run_module("project.train", run_name="__main__", alter_sys=True)
+    status, printed = replay(shown())
+    assert (status, "Reproduced" in printed) == (1, True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from symtable import SymbolTable, symtable
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -12,10 +12,11 @@ _SETTING = re.compile(r"(sys\.path|os\.environ|torch\.backends)\b|torch\.set_")
 """How a statement begins that later imports or the model's arithmetic may depend on."""
 
 
-def cut_down(tree: ast.Module, wanted: Iterable[str]) -> ast.Module:
+def cut_down(tree: ast.Module, wanted: Iterable[str], given: Set[str]) -> ast.Module:
     """Keeps imports, settings and classes, and each statement that binds or changes a name which those kept read.
 
     A class is kept because a saved batch may be of it. What its methods read is kept only if the class is needed.
+    The names that are `given` need no statement.
     """
     imported = {name for each in ast.walk(tree) if _is_an_import(each) for name in _names_bound_by(each)}
     writes = {each: {*_names_bound_by(each), *(_names_changed_by(each) - imported)} for each in tree.body}
@@ -27,7 +28,7 @@ def cut_down(tree: ast.Module, wanted: Iterable[str]) -> ast.Module:
             needed |= _names_read_by(statement, when_called=False)
         elif isinstance(statement, ast.ClassDef):
             needed |= _names_read_by(statement, when_called=False)
-    while new := [each for each in tree.body if each not in kept and writes[each] & needed]:
+    while new := [each for each in tree.body if each not in kept and (writes[each] & needed) - given]:
         kept.update(new)
         needed.update(name for each in new if not _is_a_main_guard(each) for name in _names_read_by(each, True))
     return ast.Module([each for each in tree.body if each in kept or isinstance(each, ast.ClassDef)], [])

@@ -7,8 +7,10 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
@@ -20,7 +22,7 @@ from gradguard.patching import patched
 from gradguard.state.python.code import is_local
 
 _STARTS_A_PROCESS = frozenset({"subprocess.Popen", "os.system", "os.exec", "os.fork", "os.posix_spawn"})
-_CHANGES_A_FILE = {"os.remove": 0, "os.truncate": 0, "shutil.rmtree": 0, "os.rename": 1}
+_CHANGES_A_FILE = {"os.remove": 0, "os.truncate": 0, "shutil.rmtree": 0, "os.rename": 1, "sqlite3.connect": 0}
 """Python's audit events, with the place of the path among their arguments."""
 
 _projects: list[Path] = []
@@ -40,6 +42,7 @@ def fenced(project: Path) -> Iterator[None]:
             patched(torch.autograd, "backward", partial(_stop, "train")),
             patched(torch, "save", partial(_stop, "save a file")),
             register_optimizer_step_pre_hook(partial(_stop, "train")),
+            _without_safetensors_saving(),
         ):
             yield
     except _Stopped as stopped:
@@ -50,6 +53,13 @@ def fenced(project: Path) -> Iterator[None]:
         ) from None
     finally:
         _projects.pop()
+
+
+def _without_safetensors_saving() -> AbstractContextManager[None]:
+    """Like `torch.save`, it writes from native code, which Python does not audit."""
+    if find_spec("safetensors") is None:
+        return nullcontext()
+    return patched(import_module("safetensors.torch"), "serialize_file", partial(_stop, "save a file"))
 
 
 def _stop(deed: str, *args: Any, **kwargs: Any) -> NoReturn:
@@ -77,6 +87,8 @@ def _audit(event: str, args: tuple[Any, ...]) -> None:
 def _is_scratch(path: Any) -> bool:
     """Python's bytecode, a temporary file, or a cache such as the one that `from_pretrained` locks."""
     real = Path(os.fsdecode(path)).resolve()
+    if real.name == ":memory:":
+        return True
     if "__pycache__" in real.parts or ".cache" in real.parts or real.is_relative_to("/dev"):
         return True
     if (hub := os.environ.get("HF_HOME")) and real.is_relative_to(hub):

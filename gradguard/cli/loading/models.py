@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
 from typing import Any
@@ -11,9 +12,17 @@ from torch import nn
 from gradguard.cli.loading.sources import PASS_MODULE, Sources
 from gradguard.storage import blueprint, plain_data
 from gradguard.storage.reproducer import arguments_for, modules_of, weights_of
+from gradguard.storage.variables import constructor_of
 
 
-def made_by(make: Any, saved: dict[str, Any]) -> Any:
+def named(reference: str, saved: dict[str, Any], sources: Sources) -> Any:
+    """By the class or function that the user names."""
+    make = sources.named(reference)
+    sources.restore_settings()
+    return _made_by(make, saved)
+
+
+def _made_by(make: Any, saved: dict[str, Any]) -> Any:
     """A class or a function, which gets those of the saved hyperparameters that it takes."""
     given = arguments_for(make, _settings(saved))
     if given is None:
@@ -30,23 +39,42 @@ def recorded(saved: dict[str, Any], sources: Sources) -> nn.Module:
     cls, layers = sources.recorded(saved["model"]), saved.get("layers")
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise ValueError(f"the reproducer names {saved['model']['name']!r}, which is not a torch.nn.Module class")
-    try:
-        if not sources.is_own(sys.modules[cls.__module__].__file__):
-            _refuse_chosen_arguments(cls, _settings(saved))
-        return _constructed(cls, saved)
-    except ValueError:
-        if layers is None:
-            raise
+    sources.restore_settings()
+    defaults = _unsaved_arguments(cls, _settings(saved))
+    is_unedited = saved.get("constructor") == constructor_of(cls) and not sources.settings.were_edited
+    if not (defaults and is_unedited and layers is not None):  # or else the defaults might give another model
+        try:
+            if not sources.is_own(sys.modules[cls.__module__].__file__):
+                _refuse_chosen_arguments(cls, _settings(saved))
+            model = _constructed(cls, saved)
+        except ValueError:
+            if layers is None:
+                raise
+        else:
+            if defaults:
+                print(
+                    f"`{cls.__name__}` got its defaults for {defaults}. If the run had others, {PASS_MODULE}",
+                    file=sys.stderr,
+                )
+            return model
     print(
         f"`{cls.__name__}` was rebuilt from its saved layers. To try an edit of a constructor, {PASS_MODULE}",
         file=sys.stderr,
     )
+    assert layers is not None
     return blueprint.build(layers, saved["weights"], sources.recorded)
 
 
 def _settings(saved: dict[str, Any]) -> dict[str, Any]:
     """Call once the model's code is imported: an object, such as a config, gets its class only if that is loaded."""
     return plain_data.decode(saved["recipe"]).get("hyperparameters", {})
+
+
+def _unsaved_arguments(cls: type, settings: dict[str, Any]) -> str:
+    parameters = inspect.signature(cls).parameters.values()
+    return ", ".join(
+        f"`{each.name}`" for each in parameters if each.default is not each.empty and each.name not in settings
+    )
 
 
 def _refuse_chosen_arguments(cls: type, settings: dict[str, Any]) -> None:
@@ -59,7 +87,7 @@ def _refuse_chosen_arguments(cls: type, settings: dict[str, Any]) -> None:
 
 
 def _constructed(cls: type, saved: dict[str, Any]) -> nn.Module:
-    model = made_by(cls, saved)
+    model = _made_by(cls, saved)
     if hasattr(model, "configure_model") and not _has_weights_like(model, saved["weights"]):
         from gradguard.callbacks.standalone import build_layers
 

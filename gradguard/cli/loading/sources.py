@@ -7,7 +7,9 @@ import importlib
 import os
 import sys
 import sysconfig
-from collections.abc import Iterable
+from argparse import ArgumentParser
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache, reduce
 from importlib import metadata
 from importlib.util import find_spec
@@ -19,11 +21,12 @@ import torch
 
 from gradguard.cli.loading.definitions import cut_down
 from gradguard.cli.loading.fence import fenced
-from gradguard.storage.blueprint import Origin
+from gradguard.cli.loading.settings import SCRIPTS, RunsSettings
+from gradguard.patching import patched
+from gradguard.storage.blueprint import Origin, origins_in
 
 PASS_MODULE = "pass --module FILE.py:MAKE, where MAKE() returns a new model"
 
-_SCRIPTS = ("__main__", "__mp_main__")
 _MARKS_OF_A_PROJECT = (".git", "pyproject.toml", "setup.py")
 _OF_THE_DEMO = {("gradguard.demo", "ColourCorrection"), ("gradguard.demo", "to_srgb")}
 
@@ -36,16 +39,28 @@ def current_project() -> Path:
 
 
 class Sources:
-    """`origins` are all that the reproducer names, which was written in `saved_in` and lies in `now_in`."""
+    """`saved` is the reproducer, which lies in `folder`. `references` are those of the command line."""
 
-    def __init__(
-        self, project: Path, references: Iterable[str], origins: Iterable[Origin], saved_in: str | None, now_in: Path
-    ) -> None:
+    def __init__(self, project: Path, references: Iterable[str], saved: dict[str, Any], folder: Path) -> None:
         self._project = project.resolve()
-        self._saved_in, self._now_in = saved_in, now_in
+        self._saved_in, self._now_in = saved.get("folder"), folder
+        origins = [saved["model"], *origins_in(saved.get("layers") or {})]
         names = [*(each.rpartition(":")[2] for each in references), *(each["name"] for each in origins)]
         self._wanted = {each.partition(".")[0] for each in names}
         self._scripts: dict[Path, ModuleType] = {}
+        self._script_of_the_run = saved["model"]["module"] in SCRIPTS and saved["model"]["file"]
+        self.settings = RunsSettings(saved.get("variables", {}), self._source_now)
+
+    def restore_settings(self) -> None:
+        """Call once the model's code is loaded."""
+
+        def own_module(name: str) -> ModuleType | None:
+            if name in SCRIPTS:
+                return next((each for file, each in self._scripts.items() if self._was_the_script(file)), None)
+            module = sys.modules.get(name)
+            return module if self.is_own(getattr(module, "__file__", None)) else None
+
+        self.settings.restore(own_module)
 
     def named(self, reference: str) -> Any:
         """By the user, as `SOURCE:NAME`."""
@@ -62,7 +77,7 @@ class Sources:
         if (module, name) in _OF_THE_DEMO:
             return getattr(importlib.import_module(module), name)
         file = origin["file"] and self._source_now(origin["file"])
-        if module in _SCRIPTS:
+        if module in SCRIPTS:
             found = _attribute(self._script(self._own(file, name)), name)
         elif _is_of_a_model_library(module) and not self.is_own(_file_of(module)):
             return _layer_of_a_library(module, name)
@@ -110,21 +125,44 @@ class Sources:
         with fenced(self._project):
             return importlib.import_module(module)
 
+    def _was_the_script(self, file: Path) -> bool:
+        return not self._script_of_the_run or os.path.basename(self._script_of_the_run) == file.name
+
     def _script(self, file: Path) -> ModuleType:
         if (file := file.resolve()) not in self._scripts:
+            given = self.settings.of_the_script() if self._was_the_script(file) else {}
             # From the source, since cached bytecode can miss an edit made within the same second.
-            tree = cut_down(ast.parse(file.read_bytes(), file), self._wanted)
+            tree = cut_down(ast.parse(file.read_bytes(), file), self._wanted, given.keys())
             module = self._scripts[file] = ModuleType(f"_gradguard_replayed_{file.stem}")
-            module.__file__, sys.modules[module.__name__] = str(file), module
+            vars(module).update(given, __file__=str(file), __package__=self._package_of(file, tree))
+            sys.modules[module.__name__] = module
             sys.path.insert(0, str(file.parent))
-            arguments, sys.argv = sys.argv, [str(file)]  # a script that parses them gets its defaults
-            try:
-                with fenced(self._project):
-                    exec(compile(tree, file, "exec", dont_inherit=True), vars(module))
-            finally:
-                sys.argv = arguments
+            with fenced(self._project), _without_flags(file):
+                exec(compile(tree, file, "exec", dont_inherit=True), vars(module))
             sys.modules["__main__"] = module  # where the reproducer's batch classes were defined
         return self._scripts[file]
+
+    def _package_of(self, file: Path, tree: ast.Module) -> str:
+        """For a script with relative imports, which was run by `python -m`."""
+        if not any(isinstance(each, ast.ImportFrom) and each.level for each in ast.walk(tree)):
+            return ""
+        root = next(each for each in file.parents[1:] if not (each / "__init__.py").exists())
+        sys.path.insert(0, str(root))
+        return ".".join(file.parent.relative_to(root).parts)
+
+
+@contextmanager
+def _without_flags(script: Path) -> Iterator[None]:
+    """A script that parses its arguments gets the defaults, and None for those that it requires."""
+    plain = ArgumentParser.parse_known_args
+
+    def parse(parser: ArgumentParser, *args: Any, **kwargs: Any) -> Any:
+        for action in parser._actions:
+            action.required = False
+        return plain(parser, *args, **kwargs)
+
+    with patched(sys, "argv", [str(script)]), patched(ArgumentParser, "parse_known_args", parse):
+        yield
 
 
 def _attribute(module: ModuleType, name: str) -> Any:

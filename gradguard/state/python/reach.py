@@ -1,0 +1,45 @@
+"""The user's own functions that a step may call, found without running it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+from gradguard.state.python.code import UserCode
+
+
+def functions_behind(starts: Iterable[Any], code: UserCode) -> Iterator[FunctionType]:
+    """By way of the methods and callable attributes of these objects, and of what each function names."""
+    pending, seen = [*starts], dict[int, Any]()
+    while pending:
+        if id(value := pending.pop()) in seen:
+            continue
+        seen[id(value)] = value
+        if isinstance(value, FunctionType) and code.defines(value):
+            yield value
+        pending += _leads_of(value, code)
+
+
+def _leads_of(value: Any, code: UserCode) -> Iterator[Any]:
+    if isinstance(value, partial):
+        yield from (value.func, *value.args, *value.keywords.values())
+    elif isinstance(value, MethodType):
+        yield from (value.__func__, value.__self__)
+    elif isinstance(value, FunctionType | type):
+        yield from code.named_by(value)
+        for cell in getattr(value, "__closure__", None) or ():
+            with suppress(ValueError):  # it is empty
+                yield cell.cell_contents
+    elif code.defines(type(value)):
+        yield type(value)
+        yield from filter(callable, getattr(value, "__dict__", {}).values())
+
+
+def with_inner_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for each in code.co_consts:
+        if isinstance(each, CodeType):
+            yield from with_inner_code(each)
