@@ -260,3 +260,20 @@ def test_a_healthy_step_passes_on_its_arguments_and_its_result(kind, options):
         return first, optimizer.step(closure, **options)
 
     torch.testing.assert_close(results(True), results(False), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("bad", [0, 2])
+def test_a_skip_takes_back_the_count_of_an_optimizer_that_warms_up_by_itself(bad):
+    class WarmsUp(torch.optim.SGD):
+        def step(self, closure):
+            group = self.param_groups[0]
+            group["count"] = group.get("count", 0) + 1
+            group["lr"] = group["count"] / 8
+            return super().step(closure)
+
+    model = torch.nn.Linear(1, 1)
+    start, optimizer = model.bias.item(), GuardedOptimizer(WarmsUp(model.parameters()), model)
+    for index in range(4):
+        factor = torch.nan if index == bad else 1
+        optimizer.step(lambda factor=factor: (optimizer.zero_grad(), (model.bias.sum() * factor).backward())[1])
+    assert model.bias.item() == pytest.approx(start - (1 + 2 + 3) / 8)

@@ -1,5 +1,6 @@
 """A replay starts from the Python state that the step started from, and afterwards that state has seen it once."""
 
+import array
 import itertools
 import queue
 import random
@@ -382,3 +383,12 @@ def test_a_replay_draws_what_the_pass_drew_from_a_library_or_the_step_is_skipped
     else:
         assert first.gradient.tolist() == pytest.approx([0, draws[0]])
     assert (second.gradient.tolist(), library.random()) == (pytest.approx([0, draws[1]]), draws[2])
+
+
+@pytest.mark.parametrize("make", [bytearray, partial(array.array, "d")], ids=["bytes", "doubles"])
+def test_a_packed_array_has_seen_a_repaired_batch_once_and_a_skipped_one_never(make):
+    model = Weights([1.0, 1.0])
+    model.seen, guarded = make(), Guarded(model)
+    for x in (REPAIRABLE, HOPELESS):
+        guarded.step(lambda x=x: (model.seen.append(1), (x * model.w).sqrt()[1])[1])
+    assert list(model.seen) == [1]

@@ -43,6 +43,7 @@ from gradguard._torch.distributed import (
     collective_device,
     collectives_refused,
     collectives_so_far,
+    comm_hook_states,
     ddp_kept_local,
     local_part,
 )
@@ -93,6 +94,7 @@ __all__ = [
     "collective_device",
     "collectives_refused",
     "collectives_so_far",
+    "comm_hook_states",
     "compiled_code_runs_eagerly",
     "cotangent_dtypes",
     "ddp_kept_local",

@@ -32,6 +32,10 @@ def collective_device(weights_device: torch.device | None) -> torch.device:
     return weights_device if weights_device is not None and weights_device.type == wanted.type else wanted
 
 
+def comm_hook_states(wrapper: DistributedDataParallel) -> list[Any]:
+    return [state for _, state in getattr(wrapper, "_comm_hooks", ())]
+
+
 def collectives_so_far() -> tuple[int, int]:
     """How many this process has begun with all ranks, and with some. A backend that keeps no count adds none."""
     dist: Any = torch.distributed

@@ -30,6 +30,7 @@ from gradguard.repair.findings import Findings
 from gradguard.repair.plan import NOTHING
 from gradguard.replays.reasons import Reason
 from gradguard.state.gradients import gradients_of
+from gradguard.state.optimizer_settings import EarlySettings
 from gradguard.state.python.snapshot import PythonState
 from gradguard.state.rates import LR_FACTOR, LoweredRates
 from gradguard.state.snapshots import Snapshot
@@ -46,7 +47,7 @@ class GuardedStep:
         *("guard", "loop", "optimizer", "number", "parameters", "window", "start", "checks", "was_undone"),
         *("passes", "outcome", "raised", "counted", "_weights", "_lowered", "_stamps"),
         *("obstacle", "_is_refused", "withdrew_state", "_first_window", "_is_in_an_own_optimizer"),
-        "_was_checked_too_early",
+        *("_was_checked_too_early", "_early_settings"),
     )
 
     def __init__(self, guard: Guard, loop: Loop, optimizer: Optimizer, start: Snapshot | None = None) -> None:
@@ -68,6 +69,7 @@ class GuardedStep:
         self.raised: Result | None = None
         self.counted: Sequence[Findings] = ()  # of the passes that count, on all ranks, if they lost samples
         self._weights: SavedWeights | None = None
+        self._early_settings: EarlySettings | None = None
         self._lowered: LoweredRates | None = None
         self._stamps: tuple[Stamp, ...] = ()
         guard.scene.grids.alarm = False
@@ -106,6 +108,8 @@ class GuardedStep:
             self.window, self.passes = Window(self.loop.state), None
         elif self._stamps and self._stamps[-1] != stamp_of(self.parameters):
             self.obstacle = Reason.EDITS_GRADIENTS
+        if self._early_settings and not self.checks:
+            self._early_settings.note_changes()
         self.window.open(record, self.loop.roots, self.parameters, self._is_in_an_own_optimizer)
         if self.window.was_rebuilt:
             self.obstacle = Reason.REBUILT
@@ -139,6 +143,7 @@ class GuardedStep:
         state = self.window.state
         is_own = self.loop.hands_over_closure and may_act_around_its_closure(self.optimizer)
         self._is_in_an_own_optimizer = is_own
+        self._early_settings = EarlySettings(self.optimizer) if is_own else None
         # LBFGS has moved the weights by its second closure call, so only a copy can undo its step. So may any other.
         is_untried = is_own and state.is_new
         state.is_new = False
@@ -298,7 +303,7 @@ class GuardedStep:
 
     def _undo(self) -> None:
         parts: list[Callable[[], None]] = [partial(self.loop.withhold, self.optimizer, self.parameters)]
-        parts += [saved.restore for saved in (self.start, self._weights) if saved]
+        parts += [saved.restore for saved in (self.start, self._weights, self._early_settings) if saved]
         if not self.loop.goes_on_after_a_skip:
             parts.append(self.withdraw_state)
         for part in parts:

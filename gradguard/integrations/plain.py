@@ -26,6 +26,7 @@ from gradguard.ops import all_finite
 from gradguard.repair.plan import Plan
 from gradguard.repair.scene import Scene
 from gradguard.state.between_steps import EarlierBuffers, SpareWeights, zero_gradients
+from gradguard.state.comm_hooks import SavedHookState
 from gradguard.state.gradients import gradients_of
 from gradguard.state.module_tree import ModuleTree
 from gradguard.state.python.snapshot import NO_STATE
@@ -205,3 +206,4 @@ class PlainLoop(Loop):
             warn_of(repr(error))
             buffers, attributes = [], NO_STATE
         self.buffers = EarlierBuffers(buffers, attributes, parameters)
+        self.buffers.comm_hooks = [*map(SavedHookState, self.state.comm_hooks)] if self._guard else []

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -10,7 +12,7 @@ from gradguard.ops import all_finite
 from gradguard.state.placeholders import Placeholders
 from gradguard.state.python.snapshot import PythonState, undo
 from gradguard.state.python.withdrawal import poisoned
-from gradguard.state.snapshots import SavedBuffer, Snapshot
+from gradguard.state.snapshots import Saved, SavedBuffer, Snapshot
 
 
 class EarlierBuffers(Snapshot):
@@ -24,12 +26,14 @@ class EarlierBuffers(Snapshot):
         self._weights_were_written = False
         self.is_stale = False
         """Then only the buffers that are not finite go back."""
+        self.comm_hooks: Sequence[Saved] = ()
         self.placeholders: Placeholders | None = None
 
     def note_first_pass(self) -> None:
         self._weights_were_written = _torch.versions(self._witness) != self._version
 
     def restore(self) -> None:
+        Snapshot(self.comm_hooks).restore()
         # The loop's own lines write attributes too, and those writes must stay.
         undo(poisoned(self.attributes.changes()))
         is_stale = self.is_stale or (self._weights_were_written and any(map(_was_written, self.buffers)))

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from gradguard import _torch
+from gradguard.state.comm_hooks import SavedHookState, hook_states_of
 from gradguard.state.edited_weights import Checksums, SavedWeight
 from gradguard.state.module_tree import ModuleTree
 from gradguard.state.python.record import PythonRecord
@@ -55,7 +56,8 @@ class ModelState(ModuleTree):
     """Knows where a model keeps state: its random generators too, and the weights that its steps edit."""
 
     def __init__(self, model: nn.Module, extra: Callable[[], Iterable[Saved]] = tuple) -> None:
-        super().__init__(model, extra)
+        self.comm_hooks = hooks = hook_states_of(model)
+        super().__init__(model, (lambda: [*extra(), *map(SavedHookState, hooks)]) if hooks else extra)
         devices = {each.device for each in model.parameters() if each.device.type not in ("cpu", "meta")}
         values = (value for module in model.modules() for value in vars(module).values())
         self.streams = partial(RandomStreams, devices, [each for each in values if isinstance(each, torch.Generator)])
@@ -162,8 +164,8 @@ class Window:
     def close(self, result: Any, more_follow: bool) -> None:
         self.losses[-1] = as_loss(result)
         self._after_last = self.snapshot() if more_follow else None
+        self._learn_draws()
         if more_follow:
-            self._learn_draws()
             self._noting_errors(partial(self.python.close, may_wait=False))
 
     def end_passes(self) -> None:
@@ -171,7 +173,7 @@ class Window:
         versions, self._versions = self._versions, None
         if versions is None:  # another optimizer has stepped since
             return
-        self._learn_draws()
+        self._learn_draws()  # under manual optimization the pass goes on, and may be replayed first
         if self.python.can_teach:
             self._noting_errors(self.python.learn)
         if (checksums := self._checksums) is not None:

@@ -9,6 +9,7 @@ import warnings
 
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
 from gradguard import GuardedOptimizer
 
@@ -82,6 +83,30 @@ def check_leaving(rank, has_closure, is_wrapped):
     torch.testing.assert_close(model.module.bias.item(), start - 8 * 0.125)
 
 
+def check_compression(rank, has_closure):
+    """PowerSGD carries each step's error into the next."""
+
+    def trained_on(batches):
+        torch.manual_seed(0)
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+        state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=1)
+        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for x in batches:
+
+            def closure(x=x):
+                optimizer.zero_grad()
+                (loss := model(x).square().mean()).backward()
+                return loss
+
+            optimizer.step(closure) if has_closure else (closure(), optimizer.step())
+        return model.state_dict()
+
+    data = [*torch.randn(6, 4, 8, generator=torch.Generator().manual_seed(rank))]
+    bad = data[0] * (torch.nan if rank else 1)
+    torch.testing.assert_close(trained_on([*data[:4], bad, *data[4:]]), trained_on(data))
+
+
 def main(rank):
     warnings.simplefilter("ignore")
     store = f"file://{os.path.abspath('group')}"
@@ -91,6 +116,8 @@ def main(rank):
         check(rank, *case)
     for style in itertools.product([False, True], repeat=2):
         check_leaving(rank, *style)
+    for has_closure in (False, True):
+        check_compression(rank, has_closure)
     dist.barrier()
 
 

@@ -336,6 +336,21 @@ class ArrayCopy(Piece):
         return bool(self.value.tobytes() != later.value.tobytes())
 
 
+class PackedCopy(Piece):
+    """An `array.array` or a `bytearray`."""
+
+    __slots__ = ()
+
+    def restore(self) -> None:
+        self.owner[:] = self.value
+
+    def _read(self) -> Any:
+        return self.owner[:]
+
+    def _differs_from(self, later: Self) -> bool:
+        return bytes(self.value) != bytes(later.value)
+
+
 _Access = tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]
 STREAMS: dict[type, _Access] = {
     torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import array
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -91,6 +92,9 @@ class Search:
             self._follow({"func": value.func, "args": value.args, **value.keywords}.items(), place)
         elif kind is np.ndarray:
             self._array(value, place)
+        elif kind in (array.array, bytearray):
+            if self._may_copy_an_array(memoryview(value).nbytes, place):
+                self._state.found.append(pieces.PackedCopy(value, place))
         elif kind in pieces.STREAMS:
             self._state.found.append(pieces.Stream(value, place))
         elif issubclass(kind, Optimizer):
@@ -176,10 +180,12 @@ class Search:
         weights = optimizer.param_groups[0]["params"] if getattr(optimizer, "param_groups", None) else []
         return bool(weights and self._optimized) and id(weights[0]) not in self._optimized
 
-    def _array(self, array: np.ndarray, place: Place) -> None:
-        fits = array.nbytes <= (_THOROUGH_BYTES if self._is_thorough else _SMALL_BYTES)
-        if array.flags.writeable and not array.dtype.hasobject and (fits or self._is_worth_a_copy(array.nbytes, place)):
-            self._state.found.append(pieces.ArrayCopy(array, place))
+    def _array(self, values: np.ndarray, place: Place) -> None:
+        if values.flags.writeable and not values.dtype.hasobject and self._may_copy_an_array(values.nbytes, place):
+            self._state.found.append(pieces.ArrayCopy(values, place))
+
+    def _may_copy_an_array(self, size: int, place: Place) -> bool:
+        return size <= (_THOROUGH_BYTES if self._is_thorough else _SMALL_BYTES) or self._is_worth_a_copy(size, place)
 
     def _is_worth_a_copy(self, size: int, place: Place) -> bool:
         return place in self._written and (place.is_on_module or size <= _MOST_BYTES_OUTSIDE)
