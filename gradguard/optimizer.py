@@ -169,6 +169,8 @@ class GuardedOptimizer(Optimizer, Results):
         """`scaler` is one that the user has called, and will update."""
         if not self._is_attached:
             self._listen(model_holding(parameters_of(self._inner)))
+        if closure is None and not self._steps:
+            self._peers.check_first_passes()
         has_scaler = (scaler or self._scaler) is not None
         if self._peers.need_a_trial(has_scaler):
             return self._step_on_trial(update, closure)
@@ -231,7 +233,8 @@ class GuardedOptimizer(Optimizer, Results):
 @cache
 def _tap_scalers() -> None:
     @never_compiled
-    def step(scaler: GradScaler, optimizer: Optimizer, update: Callable[[], Any]) -> Any:
+    def step(plain: Callable[..., Any], scaler: GradScaler, optimizer: Optimizer) -> Any:
+        update = partial(plain, scaler, optimizer)
         if not isinstance(optimizer, GuardedOptimizer) or optimizer._scaler_is_stepping:
             return update()
         optimizer.skipped = False

@@ -108,6 +108,8 @@ class Listener:
         """How many backward passes there have been, of any kind."""
         self.shared_passes = 0
         """How many of them have had a collective with all ranks."""
+        self.shared_passes_at_last_vote = 0
+        self.last_pass_was_shared = False
         self._loops: WeakSet[Listening] = WeakSet()
         self._turns = _Turns()
         self._ear, self._patches = _Ear(self, None), ExitStack()
@@ -257,7 +259,8 @@ class Listener:
             return
         self.passes += 1
         if accumulates:
-            self.shared_passes += _torch.collectives_so_far()[0] > earlier_collectives
+            self.last_pass_was_shared = _torch.collectives_so_far()[0] > earlier_collectives
+            self.shared_passes += self.last_pass_was_shared
             tensors = tuple(each for each in roots if isinstance(each, Tensor))
             for loop in self._own_loops():
                 if len(loop.passes.losses) < _MOST_PASSES:

@@ -63,6 +63,13 @@ class Peers:
             return Company.ALL if any(map(_torch.steps_with_all_ranks, self._wrappers)) else Company.NONE
         return None if may_act_around_its_closure(optimizer) else Company.NONE
 
+    def check_first_passes(self) -> None:
+        """Call at the first step, if its passes are over. Rank 0 may have made this optimizer for the bare module."""
+        listener = this_threads_listener()
+        were_shared = listener.last_pass_was_shared or listener.shared_passes > listener.shared_passes_at_last_vote
+        if self._wrappers and listener.passes and _backend_counts() and not were_shared:
+            self.company = Company.NONE
+
     def need_a_trial(self, has_scaler: bool) -> bool:
         """A scaler withholds steps rank by rank, so no optimizer under one can count on the others."""
         if self.company is None and has_scaler:
@@ -81,11 +88,18 @@ class Peers:
         """
         if self.company is not Company.ALL or self._meet_in_the_optimizer:
             return False
-        before, self._shared_passes = self._shared_passes, this_threads_listener().shared_passes
+        listener = this_threads_listener()
+        if shared_a_pass is None:
+            shared_a_pass = listener.shared_passes > self._shared_passes
+        self._shared_passes = listener.shared_passes_at_last_vote = listener.shared_passes
         if self._wrappers and not any(map(_torch.steps_with_all_ranks, self._wrappers)):
             return True
-        backend_counts = _torch.collectives_so_far()[0] > 0
-        return backend_counts and not (self._shared_passes > before if shared_a_pass is None else shared_a_pass)
+        return not shared_a_pass and _backend_counts()
+
+
+def _backend_counts() -> bool:
+    """DDP and FSDP begin with collectives, so a count of none says that the backend keeps none."""
+    return _torch.collectives_so_far()[0] > 0
 
 
 def refuses_lone_step(optimizer: Optimizer) -> bool:

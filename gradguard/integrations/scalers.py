@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import wraps
 from typing import Any
 
 from torch.amp import GradScaler
@@ -12,15 +12,15 @@ from torch.optim import Optimizer
 from gradguard._torch import never_compiled
 
 
-def tap_scalers(step: Callable[[GradScaler, Optimizer, Callable[[], Any]], Any]) -> None:
-    """For good. `step` gets each step that an enabled scaler is asked for, and a function that takes it."""
+def tap_scalers(step: Callable[[Callable[..., Any], GradScaler, Optimizer], Any]) -> None:
+    """For good. `step` gets each step that an enabled scaler is asked for: the plain method, and its two arguments."""
     plain = GradScaler.step
 
     @never_compiled
     @wraps(plain)
     def tapped(self: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        update = partial(plain, self, optimizer, *args, **kwargs)
-        has_closure = any(map(callable, (*args, *kwargs.values())))
-        return step(self, optimizer, update) if self.is_enabled() and not has_closure else update()
+        if not self.is_enabled() or any(map(callable, (*args, *kwargs.values()))):
+            return plain(self, optimizer, *args, **kwargs)
+        return step(lambda scaler, each: plain(scaler, each, *args, **kwargs), self, optimizer)
 
     GradScaler.step = tapped  # type: ignore[method-assign]

@@ -45,7 +45,7 @@ class Script:
         self._said: set[str] = set()
         self.step = partial(self._boundary.cross, self._step)
         """Gets the plain method, and then its arguments."""
-        tap_scalers(_torch.never_compiled(lambda *args: self._boundary.cross(self._scaler_step, args[2], *args[:2])))
+        tap_scalers(partial(self._boundary.cross, self._scaler_step))
 
     def meet(self, optimizer: Optimizer) -> None:
         """It is being made. The next forward pass is the moment to find its model, and to save the buffers."""
@@ -86,14 +86,19 @@ class Script:
             if thread is not threading.current_thread():
                 self._put_on(None, optimizer)
             elif hasattr(optimizer, "param_groups") and optimizer not in claimed:
-                self._put_on(self._track_for(Peers(optimizer)), optimizer)
+                track = self._track_for(Peers(optimizer))
+                # Only its first step shows that the other ranks have it too, and will change their records alike.
+                self._put_on(None if track is self._together and track.has_begun else track, optimizer)
 
     def _track_for(self, peers: Peers) -> Track:
         return self._together if peers.company is Company.ALL else self._alone
 
     def _put_on(self, track: Track | None, optimizer: Optimizer) -> None:
         for each in (self._alone, self._together):
-            each.add(optimizer) if each is track else each.remove(optimizer)
+            if each is track:
+                each.add(optimizer)
+            else:
+                each.remove(optimizer)
 
     def _step(self, plain: Callable[..., Any], optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
         closure = kwargs.get("closure", args[0] if args else None)
@@ -107,8 +112,8 @@ class Script:
 
         return self._guarded(optimizer, update, None, closure)
 
-    def _scaler_step(self, update: Callable[[], Any], scaler: GradScaler, optimizer: Optimizer) -> Any:
-        return self._guarded(optimizer, update, scaler, None)
+    def _scaler_step(self, plain: Callable[..., Any], scaler: GradScaler, optimizer: Optimizer) -> Any:
+        return self._guarded(optimizer, partial(plain, scaler, optimizer), scaler, None)
 
     def _guarded(
         self, optimizer: Optimizer, update: Callable[..., Any], scaler: GradScaler | None, closure: Any
@@ -125,19 +130,21 @@ class Script:
         if obstacle:
             return update()
         if not is_known:
-            self._welcome(optimizer)
+            self._welcome(optimizer, closure is not None)
         peers = self._peers_of[optimizer]
         assert peers is not None
         if peers.need_a_trial(scaler is not None):
             return self._step_on_trial(optimizer, peers, update, closure)
         return self._track_for(peers).step(optimizer, update, scaler, closure, peers)
 
-    def _welcome(self, optimizer: Optimizer) -> None:
+    def _welcome(self, optimizer: Optimizer, has_closure: bool) -> None:
         """At its first step. The script may have wrapped its model since the first forward pass."""
         with self._lock:
             self._new.pop(optimizer, None)
             self._expect_new_optimizers()
             peers = self._peers_of[optimizer] = Peers(optimizer)
+            if not has_closure:
+                peers.check_first_passes()
             self._put_on(self._track_for(peers), optimizer)
 
     def _step_on_trial(self, optimizer: Optimizer, peers: Peers, update: Callable[..., Any], closure: Any) -> Any:

@@ -44,6 +44,10 @@ class Track:
         self._training: Training | None = None
         self._first_guard: tuple[Reporter, Feed] | None = None
 
+    @property
+    def has_begun(self) -> bool:
+        return self._first_guard is not None
+
     def add(self, optimizer: Optimizer) -> None:
         self._members.setdefault(optimizer)
 

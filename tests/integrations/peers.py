@@ -77,6 +77,12 @@ def check_leaving(rank, has_closure, is_wrapped):
     steps(model, [1, torch.nan if rank else 1, 1])
     dist.barrier()
     steps(model.module, [] if rank else [1, torch.nan, 1])
+    if not (rank or has_closure):  # a probe of its own, whose optimizer also holds the model's weights
+        head = torch.nn.Linear(1, 1)
+        probe = torch.optim.SGD([*head.parameters(), *model.parameters()], 0.0)
+        probe = GuardedOptimizer(probe, head) if is_wrapped else probe
+        head(model.module(x)).sum().backward()
+        probe.step()
     steps(model, [1])
     with model.join(divide_by_initial_world_size=False):
         steps(model, [1] * (3 - rank))
