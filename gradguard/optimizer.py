@@ -119,6 +119,12 @@ class GuardedOptimizer(Optimizer, Results):
     state = _of_the_inner("state")
     defaults = _of_the_inner("defaults")
 
+    def __getattr__(self, name: str) -> Any:
+        """The optimizer's own public methods and settings, such as a schedule-free one's `train` and `eval`."""
+        if name.startswith("_"):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._inner, name)
+
     def state_dict(self) -> dict[str, Any]:
         return self._inner.state_dict()
 

@@ -277,3 +277,14 @@ def test_a_skip_takes_back_the_count_of_an_optimizer_that_warms_up_by_itself(bad
         factor = torch.nan if index == bad else 1
         optimizer.step(lambda factor=factor: (optimizer.zero_grad(), (model.bias.sum() * factor).backward())[1])
     assert model.bias.item() == pytest.approx(start - (1 + 2 + 3) / 8)
+
+
+def test_the_optimizers_own_methods_are_passed_on():
+    class ScheduleFree(torch.optim.SGD):
+        def eval(self):
+            self.param_groups[0]["is_training"] = False
+
+    model = torch.nn.Linear(1, 1)
+    optimizer = GuardedOptimizer(ScheduleFree(model.parameters()), model)
+    optimizer.eval()
+    assert (optimizer.param_groups[0]["is_training"], hasattr(optimizer, "train")) == (False, False)

@@ -92,6 +92,18 @@ def test_a_plain_loops_skip_keeps_a_reset_and_a_grown_cache_and_takes_back_the_b
     assert model.padded.tolist() == [0, 0]
 
 
+def test_what_a_plain_loop_writes_between_its_steps_costs_none():
+    model = Keeper()
+    step = stepper(model, has_closure=False)
+    for index in range(6):
+        assert step(lambda: (model.prior.clamp_(max=1), model.w.sum())[1]) is not None
+        if index == 3:
+            model.usual.copy_(X % 2 / (X % 2))  # an accuracy by class, of which one was absent
+            model.prior.copy_(X / 0)
+            assert step(model.w.sum) is not None
+    assert model.usual.isnan().tolist() == [False, True]
+
+
 def test_a_step_that_grows_a_mask_is_still_repaired():
     model = Keeper()
     step = stepper(model, has_closure=True)

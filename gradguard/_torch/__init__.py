@@ -46,6 +46,7 @@ from gradguard._torch.distributed import (
     comm_hook_states,
     ddp_kept_local,
     local_part,
+    store_of_all_ranks,
 )
 from gradguard._torch.draws import RowDraws
 from gradguard._torch.fast_paths import hide_modes_from_fast_paths
@@ -135,6 +136,7 @@ __all__ = [
     "script_as",
     "scripts_rerouted",
     "steps_with_all_ranks",
+    "store_of_all_ranks",
     "swap_compiler",
     "tap_backward_passes",
     "tap_optimizers",

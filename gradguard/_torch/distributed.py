@@ -36,6 +36,10 @@ def comm_hook_states(wrapper: DistributedDataParallel) -> list[Any]:
     return [state for _, state in getattr(wrapper, "_comm_hooks", ())]
 
 
+def store_of_all_ranks() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def collectives_so_far() -> tuple[int, int]:
     """How many this process has begun with all ranks, and with some. A backend that keeps no count adds none."""
     dist: Any = torch.distributed

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -16,6 +18,10 @@ from gradguard import _torch
 from gradguard.incident import GRADIENTS, LOSS
 
 T = TypeVar("T")
+
+_PATIENCE = 5  # seconds; the ranks have just left a collective together
+_meetings = Counter[int]()
+"""By the number of collectives before them, which is the same on all ranks."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +82,19 @@ class Ranks:
         except _RankFailed as error:
             return str(error)
         return None
+
+
+def all_ranks_arrive() -> bool:
+    """Whether they all call this within a few seconds. Unlike a collective it cannot hang, and all get one answer."""
+    store, place = _torch.store_of_all_ranks(), _torch.collectives_so_far()[0]
+    _meetings[place] += 1
+    key = f"gradguard/{place}/{_meetings[place]}"
+    if store.add(f"{key}/arrived", 1) == dist.get_world_size():
+        return store.compare_set(key, "", "all") == b"all"
+    deadline = time.monotonic() + _PATIENCE
+    while not store.check([key]) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return store.compare_set(key, "", "some") == b"all"
 
 
 def _as_the_current(device: torch.device) -> AbstractContextManager[object]:

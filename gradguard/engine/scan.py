@@ -100,7 +100,10 @@ class Scanner:
         masks = [each for each in suspects if not each.was_finite]
         self._exempt = {}
         self._exempt_all(masks)
-        return [each for each in suspects if each not in masks and not self.placeholders.explain(each, step_is_healthy)]
+        gained = [each for each in suspects if each not in masks]
+        if step_is_healthy:
+            gained = [each for each in gained if not start.may_be_the_loops_write(each)]
+        return [each for each in gained if not self.placeholders.explain(each, step_is_healthy)]
 
     def damage(self, optimizers: list[Optimizer]) -> tuple[str, ...]:
         """Infinite weights that were there at the first look are the user's own, as in a CRF's transitions."""

@@ -120,7 +120,6 @@ class Listener:
         self._has_warned = False
 
     def add(self, loop: Listening) -> None:
-        _tap_backward_passes()
         self._loops.add(loop)
         loop.listener = self
 
@@ -279,6 +278,7 @@ _thread = threading.local()
 
 def this_threads_listener() -> Listener:
     if not hasattr(_thread, "listener"):
+        _tap_backward_passes()
         _thread.listener, _thread.life = Listener(), _Life()
         finalize(_thread.life, _thread.listener.stop).atexit = False
     return _thread.listener

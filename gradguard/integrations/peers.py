@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from gradguard import _torch
+from gradguard.engine.ranks import all_ranks_arrive
 from gradguard.incident import GuardWarning
 from gradguard.integrations.listener import this_threads_listener
 from gradguard.integrations.models import modules_holding
@@ -48,6 +49,7 @@ class Peers:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._wrappers: WeakSet[DistributedDataParallel] = WeakSet()
+        self._has_met = False
         self._meet_in_the_optimizer = False
         self._shared_passes = 0
         self.company = self._by_wrapper(optimizer)
@@ -64,11 +66,16 @@ class Peers:
         return None if may_act_around_its_closure(optimizer) else Company.NONE
 
     def check_first_passes(self) -> None:
-        """Call at the first step, if its passes are over. Rank 0 may have made this optimizer for the bare module."""
+        """Call at the first step, if its passes are over.
+
+        Rank 0 may have made this optimizer for the bare module, or may step alone and then broadcast the weights.
+        """
+        if self.company is not Company.ALL or not self._wrappers or self._has_met or not _backend_counts():
+            return
         listener = this_threads_listener()
         were_shared = listener.last_pass_was_shared or listener.shared_passes > listener.shared_passes_at_last_vote
-        if self._wrappers and listener.passes and _backend_counts() and not were_shared:
-            self.company = Company.NONE
+        self._has_met = (were_shared or not listener.passes) and all_ranks_arrive()
+        self.company = Company.ALL if self._has_met else Company.NONE
 
     def need_a_trial(self, has_scaler: bool) -> bool:
         """A scaler withholds steps rank by rank, so no optimizer under one can count on the others."""

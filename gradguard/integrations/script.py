@@ -57,6 +57,7 @@ class Script:
                 return
             self._new[optimizer] = threading.current_thread()
             finalize(optimizer, self._boundary.run, self._let_go).atexit = False
+            this_threads_listener()  # on each rank alike, so that all hear their first pass
             if self._is_the_training_thread():
                 self._await_a_forward_pass()
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -26,11 +26,21 @@ class EarlierBuffers(Snapshot):
         self._weights_were_written = False
         self.is_stale = False
         """Then only the buffers that are not finite go back."""
+        self.earlier_stamps: dict[Hashable, Hashable] = {}
+        """Of the buffers one step earlier, by key."""
         self.comm_hooks: Sequence[Saved] = ()
         self.placeholders: Placeholders | None = None
 
     def note_first_pass(self) -> None:
         self._weights_were_written = _torch.versions(self._witness) != self._version
+
+    def may_be_the_loops_write(self, saved: SavedBuffer) -> bool:
+        """As a validation's result or a reset is. A statistic that a batch has spoiled is written on each step."""
+        if not _was_written(saved) or hasattr(saved.module, "track_running_stats"):
+            return False
+        is_seldom_written = self.earlier_stamps.get(saved.key) == saved.stamp
+        now = _torch.local_part(saved.current)
+        return is_seldom_written or (bool(self.earlier_stamps) and bool(now.isinf().all()))
 
     def restore(self) -> None:
         Snapshot(self.comm_hooks).restore()

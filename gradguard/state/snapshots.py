@@ -156,6 +156,10 @@ class Snapshot:
         stamps = {piece.key: piece.stamp for piece in earlier._pieces}
         return Snapshot(each for each in self._pieces if each.key not in stamps or stamps[each.key] != each.stamp)
 
+    def may_be_the_loops_write(self, saved: SavedBuffer) -> bool:
+        """Whether this buffer's non-finite value may be older than the step's passes."""
+        return False
+
     def spoiled_buffers(self) -> list[SavedBuffer]:
         """Those that were finite then, and are not now."""
         return [each for each in self.buffers if not all_finite([each.current]) and each.was_finite]

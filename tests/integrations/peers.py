@@ -89,6 +89,19 @@ def check_leaving(rank, has_closure, is_wrapped):
     torch.testing.assert_close(model.module.bias.item(), start - 8 * 0.125)
 
 
+def check_one_stepper(rank):
+    """Rank 0 alone keeps an optimizer's state, and sends the others the weights."""
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(3, 1))
+    start, optimizer = model.module.bias.item(), torch.optim.SGD(model.parameters(), 0.125)
+    for factor in (1, torch.nan, 1):
+        optimizer.zero_grad()
+        (model(torch.ones(3)).sum() * factor).backward()
+        if rank == 0:
+            optimizer.step()
+        dist.broadcast(model.module.bias.data, 0)
+    torch.testing.assert_close(model.module.bias.item(), start - 2 * 0.125)
+
+
 def check_compression(rank, has_closure):
     """PowerSGD carries each step's error into the next."""
 
@@ -124,6 +137,7 @@ def main(rank):
         check_leaving(rank, *style)
     for has_closure in (False, True):
         check_compression(rank, has_closure)
+    check_one_stepper(rank)
     dist.barrier()
 
 
