@@ -77,7 +77,6 @@ class GuardedOptimizer(Optimizer, Results):
         self._scaler_is_stepping = False
         self.skipped = False
         """Whether the last step was skipped or rolled back. Hold back your scheduler when it was."""
-        super().__setstate__({})  # the hook tables; `__init__` would take over the parameter groups
         self._listening = ExitStack()
         self._boundary = Boundary(self._listening.close)
         self._is_attached = False
@@ -118,6 +117,14 @@ class GuardedOptimizer(Optimizer, Results):
     param_groups = _of_the_inner("param_groups")
     state = _of_the_inner("state")
     defaults = _of_the_inner("defaults")
+
+    # The optimizer runs all hooks, so that each runs once.
+    register_step_pre_hook = _of_the_inner("register_step_pre_hook")
+    register_step_post_hook = _of_the_inner("register_step_post_hook")
+    register_state_dict_pre_hook = _of_the_inner("register_state_dict_pre_hook")
+    register_state_dict_post_hook = _of_the_inner("register_state_dict_post_hook")
+    register_load_state_dict_pre_hook = _of_the_inner("register_load_state_dict_pre_hook")
+    register_load_state_dict_post_hook = _of_the_inner("register_load_state_dict_post_hook")
 
     def __getattr__(self, name: str) -> Any:
         """The optimizer's own public methods and settings, such as a schedule-free one's `train` and `eval`."""
@@ -175,8 +182,8 @@ class GuardedOptimizer(Optimizer, Results):
         """`scaler` is one that the user has called, and will update."""
         if not self._is_attached:
             self._listen(model_holding(parameters_of(self._inner)))
-        if closure is None and not self._steps:
-            self._peers.check_first_passes()
+        if not self._steps:
+            self._peers.meet(closure is not None)
         has_scaler = (scaler or self._scaler) is not None
         if self._peers.need_a_trial(has_scaler):
             return self._step_on_trial(update, closure)
@@ -195,10 +202,10 @@ class GuardedOptimizer(Optimizer, Results):
 
     def _step_on_trial(self, update: Callable[..., Any], closure: Callable[..., Any] | None) -> Any:
         result = self._plain.step_on_trial(trial := TrialStep(self._inner), update, closure)
-        self._peers.learn(trial.company)
+        self._peers.learn(trial)
         self.skipped = trial.was_taken_back
         self._steps += 1
-        if trial.company is Company.SOME:
+        if self._peers.company is Company.SOME:
             warn_unprotected(WITH_SOME_RANKS)
         return result
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from harness import NAN, Weights
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gradguard import GuardedOptimizer
 
@@ -288,3 +289,16 @@ def test_the_optimizers_own_methods_are_passed_on():
     optimizer = GuardedOptimizer(ScheduleFree(model.parameters()), model)
     optimizer.eval()
     assert (optimizer.param_groups[0]["is_training"], hasattr(optimizer, "train")) == (False, False)
+
+
+def test_each_hook_runs_once():
+    model, heard = torch.nn.Linear(1, 1), []
+    optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters()), model)
+    optimizer.register_step_pre_hook(lambda *_: heard.append("own"))
+    optimizer.register_state_dict_post_hook(lambda *_: heard.append("saved"))
+    optimizer.register_load_state_dict_post_hook(lambda *_: heard.append("loaded"))
+    model.bias.sum().backward()
+    with register_optimizer_step_post_hook(lambda *_: heard.append("global")):
+        optimizer.step()
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert heard == ["own", "global", "saved", "loaded"]

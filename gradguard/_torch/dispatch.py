@@ -23,10 +23,16 @@ push_dispatch_mode = _python_dispatch._push_mode
 pop_dispatch_mode = _python_dispatch._pop_mode
 without_autocast = torch._C._DisableAutocast
 without_function_modes = torch._C.DisableTorchFunction
-inside_func_transform = torch._C._are_functorch_transforms_active
+_is_key_included = torch._C._dispatch_tls_is_dispatch_key_included
+_OLD_VMAP = torch._C._dispatch_key_parse("VmapMode")
 _NATIVE_APPLY = vars(torch._C._FunctionBase)["apply"]
 # Up to torch 2.13, `Function.apply` is Python that passes the call up to its base class.
 _CALLS_NATIVE_APPLY = Function if vars(Function)["apply"] is _NATIVE_APPLY else _SingleLevelFunction
+
+
+def inside_func_transform() -> bool:
+    """Also in the older `vmap`, under which autograd computes batched gradients and vectorized Jacobians."""
+    return torch._C._are_functorch_transforms_active() or _is_key_included(_OLD_VMAP)
 
 
 @contextmanager

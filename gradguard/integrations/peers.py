@@ -53,7 +53,7 @@ class Peers:
         self._meet_in_the_optimizer = False
         self._shared_passes = 0
         self.company = self._by_wrapper(optimizer)
-        """None until a `TrialStep` has shown whether the optimizer waits for other ranks by itself."""
+        """None until a `TrialStep` has shown it."""
 
     def _by_wrapper(self, optimizer: Optimizer) -> Company | None:
         if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
@@ -65,8 +65,8 @@ class Peers:
             return Company.ALL if any(map(_torch.steps_with_all_ranks, self._wrappers)) else Company.NONE
         return None if may_act_around_its_closure(optimizer) else Company.NONE
 
-    def check_first_passes(self) -> None:
-        """Call at the first step, if its passes are over.
+    def meet(self, has_closure: bool) -> None:
+        """Call at the first step, to see whether DDP's other ranks take it too.
 
         Rank 0 may have made this optimizer for the bare module, or may step alone and then broadcast the weights.
         """
@@ -74,8 +74,9 @@ class Peers:
             return
         listener = this_threads_listener()
         were_shared = listener.last_pass_was_shared or listener.shared_passes > listener.shared_passes_at_last_vote
-        self._has_met = (were_shared or not listener.passes) and all_ranks_arrive()
-        self.company = Company.ALL if self._has_met else Company.NONE
+        self._has_met = (has_closure or were_shared or not listener.passes) and all_ranks_arrive()
+        if not self._has_met:  # before a closure the others may only be late, with their first batch
+            self.company = None if has_closure else Company.NONE
 
     def need_a_trial(self, has_scaler: bool) -> bool:
         """A scaler withholds steps rank by rank, so no optimizer under one can count on the others."""
@@ -83,9 +84,13 @@ class Peers:
             self.company = Company.NONE
         return self.company is None
 
-    def learn(self, company: Company) -> None:
-        self.company = company
-        self._meet_in_the_optimizer = company is Company.ALL
+    def learn(self, trial: TrialStep) -> None:
+        if self._wrappers:
+            self._has_met = trial.shared_a_pass and all_ranks_arrive()
+            self.company = Company.ALL if self._has_met else Company.NONE
+        else:
+            self.company = trial.company
+            self._meet_in_the_optimizer = trial.company is Company.ALL
 
     def miss_this_step(self, shared_a_pass: bool | None = None) -> bool:
         """Whether ranks that vote on other steps may be elsewhere now. Ask once, when its passes are over.
@@ -135,6 +140,8 @@ class TrialStep:
         self._optimizer = optimizer
         self._weights: SavedWeights | None = None
         self.company = Company.NONE
+        """Those that the optimizer itself has waited for."""
+        self.shared_a_pass = False
         self.was_taken_back = False
 
     @property
@@ -150,7 +157,9 @@ class TrialStep:
             assert closure is not None
             loss = closure(*args, **kwargs)
             self._zero_a_bad_gradient()
-            collectives = _torch.collectives_so_far()  # a rank can match the closure's own without stepping
+            # The closure's own collectives prove less: a rank can match them without stepping.
+            before, collectives = collectives, _torch.collectives_so_far()
+            self.shared_a_pass |= _met_between(before, collectives) is Company.ALL
             return loss
 
         if closure is None:

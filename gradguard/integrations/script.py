@@ -144,8 +144,7 @@ class Script:
             self._new.pop(optimizer, None)
             self._expect_new_optimizers()
             peers = self._peers_of[optimizer] = Peers(optimizer)
-            if not has_closure:
-                peers.check_first_passes()
+            peers.meet(has_closure)
             self._put_on(self._track_for(peers), optimizer)
 
     def _step_on_trial(self, optimizer: Optimizer, peers: Peers, update: Callable[..., Any], closure: Any) -> Any:
@@ -153,8 +152,8 @@ class Script:
             return update()
         trial = TrialStep(optimizer)
         result = training.loop.step_on_trial(trial, update, closure)
-        peers.learn(trial.company)
-        if trial.company is Company.SOME:
+        peers.learn(trial)
+        if peers.company is Company.SOME:
             self._leave_alone(optimizer, WITH_SOME_RANKS)
         else:
             self._put_on(track := self._track_for(peers), optimizer)

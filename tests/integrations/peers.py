@@ -5,6 +5,7 @@ import gc
 import itertools
 import os
 import sys
+import time
 import warnings
 
 import torch
@@ -12,6 +13,9 @@ import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 
 from gradguard import GuardedOptimizer
+from gradguard.engine import ranks
+
+ranks._PATIENCE = 2
 
 
 def share(weights):
@@ -77,12 +81,12 @@ def check_leaving(rank, has_closure, is_wrapped):
     steps(model, [1, torch.nan if rank else 1, 1])
     dist.barrier()
     steps(model.module, [] if rank else [1, torch.nan, 1])
-    if not (rank or has_closure):  # a probe of its own, whose optimizer also holds the model's weights
+    if rank == 0:  # a probe of its own, whose optimizer also holds the model's weights
         head = torch.nn.Linear(1, 1)
         probe = torch.optim.SGD([*head.parameters(), *model.parameters()], 0.0)
         probe = GuardedOptimizer(probe, head) if is_wrapped else probe
-        head(model.module(x)).sum().backward()
-        probe.step()
+        backward = lambda: head(model.module(x)).sum().backward()  # noqa: E731
+        probe.step(backward) if has_closure else (backward(), probe.step())
     steps(model, [1])
     with model.join(divide_by_initial_world_size=False):
         steps(model, [1] * (3 - rank))
@@ -100,6 +104,16 @@ def check_one_stepper(rank):
             optimizer.step()
         dist.broadcast(model.module.bias.data, 0)
     torch.testing.assert_close(model.module.bias.item(), start - 2 * 0.125)
+
+
+def check_late_rank(rank):
+    """The second rank's first batch takes longer than the first waits before its closure. They still vote."""
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+    optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), 0.0), model)
+    time.sleep(rank * 2 * ranks._PATIENCE)
+    for x in torch.tensor([[1.0], [rank]]):
+        optimizer.step(lambda x=x: (optimizer.zero_grad(), torch.where(x != 0, 1 / model(x), 0).backward())[1])
+    assert [each.action for each in optimizer.incidents] == ["repaired"]
 
 
 def check_compression(rank, has_closure):
@@ -138,6 +152,7 @@ def main(rank):
     for has_closure in (False, True):
         check_compression(rank, has_closure)
     check_one_stepper(rank)
+    check_late_rank(rank)
     dist.barrier()
 
 

@@ -134,6 +134,8 @@ def test_after_a_plain_loop_with_a_fault_tracing_and_compiling_work():
     step(lambda: model(x).sum())
 
     torch.testing.assert_close(torch.jit.trace(model, x)(x), model(x))
+    jacobian = torch.autograd.functional.jacobian(model, x[0], vectorize=True)
+    torch.testing.assert_close(jacobian, model.weight)
     torch.testing.assert_close(torch.export.export(model, (x,)).module()(x), model(x))
     step(lambda: model(x).sum())
     model.eval()
