@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from torch.utils.data.dataloader import _BaseDataLoaderIter
@@ -61,8 +61,10 @@ def _telling_listeners(plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
         as_it_is = batch.copy() if type(batch) in (dict, list) else batch
         source = state.get("_collate_fn"), id(state.get("_dataset"))
         for listener in tuple(_listeners):
-            with suppress(Exception):  # a culprit is good without its samples' indices
+            try:
                 listener(Delivery(as_it_is, indices, *source))
+            except Exception:  # a culprit is good without its samples' indices
+                continue
         return batch
 
     return next_batch

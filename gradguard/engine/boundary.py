@@ -13,10 +13,10 @@ import torch
 from gradguard._torch import never_compiled, swap_compiler
 from gradguard.incident import GuardWarning, TrainingHalted, warn_of
 from gradguard.patching import wrapped
-from gradguard.state.replaying import trains_by_itself
 
 _CAPTURING = "a CUDA graph is being captured, and neither the capture nor its replays can be checked"
 _NOT_YET: Any = object()
+_HAS_CUDA = torch.backends.cuda.is_built()
 
 
 class StepSkipped(Exception):
@@ -43,11 +43,11 @@ class Boundary:
         """
         if self.has_failed:
             return plain(*args, **kwargs)
-        compiler = swap_compiler(None)
-        call = _UsersCall(plain, compiler)
+        call = _UsersCall()
+        call.plain = plain
+        call.compiler = compiler = swap_compiler(None)
         try:
-            trains_by_itself()
-            if is_capturing():
+            if _HAS_CUDA and is_capturing():
                 self._say_it_is_capturing()
                 return call(*args, **kwargs)
             return guarded(call, *args, **kwargs)
@@ -58,7 +58,8 @@ class Boundary:
             return call.finish(args, kwargs)
         finally:
             call.result = call.error = None  # the guard may keep the call, and these hold a batch or a graph
-            swap_compiler(compiler)
+            if compiler is not None:
+                swap_compiler(compiler)
 
     def wrapped(self, owner: object, name: str, guarded: Callable[..., Any]) -> AbstractContextManager[None]:
         """Have each call of this method cross."""
@@ -83,29 +84,28 @@ class Boundary:
 
 
 class _UsersCall:
-    """Remembers how its first call ended. Any later one is a replay."""
+    """Remembers how its first call ended. Any later one is a replay. It has no constructor, as a step makes three."""
 
-    __slots__ = ("_compiler", "_plain", "error", "result")
-
-    def __init__(self, plain: Callable[..., Any], compiler: Any) -> None:
-        self._plain = plain
-        self._compiler = compiler
-        self.result: Any = _NOT_YET
-        self.error: Exception | None = None
+    plain: Callable[..., Any]
+    compiler: Any
+    result: Any = _NOT_YET
+    error: Exception | None = None
 
     @never_compiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.result is not _NOT_YET:
-            return self._plain(*args, **kwargs)
+            return self.plain(*args, **kwargs)
         self.result = None
-        outside = swap_compiler(self._compiler)
+        if self.compiler is not None:
+            swap_compiler(self.compiler)
         try:
-            self.result = self._plain(*args, **kwargs)
+            self.result = self.plain(*args, **kwargs)
         except Exception as error:
             self.error = None if isinstance(error, StepSkipped) else error
             raise
         finally:
-            swap_compiler(outside)
+            if self.compiler is not None:
+                swap_compiler(None)
         return self.result
 
     def finish(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

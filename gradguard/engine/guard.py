@@ -37,6 +37,7 @@ from gradguard.repair.preinstall import GridCheck
 from gradguard.repair.registry import Registry
 from gradguard.repair.scene import Scene
 from gradguard.replays.verify import Bound
+from gradguard.state.replaying import trains_by_itself
 from gradguard.state.weights import parameters_of
 
 
@@ -53,6 +54,7 @@ class Guard:
         deliveries: Deliveries | None = None,
     ) -> None:
         """With `deliveries` that are listening, culprits get their samples' indices in the dataset."""
+        trains_by_itself()
         self.policy, self.history, self.audience, self.ranks = policy, history, audience, ranks
         is_sharded = _torch.any_sharded(model.parameters())
         self.scene = Scene(

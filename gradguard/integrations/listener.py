@@ -35,7 +35,7 @@ from gradguard.patching import patched
 from gradguard.repair.open_session import OpenFindings, OpenSession
 from gradguard.repair.plan import Plan
 from gradguard.repair.scene import Scene
-from gradguard.state.replaying import in_a_replay
+from gradguard.state.replaying import in_a_replay, trains_by_itself
 
 _MOST_CALLS, _MOST_PASSES = 50_000, 4096  # a loop may compute for ever and never step
 _TURNS = 24
@@ -279,6 +279,7 @@ _thread = threading.local()
 def this_threads_listener() -> Listener:
     if not hasattr(_thread, "listener"):
         _tap_backward_passes()
+        trains_by_itself()
         _thread.listener, _thread.life = Listener(), _Life()
         finalize(_thread.life, _thread.listener.stop).atexit = False
     return _thread.listener

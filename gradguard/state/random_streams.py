@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -35,9 +35,9 @@ class RandomStreams:
         self,
         devices: Iterable[torch.device],
         generators: Iterable[torch.Generator],
-        libraries: Iterable[str] = LIBRARIES,
+        libraries: Collection[str] = LIBRARIES,
     ) -> None:
-        self._libraries = {name: LIBRARIES[name].export() for name in libraries}
+        self._libraries = {name: LIBRARIES[name].export() for name in libraries} if libraries else {}
         self._generators = [(default_generator, default_generator.get_state())]
         self._devices: list[tuple[torch.device, torch.Tensor]] = []
         for generator in generators:

@@ -61,7 +61,7 @@ class ModelState(ModuleTree):
         devices = {each.device for each in model.parameters() if each.device.type not in ("cpu", "meta")}
         values = (value for module in model.modules() for value in vars(module).values())
         self.streams = partial(RandomStreams, devices, [each for each in values if isinstance(each, torch.Generator)])
-        self.libraries_in_use: set[str] = set()
+        self.libraries_in_use = frozenset[str]()
         """Those from whose random streams a pass has been seen to draw."""
         self.unread_checksums: Checksums | None = None
         self.windows_to_watch = _WINDOWS_TO_WATCH
@@ -114,7 +114,8 @@ class Window:
         """What kept the record from being complete."""
         is_watched = watches_weights and state.begin_window()
         self.start = start or self.snapshot(is_watched)
-        self.libraries = frozenset(LIBRARIES if is_watched else state.libraries_in_use)
+        self._is_watched = is_watched
+        self.libraries = frozenset(LIBRARIES) if is_watched else state.libraries_in_use
         """Those whose random streams it saves."""
         if watches_weights and start is None:
             state.keep_structure()
@@ -164,7 +165,8 @@ class Window:
     def close(self, result: Any, more_follow: bool) -> None:
         self.losses[-1] = as_loss(result)
         self._after_last = self.snapshot() if more_follow else None
-        self._learn_draws()
+        if self._is_watched:
+            self._learn_draws()
         if more_follow:
             self._noting_errors(partial(self.python.close, may_wait=False))
 
@@ -173,7 +175,8 @@ class Window:
         versions, self._versions = self._versions, None
         if versions is None:  # another optimizer has stepped since
             return
-        self._learn_draws()  # under manual optimization the pass goes on, and may be replayed first
+        if self._is_watched:  # under manual optimization the pass goes on, and may be replayed first
+            self._learn_draws()
         if self.python.can_teach:
             self._noting_errors(self.python.learn)
         if (checksums := self._checksums) is not None:
@@ -186,7 +189,7 @@ class Window:
 
     def _learn_draws(self) -> None:
         """Call at the end of a pass, since what a loader draws between two needs no saving."""
-        if self.microbatches and not self.libraries <= self.state.libraries_in_use:
+        if self.microbatches:
             self.state.libraries_in_use |= self.microbatches[-1].streams.libraries_drawn_from()
 
     def _noting_errors(self, work: Callable[[], None]) -> None:

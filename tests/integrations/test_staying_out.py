@@ -62,6 +62,7 @@ def test_it_reads_nothing_during_a_graph_capture_and_says_so_once(has_closure, m
     step = stepper(model, has_closure)
     step(model.w.sum)
     with monkeypatch.context() as capture, pytest.warns(GuardWarning, match="CUDA graph") as warned:
+        capture.setattr("gradguard.engine.boundary._HAS_CUDA", True)
         capture.setattr(torch.cuda, "is_initialized", lambda: True)
         capture.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
         capture.setattr("gradguard.engine.scan.scan_with_sizes", pytest.fail)
