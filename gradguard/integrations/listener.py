@@ -117,6 +117,8 @@ class Listener:
         self._wanted: tuple[Plan, Scene, bool] | None = None
         self._session: OpenSession | None = None
         self._carried: dict[type, Any] = {}
+        self._may_be_steered = False
+        """Whether an earlier pass of this step has left a bad gradient for the loop to read."""
         self._has_warned = False
 
     def add(self, loop: Listening) -> None:
@@ -160,6 +162,7 @@ class Listener:
             self._end_session()
         self._served, self._wanted = lambda: None, None
         self._carried = {}
+        self._may_be_steered = False
 
     def reset(self) -> None:
         """The loops that have stepped so far are done, unless they step again."""
@@ -208,6 +211,7 @@ class Listener:
             try:
                 trace = OpenTrace(scene.model, len(loop.passes.losses)) if is_traced else None
                 self._session = OpenSession(plan, scene, self._ear, trace, self._carried)
+                self._session.findings.is_steered = self._may_be_steered and bool(plan)  # or nothing is mended
             except Exception as error:
                 self._wanted = None
                 warn_of(repr(error))
@@ -217,6 +221,7 @@ class Listener:
         assert self._session is not None
         session, self._session = self._session, None
         findings: OpenFindings = session.close()
+        self._may_be_steered |= session.left_a_bad_gradient
         if (loop := self._served()) and len(loop.passes.findings) < _MOST_PASSES:
             loop.passes.findings.append(findings)
         if loop and findings.is_compiled and not self._has_warned:

@@ -188,8 +188,9 @@ class Script:
     def _let_go(self) -> None:
         """An optimizer has been collected, which can happen in any thread."""
         if self._is_the_training_thread():
-            for track in (self._alone, self._together):
-                track.let_go()
+            with self._lock:
+                if any([self._alone.let_go(), self._together.let_go()]):
+                    self._await_a_forward_pass()
 
     def _stand_down(self) -> None:
         self._until_the_first_pass.close()

@@ -52,8 +52,9 @@ class Track:
         self._members.setdefault(optimizer)
 
     def remove(self, optimizer: Optimizer) -> None:
-        self._members.pop(optimizer, None)
-        self.let_go()
+        if optimizer in self._members:
+            del self._members[optimizer]
+            self.let_go()
 
     def step(
         self, optimizer: Optimizer, update: Callable[..., Any], scaler: GradScaler | None, closure: Any, peers: Peers
@@ -108,11 +109,16 @@ class Track:
                 this_threads_listener().stop()
                 reporter.conclude(self._history.counts)
 
-    def let_go(self) -> None:
-        """The script may need the memory of a model that it is done with. Ranks would not let go in step."""
-        guard = self._training and self._training.guard
-        if not any(True for _ in self._members) and not (guard and guard.ranks.size > 1):
-            self.drop_training()
+    def let_go(self) -> bool:
+        """The script may need the memory of a model that it is done with. Returns whether others are left to find."""
+        training = self._training
+        if training is None or (training.guard and training.guard.ranks.size > 1):  # ranks would not let go in step
+            return False
+        has_others = bool(self._optimizers())
+        if has_others and not training.has_lost_an_optimizer():
+            return False
+        self.drop_training()
+        return has_others
 
     def drop_training(self) -> None:
         training, self._training = self._training, None

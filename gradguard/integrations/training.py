@@ -29,6 +29,7 @@ class Training:
 
     def __init__(self, optimizers: Callable[[], list[Optimizer]], boundary: Boundary, wait: Wait) -> None:
         self._parameters = {id(each): each for optimizer in optimizers() for each in parameters_of(optimizer)}
+        self._weights = {key for key, each in self._parameters.items() if isinstance(each, nn.Parameter)}
         model = model_holding(list(self._parameters.values()))
         self._parameters |= {id(each): each for each in model.parameters()}
         self.loop = PlainLoop(model, optimizers, boundary, wait)
@@ -43,6 +44,10 @@ class Training:
         return all(
             id(each) in self._parameters or not isinstance(each, nn.Parameter) for each in parameters_of(optimizer)
         )
+
+    def has_lost_an_optimizer(self) -> bool:
+        """Whether it holds weights that the script has stopped training, and may want to free."""
+        return not self._weights.issubset(map(id, self.loop.parameters()))
 
     @contextmanager
     def charting(self, guard: Guard) -> Iterator[None]:

@@ -33,7 +33,7 @@ from gradguard.repair.preinstall import raises_alarm
 from gradguard.repair.rule import Rule
 from gradguard.repair.rules import RULES
 from gradguard.repair.scene import Scene
-from gradguard.repair.session import Session
+from gradguard.repair.session import Session, other_gradients
 from gradguard.tensors import floats_in
 
 _LOADING = frozenset({"getitem", "stack", "cat", "to", "clone", "float", "tensor", "as_tensor", "split", "pin_memory"})
@@ -57,6 +57,8 @@ class OpenSession(Session):
 
     findings: OpenFindings
     can_be_replayed = False
+    left_a_bad_gradient = False
+    """In a leaf that the loop does not train, such as an attack's perturbation. A later pass may choose by it."""
 
     def __init__(
         self, plan: Plan, scene: Scene, interceptor: Interceptor, trace: OpenTrace | None, carried: dict[type, Any]
@@ -168,8 +170,16 @@ class OpenSession(Session):
             with self._contained():
                 graph = _GraphWithLeaves(request, parameters)
                 notes = node_notes.of(graph, are_needed_again=request.keep_graph)
-        if not (graph and graph.targets):
-            return request.run()
+        try:
+            return self._run_backward(request, parameters, graph, notes) if graph and graph.targets else request.run()
+        finally:
+            with self._contained():
+                if graph and request.accumulate_grad:
+                    self.left_a_bad_gradient |= not all_finite(other_gradients(graph.leaves, parameters))
+
+    def _run_backward(
+        self, request: BackwardCall, parameters: list[Tensor], graph: _GraphWithLeaves, notes: dict[Node, Note]
+    ) -> Any:
         try:
             if request.accumulate_grad and not self._run.plan:
                 return self._only_watched(request, graph, notes)

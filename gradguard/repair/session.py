@@ -18,7 +18,7 @@ from gradguard.diagnosis import raised
 from gradguard.diagnosis.choice_watch import WATCHED_CALLS, ChoiceWatch, PastSurvey, Statistics
 from gradguard.diagnosis.choices import Choices
 from gradguard.diagnosis.culprits import Birth, by_call, merged, name_culprits
-from gradguard.diagnosis.graph import Call, Graph, made_since
+from gradguard.diagnosis.graph import Call, Graph, leaf_of, made_since
 from gradguard.diagnosis.interception import Interceptor
 from gradguard.diagnosis.invocation import Heard, Invocation
 from gradguard.diagnosis.own_checks import OwnChecks
@@ -272,6 +272,8 @@ class Session:
                 note_mends(run, mending)
             if not request.accumulate_grad:
                 self._note_inner_gradients(request, floats_in(result))
+            elif graph and self._steering:
+                self._steering.distrust(other_gradients(map(leaf_of, graph.nodes), run.parameters))
             if graph and not request.accumulate_grad:
                 self._tape.add(call, floats_in(result), lambda node: node not in graph.nodes)
             if survey and run.trace and graph and graph.targets:
@@ -335,6 +337,12 @@ class Session:
 
     def _contained(self) -> _Contained:
         return _Contained(self.findings)
+
+
+def other_gradients(leaves: Iterable[Tensor | None], parameters: list[Tensor]) -> list[Tensor]:
+    """Those of the leaves that are not among these parameters."""
+    trained = set(map(id, parameters))
+    return floats_in([each.grad for each in leaves if each is not None and id(each) not in trained])
 
 
 def spare(bystanders: Iterable[Method], interceptor: Interceptor, stack: ExitStack) -> None:

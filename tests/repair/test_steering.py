@@ -239,3 +239,23 @@ def test_nans_that_are_only_logged_prevent_no_repair(has_closure):
     step = stepper(model, has_closure)
     gradients = [step(loss) for _ in range(6)]
     torch.testing.assert_close(gradients[-3:], [plain_gradient(model, lambda: errors(model.w, True).sum() / 2)] * 3)
+
+
+@pytest.mark.parametrize("has_closure", [True, False])
+def test_an_attack_on_a_frozen_model_never_leaves_a_sample_unperturbed(has_closure):
+    model, x, y = torch.nn.Linear(4, 3), torch.randn(6, 4), torch.randn(6, 3)
+    y[2, 0] = torch.nan
+
+    def adversarial(labels):
+        def loss_at(points):
+            return torch.where(~y.isnan(), (model(points) - labels) ** 2, 0).mean()
+
+        delta = torch.zeros_like(x, requires_grad=True)
+        model.requires_grad_(False)
+        loss_at(x + delta).backward()
+        model.requires_grad_(True)
+        return loss_at(x + 0.3 * delta.grad.sign())
+
+    expected, step = plain_gradient(model, lambda: adversarial(y.nan_to_num())), stepper(model, has_closure)
+    for gradient in [step(lambda: adversarial(y)) for _ in range(5)]:
+        assert gradient is None or torch.allclose(gradient, expected)
