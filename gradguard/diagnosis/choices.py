@@ -26,10 +26,9 @@ _TESTS_FOR_NAN = family("eq ne bool")
 
 
 class Choices:
-    def __init__(self, is_heard_between_steps: bool) -> None:
-        """Until it builds a graph, a loop that is heard between its steps is only logging or loading."""
+    def __init__(self) -> None:
         self._by_memory: WeakKeyDictionary[UntypedStorage, Site] = WeakKeyDictionary()
-        self._idle_node = _torch.next_node_number() if is_heard_between_steps else None
+        self._idle_node: int | None = None
         self._in_python: Site | None = None
         """The first array that was read with a NaN or a choice in it."""
         self._has_lent_an_infinity = False
@@ -39,6 +38,10 @@ class Choices:
     def __bool__(self) -> bool:
         """Whether it must see every call from now on."""
         return bool(self._by_memory) or self._in_python is not None or self._has_lent_an_infinity
+
+    def begin_between_passes(self) -> None:
+        """For a loop that is heard all the time. Until it builds a graph, any loss that it reads is an earlier one."""
+        self._idle_node = _torch.next_node_number()
 
     def add(self, choice: Site, outputs: list[Tensor]) -> None:
         for each in outputs:
@@ -59,12 +62,16 @@ class Choices:
             if self._in_python and any(each.requires_grad and each.numel() > 1 for each in outputs):
                 self.steer(self._in_python)
             return
-        if op in READS and _torch.next_node_number() != self._idle_node and holds_a_nan(results):
+        if op in READS and not self._is_an_earlier_loss(arguments) and holds_a_nan(results):
             choice = choice or call_site(op)
         if choice and op in _SCALAR_READS:
             self.steer(choice)
         elif choice and op in _ARRAY_READS:
             self._in_python = self._in_python or choice
+
+    def _is_an_earlier_loss(self, arguments: Any) -> bool:
+        """A score that is computed without gradients, before the pass, may well choose its samples."""
+        return _torch.next_node_number() == self._idle_node and all(each.requires_grad for each in dense_in(arguments))
 
     def see_item(self, tensor: Tensor, value: Any) -> Any:
         """What the user's code is to get for `value`, which it has read from `tensor`."""

@@ -211,7 +211,6 @@ class Listener:
             try:
                 trace = OpenTrace(scene.model, len(loop.passes.losses)) if is_traced else None
                 self._session = OpenSession(plan, scene, self._ear, trace, self._carried)
-                self._session.findings.is_steered = self._may_be_steered and bool(plan)  # or nothing is mended
             except Exception as error:
                 self._wanted = None
                 warn_of(repr(error))
@@ -244,6 +243,8 @@ class Listener:
 
     def backward(self, request: BackwardCall) -> Any:
         session, loop = self._current_session(), self._served()
+        if session and self._may_be_steered and self._wanted and self._wanted[0]:  # with no plan, nothing is mended
+            session.findings.is_steered = True
         collectives = _torch.collectives_so_far()[0]
         result = session.run_backward(request, loop.parameters(), loop.scale) if session and loop else request.run()
         self.after_backward(request.roots, request.accumulate_grad, collectives)

@@ -98,7 +98,7 @@ class OpenSession(Session):
 
     def _examined(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A trace also follows code without gradients, which may choose what is trained.
-        if not torch.is_grad_enabled() and (self._trace is None or torch.is_inference_mode_enabled()):
+        if not torch.is_grad_enabled() and self._trace is None:
             return function(*args, **kwargs)
         self.calls += 1
         if self._trace is None:

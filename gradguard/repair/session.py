@@ -77,7 +77,9 @@ class Session:
         self._losses: list[Tensor] = []
         self._route: list[Node] = []
         self._own_checks = OwnChecks() if trace else None
-        self._choices = Choices(is_heard_between_steps=not self.can_be_replayed)
+        self._choices: Choices = self._run.carried.setdefault(Choices, Choices())
+        if not self.can_be_replayed:
+            self._choices.begin_between_passes()
         self.interceptor.see_item = self.see_item
         self._steering = Steering(trace, self._choices) if trace else None
         self._pasts = PastSurvey(scene.pasts) if trace and plan else None

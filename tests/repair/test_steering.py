@@ -5,6 +5,7 @@ import pytest
 import torch
 from harness import INF, NAN, Guarded, Weights, plain_gradient, stepper
 
+from gradguard import GuardedOptimizer
 from gradguard.engine.passes import PATIENCE
 
 LABELS = torch.tensor([[NAN, 3.0], [1.0, 2.0]])
@@ -259,3 +260,51 @@ def test_an_attack_on_a_frozen_model_never_leaves_a_sample_unperturbed(has_closu
     expected, step = plain_gradient(model, lambda: adversarial(y.nan_to_num())), stepper(model, has_closure)
     for gradient in [step(lambda: adversarial(y)) for _ in range(5)]:
         assert gradient is None or torch.allclose(gradient, expected)
+
+
+def without_gradients(mode, choose):
+    def weights_of(errors):
+        with mode():
+            chosen = choose(errors())
+        return torch.as_tensor(chosen).clone().float()
+
+    return weights_of
+
+
+SCORINGS = {
+    "the smallest": without_gradients(torch.no_grad, lambda e: torch.zeros(6).index_fill(0, (-e).topk(3)[1], 1)),
+    "through NumPy": without_gradients(torch.no_grad, lambda e: e.numpy().argsort().argsort() > 2),
+    "through a list": without_gradients(torch.no_grad, lambda e: 1 + (sum(e.tolist()) < 50)),
+    "through a float": without_gradients(torch.no_grad, lambda e: 1 + (float(e.mean()) < 50)),
+    "through item": without_gradients(torch.no_grad, lambda e: 1 + (e.mean().item() < 50)),
+    "in inference mode": without_gradients(torch.inference_mode, lambda e: e < 50),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*exactly zero gradient")
+@pytest.mark.parametrize("passes", ["chosen", "chosen, all", "all, chosen"])
+@pytest.mark.parametrize("scoring", SCORINGS.values(), ids=SCORINGS)
+def test_a_plain_loop_mends_no_step_whose_samples_a_nan_has_chosen(scoring, passes):
+    model, x, y = torch.nn.Linear(4, 3), torch.randn(6, 4), torch.rand(6, 3)
+    y[2, 0] = torch.nan
+
+    def run(labels, is_warming_up):
+        def errors():
+            return ((model(x) - labels) ** 2 * y.isfinite().float()).mean(1)
+
+        weights = 1 if is_warming_up else scoring(errors)
+        for each in passes.split(", "):
+            (errors() * (weights if each == "chosen" else 1)).mean().backward()
+
+    optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), 0.0), model)
+    for index in range(7):  # the swap comes from the steps that choose nothing
+        model.zero_grad()
+        run(y, index < 4)
+        optimizer.step()
+        if not optimizer.skipped:
+            found = model.weight.grad
+            model.zero_grad()
+            with torch._C.DisableTorchFunction():  # the guard is not to hear this
+                run(y.nan_to_num(), index < 4)
+            torch.testing.assert_close(found, model.weight.grad)
+    assert "repaired" in [each.action for each in optimizer.incidents]

@@ -105,6 +105,8 @@ class _MaskProducts(Hooks):
         call.is_mask_product = unwanted is not None
         if unwanted is None or call.site not in self.run.plan[_MASK_PRODUCTS] or not call.accepted:
             return
+        if not (self.run.can_be_replayed or torch.is_grad_enabled()):
+            return  # a score's NaN must stay one for Python, where its comparisons are followed
         if not self.run.interceptor.recomputing:
             self._mended_sites.discard(call.site)
             self.run.interceptor.read_item = self._nans.read
@@ -115,6 +117,8 @@ class _MaskProducts(Hooks):
     def before_backward(self, backward: Backward) -> None:
         roots = [each for each in backward.request.roots if isinstance(each, Tensor)]
         products = self._nans.products_in(roots)
+        if not self.run.can_be_replayed and any(each.seen_by == "item" for each in self._nans.products):
+            self.run.findings.is_steered = True  # Python has compared its NaN, whether or not it reaches this loss
         if not products or not all_finite([*map(self._nans.as_masked, roots)]):
             return
         if self.run.findings.is_steered and not self.run.trace:
