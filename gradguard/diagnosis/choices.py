@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -17,7 +18,8 @@ from gradguard.diagnosis.watched_numbers import WatchedNumber
 from gradguard.incident import Site
 from gradguard.tensors import flattened, is_dense
 
-_SCALAR_READS = family("bool int index is_nonzero python_float")
+_BRANCHES = family("bool is_nonzero")
+_SCALAR_READS = family("int index python_float")
 """Python may branch on what these give, unseen."""
 _ARRAY_READS = family("numpy array tolist")
 READS = _ARRAY_READS | {"python_float"}
@@ -34,6 +36,8 @@ class Choices:
         self._has_lent_an_infinity = False
         self.steering: Site | None = None
         """The first choice that a gradient, or a branch in Python, depends on."""
+        self.on_branch: Callable[[], object] | None = None
+        """Told at once of a branch, which may leave out a backward pass or change the clipping after the last."""
 
     def __bool__(self) -> bool:
         """Whether it must see every call from now on."""
@@ -52,6 +56,11 @@ class Choices:
     def steer(self, choice: Site) -> None:
         self.steering = self.steering or choice
 
+    def branch(self, choice: Site) -> None:
+        self.steer(choice)
+        if self.on_branch is not None:
+            self.on_branch()
+
     def see(self, op: str, arguments: Any, results: Any) -> None:
         """Pass the choices among a call's operands on to its results."""
         choice, outputs = next(filter(None, map(self._choice_in, flattened(arguments))), None), dense_in(results)
@@ -64,7 +73,9 @@ class Choices:
             return
         if op in READS and not self._is_an_earlier_loss(arguments) and holds_a_nan(results):
             choice = choice or call_site(op)
-        if choice and op in _SCALAR_READS:
+        if choice and op in _BRANCHES:
+            self.branch(choice)
+        elif choice and op in _SCALAR_READS:
             self.steer(choice)
         elif choice and op in _ARRAY_READS:
             self._in_python = self._in_python or choice
@@ -105,7 +116,7 @@ class _BadNumber(WatchedNumber):
 
     def compared(self, name: str) -> float:
         if (choices := self.choices()) is not None and name not in _TESTS_FOR_NAN:
-            choices.steer(self.site)
+            choices.branch(self.site)
         return float(self)
 
 

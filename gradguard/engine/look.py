@@ -42,6 +42,7 @@ class Look:
     def add(self, findings: Findings) -> None:
         self.sites = tuple(dict.fromkeys((*self.sites, *findings.used.swapped)))
         self.fidelity, self.shares = worst_of([self.fidelity, findings.fidelity]), self.shares | findings.shares
+        self.is_unproven |= findings.is_steered and bool(findings.entries)  # it was mended before it was steered
         if findings.errors:
             warn_of(findings.errors[0])
             self.is_unproven |= bool(findings.entries)

@@ -28,6 +28,7 @@ from gradguard.diagnosis.invocation import Heard
 from gradguard.diagnosis.own_checks import TESTS_FOR_NAN, callers_nan_test
 from gradguard.diagnosis.sites import calling_frame
 from gradguard.diagnosis.watched_numbers import WatchedNumber
+from gradguard.repair.findings import Findings
 from gradguard.tensors import flattened, floats_in, is_dense, is_dense_float, mapped
 
 _READS = frozenset({"python_float", "format", "repr", "tolist", "numpy", "array"})
@@ -44,6 +45,8 @@ class Product:
     lent_at: int | None = None
     """The number of the next autograd node, when a first pass first gave Python its masked value."""
     is_mended: bool = False
+    findings: Findings | None = None
+    """Those of its pass."""
 
 
 @dataclass
@@ -74,6 +77,8 @@ class MaskedNumber(WatchedNumber):
         waiting = [each for each in self.products if not each.is_mended]
         for product in waiting:
             product.seen_by = product.seen_by or "item"
+            if product.findings is not None:  # the branch counts whether or not this product reaches a loss
+                product.findings.is_steered = True
         return math.nan if waiting else float(self)
 
 

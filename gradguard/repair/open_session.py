@@ -89,7 +89,7 @@ class OpenSession(Session):
         for holder in (self._run.mended, self._hooks, self._losses, self._route, self._unmended):
             holder.clear()
         self._trace = self._run.trace = self._refused = self._steering = self._pasts = self._watch = None
-        self.interceptor.see_item = None
+        self.interceptor.see_item = self._choices.on_branch = None
         return self.findings
 
     def _trimmed(self, culprits: list[Culprit]) -> list[Culprit]:

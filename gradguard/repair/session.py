@@ -78,6 +78,7 @@ class Session:
         self._route: list[Node] = []
         self._own_checks = OwnChecks() if trace else None
         self._choices: Choices = self._run.carried.setdefault(Choices, Choices())
+        self._choices.on_branch = self._note_steering
         if not self.can_be_replayed:
             self._choices.begin_between_passes()
         self.interceptor.see_item = self.see_item
@@ -130,7 +131,7 @@ class Session:
         if run.trace:
             run.trace.outermost = None  # a frame keeps its callers' variables alive
         run.trace = self._refused = self._own_checks = self._steering = self._pasts = self._watch = None
-        self.interceptor.see_item = None
+        self.interceptor.see_item = self._choices.on_branch = None
 
     def _note_giving_up(self, trace: Trace) -> None:
         if self._own_checks and self._own_checks.refused is not None:
@@ -234,7 +235,7 @@ class Session:
                 self._steering.see(invocation, result)
 
     def _note_steering(self) -> None:
-        """As a backward pass begins. What is chosen after the last one cannot change the gradient."""
+        """As a backward pass begins, or Python branches. Any other choice after the last pass is for a log."""
         if self._watch:
             if self._watch.needs_a_trace():
                 self.findings.may_be_steered = True

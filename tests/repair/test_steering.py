@@ -1,5 +1,7 @@
 """A NaN or an infinity that stands for a finite value must not choose the branch that is trained."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -307,4 +309,27 @@ def test_a_plain_loop_mends_no_step_whose_samples_a_nan_has_chosen(scoring, pass
             with torch._C.DisableTorchFunction():  # the guard is not to hear this
                 run(y.nan_to_num(), index < 4)
             torch.testing.assert_close(found, model.weight.grad)
+    assert "repaired" in [each.action for each in optimizer.incidents]
+
+
+@pytest.mark.filterwarnings("ignore:.*exactly zero gradient")
+@pytest.mark.parametrize("has_closure", [True, False])
+@pytest.mark.parametrize("read", [torch.Tensor.detach, torch.Tensor.item])
+def test_no_step_is_mended_whose_last_backward_pass_a_nan_has_left_out(read, has_closure):
+    model, x, y = torch.nn.Linear(4, 3), torch.randn(2, 6, 4), torch.rand(6, 3)
+    y[2, 0] = torch.nan
+
+    def run(labels, filters):
+        model.zero_grad()
+        for index, points in enumerate(x):
+            loss = ((model(points) - labels) ** 2 * y.isfinite().float()).mean()
+            if not (index and filters) or read(loss) < 100:
+                loss.backward()
+
+    run(y.nan_to_num(), True)
+    expected, optimizer = model.weight.grad, GuardedOptimizer(torch.optim.SGD(model.parameters(), 0.0), model)
+    for index in range(7):  # the swap comes from the steps that filter nothing
+        step = partial(run, y, index >= 4)
+        optimizer.step(step) if has_closure else (step(), optimizer.step())
+        assert optimizer.skipped or torch.allclose(model.weight.grad, expected)
     assert "repaired" in [each.action for each in optimizer.incidents]

@@ -110,15 +110,13 @@ class _MaskProducts(Hooks):
         if not self.run.interceptor.recomputing:
             self._mended_sites.discard(call.site)
             self.run.interceptor.read_item = self._nans.read
-            self._nans.start(Product(call, unwanted), result)
+            self._nans.start(Product(call, unwanted, findings=self.run.findings), result)
         elif call.site in self._mended_sites:
             result.data.masked_fill_(unwanted, 0)  # unseen by autograd: a product's backward does not read its result
 
     def before_backward(self, backward: Backward) -> None:
         roots = [each for each in backward.request.roots if isinstance(each, Tensor)]
         products = self._nans.products_in(roots)
-        if not self.run.can_be_replayed and any(each.seen_by == "item" for each in self._nans.products):
-            self.run.findings.is_steered = True  # Python has compared its NaN, whether or not it reaches this loss
         if not products or not all_finite([*map(self._nans.as_masked, roots)]):
             return
         if self.run.findings.is_steered and not self.run.trace:
