@@ -32,7 +32,9 @@ _CALLS_NATIVE_APPLY = Function if vars(Function)["apply"] is _NATIVE_APPLY else 
 
 def inside_func_transform() -> bool:
     """Also in the older `vmap`, under which autograd computes batched gradients and vectorized Jacobians."""
-    return torch._C._are_functorch_transforms_active() or _is_key_included(_OLD_VMAP)
+    if torch._C._are_functorch_transforms_active():
+        return True
+    return not torch.compiler.is_dynamo_compiling() and _is_key_included(_OLD_VMAP)
 
 
 @contextmanager

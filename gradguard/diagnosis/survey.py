@@ -29,9 +29,20 @@ class Survey:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """An error of its own is raised only once the user's pass is over."""
+        errors: list[Exception] = []
+
+        def watch(node: Node, gradients: Gradients, cotangents: Gradients) -> None:
+            try:
+                self._scan(node, gradients, cotangents)
+            except Exception as error:
+                errors.append(error)
+
         with removed_afterwards() as handles:
-            handles += [n.register_hook(partial(self._scan, n)) for n in self._graph.nodes if leaf_of(n) is None]
+            handles += [n.register_hook(partial(watch, n)) for n in self._graph.nodes if leaf_of(n) is None]
             yield
+        if errors:
+            raise errors.pop()
 
     def _scan(self, node: Node, gradients: Gradients, cotangents: Gradients) -> None:
         bad = {index: g for index, g in enumerate(gradients) if g is not None and not all_finite(g)}

@@ -1,11 +1,11 @@
 """An error in any function of the guard's never reaches the user's code, and leaves a healthy run as it is."""
 
 import inspect
-import random
 import re
 import sys
 import traceback
 import warnings
+import zlib
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,9 +28,10 @@ PLUMBING = ("boundary.py", "patching.py", "policy/")
 
 DOORS = re.compile(
     r"""GradGuard\.(on_\w+|setup|teardown|_stand_down) | _Closure\.(__call__|consume_result) | TrainerGuard\._train.*
-    | GuardedOptimizer\.(step|zero_grad|_plain_step|_update|_through_scaler) | _of_the_inner.* | .*>\.(end|tell|tapped)
+    | GuardedOptimizer\.(step|zero_grad|_plain_step|_update|_through_scaler) | _of_the_inner.*
+    | .*>\.(end|tell|tapped|watch)
     | (Interceptor|_Ear)\..* | rerouted\..* | _op_of | _op_name | version | inside_func_transform | _TrackedBackward.run
-    | BackwardCall.run | _Stance\..* | _is_an_engine_thread | .*\.__torch_(function|dispatch)__
+    | MendingPass._guarded | BackwardCall.run | _Stance\..* | _is_an_engine_thread | .*\.__torch_(function|dispatch)__
     | tap_backward_passes.* | .*\.next_(batch|index) | _tap_scalers\..* | callbacks | requested | resumed_history""",
     re.VERBOSE,
 )
@@ -101,8 +102,11 @@ def test_an_error_in_any_function(train, kinds, sweep):
 
     expected, failures = run(guarded=False), []
     run()
-    points = [(code, number) for code, calls in calls_made_by(run).items() for number in {1, calls}]
-    for code, number in random.Random(0).sample(sorted(points, key=name_of), 150 if sweep else 5):
+    calls = calls_made_by(run).items()
+    points = [(code, number) for code, count in calls for number in ({1, count} if sweep else {1})]
+    # By a hash of the name, so that one function more or less leaves the choice of the others as it is.
+    points.sort(key=lambda point: zlib.crc32(f"{train.__name__} {kinds} {name_of(point)}".encode()))
+    for code, number in points[: 150 if sweep else 5]:
         try:
             with warnings.catch_warnings(action="ignore"), failing_at(code, number):
                 found = run()

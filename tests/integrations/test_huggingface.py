@@ -348,7 +348,11 @@ def test_the_command_line_replays_a_reproducer(settings, monkeypatch, capsys):
     monkeypatch.setattr(sys, "path", list(sys.path))
     assert main(command) == 1
     assert "log at" in capsys.readouterr().out
-    monkeypatch.setattr(FaultyEmbedding, "by_hand", True)
+    # As an edit of the code. The class's own setting would be put back to the run's.
+    forward = FaultyEmbedding.forward
+    monkeypatch.setattr(
+        FaultyEmbedding, "forward", lambda self, ids: setattr(self, "by_hand", True) or forward(self, ids)
+    )
     assert main(command) == 0
     assert "equals the repaired one" in capsys.readouterr().out
 

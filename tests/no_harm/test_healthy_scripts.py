@@ -18,9 +18,12 @@ RUN = ["-m", "gradguard", "run"]
 TIMEOUT = 300
 SETTINGS = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONFAULTHANDLER": "1"}
 
-# These import a large library or compile, and so need `--sweep`.
-SLOW = re.compile("lightning|transformers|accelerate|tensorboard|torch.compile|torch.export|profiler")
-QUICK = [name for name in SCRIPTS if not SLOW.search((FOLDER / f"{name}.py").read_text())]
+# The styles that are most easily harmed, and import no large library. The rest need `--sweep`.
+QUICK = [
+    *("cached_causal_mask", "copy_and_pickle", "ddp_rank_zero_probe", "float16_scaler", "frees_a_model"),
+    *("gan_gradient_penalty", "pinn_lbfgs", "quantization_aware", "running_minimum", "threads_free_running"),
+    *("torchscript_parts", "uncaught_exception"),
+]
 STATUS = {"exit_with_status": 3, "uncaught_exception": 1}
 # The styles that docs/any-script.md calls unprotected, and the one message that each may get.
 ALLOWED = {
@@ -90,4 +93,4 @@ def assert_alike(name, plain, guarded):
 
 
 def test_the_tables_name_real_scripts():
-    assert {*STATUS, *ALLOWED} <= set(SCRIPTS)
+    assert {*QUICK, *STATUS, *ALLOWED} <= set(SCRIPTS)
