@@ -87,8 +87,7 @@ class Outcome:
     def start_over(self, findings: list[Findings]) -> None:
         """A replay has taken the first pass's place."""
         look = Look()
-        for each in findings:
-            look.add(each)
+        look.add(findings)
         self.sites, self.fidelity, self.shares = look.sites, look.fidelity, look.shares
 
 

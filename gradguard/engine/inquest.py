@@ -10,6 +10,7 @@ from gradguard.engine.look import Look
 from gradguard.engine.rescue import Rescue, Result
 from gradguard.engine.waiting import Wait
 from gradguard.incident import GRADIENTS, LOSS, warn_of
+from gradguard.repair.findings import is_mended_and_steered
 from gradguard.repair.open_session import OpenFindings, rules_that_need_a_replay
 from gradguard.repair.plan import NOTHING, Plan, Use
 from gradguard.replays.reasons import Reason
@@ -20,6 +21,7 @@ _FOLLOW = Use("followed", is_swap=False, hears_all=True)
 _NOT_TRACED = "with no closure the step cannot be replayed, so the next {} steps are traced in case the fault returns"
 _NEXT_TIME = "the step cannot be replayed, but the next such fault is mended if a rule can prove that right"
 _NOT_SEEN = "no traced op made the non-finite value"
+_STEERED = "a value that is not finite may have made a choice in it, which no swap can put right"
 _MORE_RULES = "a closure, Lightning or Hugging Face's Trainer would also allow the repairs that need a replay"
 
 
@@ -47,7 +49,11 @@ class Inquest(Rescue):
         is_traced = any(each.is_traced for each in passes)
         result.overflows = look.is_scaled and look.symptoms == (GRADIENTS,) and any(may_overflow)
         result.overflows &= not any(each.has_a_fault for each in passes)
-        if result.overflows and scaler is not None:
+        if any(map(is_mended_and_steered, by_rank)):
+            result.culprits = merged([*(each.unmended for each in passes), *(each.mended for each in passes)])
+            result.culprits = tuple(replace(each, rule=None) for each in result.culprits)
+            result.reason = _STEERED
+        elif result.overflows and scaler is not None:
             (wait.after_a_proven_overflow if is_traced else wait.after_an_overflow)(scaler.get_scale())
         elif is_traced:
             self._name(look, Replay([], list(by_rank), look.symptoms, True), passes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -12,7 +13,7 @@ from torch.amp import GradScaler
 
 from gradguard.engine.ranks import Ranks, pooled
 from gradguard.incident import FIDELITIES, Fidelity, Site, warn_of, worst_of
-from gradguard.repair.findings import Findings
+from gradguard.repair.findings import Findings, is_mended_and_steered
 from gradguard.repair.plan import Plan
 from gradguard.state.window import Loss
 
@@ -39,13 +40,16 @@ class Look:
     lacks_a_gradient: bool = False
     """Some batch gave none. Known only in a single process."""
 
-    def add(self, findings: Findings) -> None:
-        self.sites = tuple(dict.fromkeys((*self.sites, *findings.used.swapped)))
-        self.fidelity, self.shares = worst_of([self.fidelity, findings.fidelity]), self.shares | findings.shares
-        self.is_unproven |= findings.is_steered and bool(findings.entries)  # it was mended before it was steered
-        if findings.errors:
-            warn_of(findings.errors[0])
-            self.is_unproven |= bool(findings.entries)
+    def add(self, passes: Sequence[Findings]) -> None:
+        """What the swaps did in this rank's first passes."""
+        self.is_unproven |= is_mended_and_steered(passes)
+        for findings in passes:
+            self.sites = tuple(dict.fromkeys((*self.sites, *findings.used.swapped)))
+            self.fidelity = worst_of([self.fidelity, findings.fidelity])
+            self.shares = self.shares | findings.shares
+            if findings.errors:
+                warn_of(findings.errors[0])
+                self.is_unproven |= bool(findings.entries)
 
     def vote(self, ranks: Ranks, installed: Plan, is_sharded: bool) -> None:
         if ranks.size == 1:

@@ -28,7 +28,6 @@ from gradguard.state.between_steps import zero_gradients
 from gradguard.state.snapshots import Snapshot
 
 _UNTIL_IT_RETURNS = "nothing yet: the line is named when the fault returns"
-_HALF_MENDED = "one of its passes was mended, and another may have chosen by a value that is not finite"
 
 
 class OpenStep(GuardedStep):
@@ -42,8 +41,6 @@ class OpenStep(GuardedStep):
         guard.feed.step_began, guard.scene.grids.alarm = began, alarm
         self.wait, self.was_traced, self.passes, self.heard = wait, wait.is_on, passes, passes
         self.window.losses = passes.losses
-        if any(each.entries for each in passes.findings) and any(each.is_steered for each in passes.findings):
-            self.refuse(_HALF_MENDED)
 
     def _vote(self, look: Look, audit: bool) -> None:
         history = self.guard.history

@@ -195,8 +195,7 @@ class GuardedStep:
             guard.history.counts.guard_seconds += perf_counter() - began
 
     def _judge(self, look: Look, findings: Sequence[Findings], measure: bool, audit: bool) -> bool:
-        for each in findings:
-            look.add(each)
+        look.add(findings)
         self._vote(look, audit)
         replayed = None
         with survived():

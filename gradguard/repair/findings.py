@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -66,7 +66,7 @@ class Findings:
     @property
     def matter(self) -> bool:
         """Of a first pass."""
-        return bool(self.entries or self.errors)
+        return bool(self.entries or self.errors or self.is_steered)
 
     def taken(self) -> Findings:
         """A copy of what a first pass has found so far, which starts afresh."""
@@ -79,3 +79,8 @@ class Findings:
         self.entries.add((use, site))
         self.fidelity = worst_of([self.fidelity, fidelity])
         self.shares[site] = max(self.shares.get(site, 0.0), int(changed.count_nonzero()) / max(changed.numel(), 1))
+
+
+def is_mended_and_steered(passes: Sequence[Findings]) -> bool:
+    """Whether a swap has made a step finite in which a non-finite value made a choice, before or afterwards."""
+    return any(each.entries for each in passes) and any(each.is_steered for each in passes)
