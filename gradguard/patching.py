@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import io
 import os
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, TextIO
 
 
 def fork_safe_lock() -> threading.RLock:
@@ -29,10 +31,15 @@ _on_shared_owners: list[patched] = []
 class patched:
     """Set `owner.name` for a while. An attribute that was inherited is inherited again afterwards."""
 
-    __slots__ = ("_name", "_owner", "_previous", "_replacement")
+    __slots__ = ("_inherited", "_name", "_owner", "_previous", "_replacement")
 
     def __init__(self, owner: object, name: str, replacement: object) -> None:
         self._owner, self._name, self._replacement = owner, name, replacement
+
+    @property
+    def underneath(self) -> Any:
+        """What it covers just now. A replacement must ask at each call, since other threads' patches come and go."""
+        return self._inherited if self._previous is _INHERITED else self._previous
 
     def __enter__(self) -> None:
         if not isinstance(self._owner, _SHARED):
@@ -47,15 +54,15 @@ class patched:
         with _lock:
             later = _on_shared_owners[_on_shared_owners.index(self) + 1 :]
             _on_shared_owners.remove(self)
-            if covers := [each for each in later if each._owner is self._owner and each._name == self._name]:
-                covers[0]._previous = self._previous
+            if cover := _lowest(later, self._owner, self._name):
+                cover._inherited = self._inherited
+                cover._previous = self._previous
             else:
                 self._take_off()
 
     def _put_on(self) -> None:
         self._previous = vars(self._owner).get(self._name, _INHERITED)
-        if self._previous is _INHERITED:
-            getattr(self._owner, self._name)  # fail here if the attribute has moved
+        self._inherited = getattr(self._owner, self._name) if self._previous is _INHERITED else None
         setattr(self._owner, self._name, self._replacement)
 
     def _take_off(self) -> None:
@@ -63,6 +70,19 @@ class patched:
             delattr(self._owner, self._name)
         else:
             setattr(self._owner, self._name, self._previous)
+
+
+def _lowest(patches: list[patched], owner: object, name: str) -> patched | None:
+    return next((each for each in patches if each._owner is owner and each._name == name), None)
+
+
+def wrap_for_good(owner: ModuleType, name: str, wrap: Callable[[Any], Any]) -> None:
+    """Replace a module's function with `wrap(function)`, underneath any patches, so that it outlasts them."""
+    with _lock:
+        if patch := _lowest(_on_shared_owners, owner, name):
+            patch._previous = wrap(patch._previous)
+        else:
+            setattr(owner, name, wrap(getattr(owner, name)))
 
 
 def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
@@ -77,3 +97,19 @@ class _Wrapper(partial[Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the owner gets the plain method, and nothing of the guard."""
         return partial, (self.args[-1],)
+
+
+class _Muted:
+    def __init__(self, stream: Callable[[], TextIO]) -> None:
+        self._stream = stream
+        self._thread = threading.get_ident()
+        self._sink = io.StringIO()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sink if threading.get_ident() == self._thread else self._stream(), name)
+
+
+def printing_muted() -> AbstractContextManager[None]:
+    """Drop what this thread prints. Other threads print as usual."""
+    patch: patched = patched(sys, "stdout", _Muted(lambda: patch.underneath))
+    return patch

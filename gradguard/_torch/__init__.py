@@ -69,13 +69,13 @@ from gradguard._torch.objects import (
 from gradguard._torch.running_loops import (
     function_mode_underneath,
     has_unscaled,
-    inside_backward,
     loss_scale,
     steps_with_all_ranks,
     tap_backward_passes,
     tap_optimizers,
     unwrapped,
 )
+from gradguard._torch.threads import inside_backward
 
 __all__ = [
     "BackwardCall",

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, _engine_run_backward, get_gradient_edge
 
-from gradguard.patching import patched
+from gradguard._torch.threads import wrapped_for_this_thread
 
 next_node_number = torch._C._autograd._get_sequence_nr
 
@@ -121,14 +121,13 @@ def in_a_pass_of_its_own(work: Callable[[], Any]) -> Any:
 
 def accumulation_refused() -> AbstractContextManager[None]:
     """Makes `backward` raise on the way in. `autograd.grad` still runs."""
-    plain = torch.autograd._engine_run_backward
 
-    def run_backward(*args: Any, **kwargs: Any) -> Any:
+    def run_backward(plain: Any, *args: Any, **kwargs: Any) -> Any:
         if kwargs["accumulate_grad"]:
             raise RuntimeError("it calls `backward` itself, so a trial would add to the gradients")
         return plain(*args, **kwargs)
 
-    return patched(torch.autograd, "_engine_run_backward", run_backward)
+    return wrapped_for_this_thread(torch.autograd, "_engine_run_backward", run_backward)
 
 
 def fitted_to(edge: Edge, gradient: Tensor) -> Tensor:

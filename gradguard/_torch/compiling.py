@@ -29,11 +29,12 @@ def compiled_code_runs_eagerly(when: Callable[[], bool]) -> AbstractContextManag
     """Like the stance `force_eager`, which would hold for all threads and all code."""
     from torch._dynamo import eval_frame  # which takes a second to import
 
-    return patched(eval_frame, "_stance", _Stance(eval_frame._stance, when))
+    patch: patched = patched(eval_frame, "_stance", _Stance(lambda: patch.underneath, when))
+    return patch
 
 
 class _Stance:
-    def __init__(self, otherwise: Any, is_eager: Callable[[], bool]) -> None:
+    def __init__(self, otherwise: Callable[[], Any], is_eager: Callable[[], bool]) -> None:
         self._otherwise = otherwise
         self._is_eager = is_eager
 
@@ -42,10 +43,14 @@ class _Stance:
     def stance(self) -> str:
         compiler = swap_compiler(None)
         try:
-            return "force_eager" if self._is_eager() else self._otherwise.stance
+            return "force_eager" if self._is_eager() else self._otherwise().stance
         finally:
             swap_compiler(compiler)
 
     @never_compiled
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._otherwise, name)
+        compiler = swap_compiler(None)
+        try:
+            return getattr(self._otherwise(), name)
+        finally:
+            swap_compiler(compiler)

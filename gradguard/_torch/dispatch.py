@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -16,6 +15,7 @@ from torch.autograd.function import Function, _SingleLevelFunction
 from torch.utils import _python_dispatch
 
 from gradguard._torch.autograd import BackwardCall
+from gradguard._torch.threads import ThisThread, wrapped_for_this_thread
 from gradguard.patching import patched
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
@@ -87,11 +87,13 @@ def script_as(function: Callable[..., Any], aten_name: str) -> None:
 def scripts_rerouted(call: Callable[..., Any]) -> Iterator[None]:
     """`call(run, *args, **kwargs)` gets each call of TorchScript from Python, which no function mode sees into."""
 
-    def rerouting(kind: Any) -> patched:
-        plain = kind.__call__
-        return patched(kind, "__call__", lambda self, /, *args, **kwargs: call(partial(plain, self), *args, **kwargs))
+    def run(plain: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return call(partial(plain, script), *args, **kwargs)
 
-    with rerouting(torch._C.ScriptFunction), rerouting(torch._C.ScriptMethod):
+    with (
+        wrapped_for_this_thread(torch._C.ScriptFunction, "__call__", run),
+        wrapped_for_this_thread(torch._C.ScriptMethod, "__call__", run),
+    ):
         yield
 
 
@@ -120,47 +122,36 @@ def rerouted(
     may wrap each non-reentrant checkpoint's recompute function, and is told whether that can run only once.
     """
     module = torch.utils.checkpoint
-    start_checkpoint, frame_type = module._checkpoint_without_reentrant_generator, module._CheckpointFrame
-    next_backward = torch.autograd._engine_run_backward
-    next_apply = vars(_CALLS_NATIVE_APPLY).get("apply", _NATIVE_APPLY)
-    thread: int | None = threading.get_ident()
+    thread = ThisThread()
+    selective = False
+    is_on = True
 
-    def is_ours() -> bool:
-        """Another thread may train too, under a guard of its own. The engine's threads work for whoever called it."""
-        return thread is not None and (thread == threading.get_ident() or _is_an_engine_thread())
-
-    def run_backward(roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
-        if not is_ours():
-            return next_backward(roots, seeds, *args, **kwargs)
+    def run_backward(_: Any, roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
         return backward(BackwardCall(tuple(roots), tuple(seeds), *args, **kwargs))
 
     def run_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_dynamo_compiling() and not is_ours():
-            return next_apply.__get__(None, cls)(*args, **kwargs)
-        return apply(cls, _NATIVE_APPLY.__get__(None, cls), args, kwargs)
+        if torch.compiler.is_dynamo_compiling() or (is_on and thread.is_running()):
+            return apply(cls, _NATIVE_APPLY.__get__(None, cls), args, kwargs)
+        covered = apply_patch.underneath
+        plain = covered if isinstance(covered, classmethod) else _NATIVE_APPLY
+        return plain.__get__(None, cls)(*args, **kwargs)
 
-    selective = False
-
-    def run_checkpoint(function: Any, preserve: bool, context_fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def run_checkpoint(plain: Any, function: Any, preserve: bool, context_fn: Any, /, *args: Any, **kwargs: Any) -> Any:
         nonlocal selective
-        selective = context_fn is not module.noop_context_fn if is_ours() else selective
-        return start_checkpoint(function, preserve, context_fn, *args, **kwargs)
+        selective = context_fn is not module.noop_context_fn
+        return plain(function, preserve, context_fn, *args, **kwargs)
 
-    def make_frame(recompute: Callable[..., None], *args: Any) -> Any:
-        return frame_type(recomputation(recompute, selective) if is_ours() else recompute, *args)
+    def make_frame(plain: Any, recompute: Callable[..., None], *args: Any) -> Any:
+        return plain(recomputation(recompute, selective), *args)
 
-    try:
-        with (
-            patched(torch.autograd, "_engine_run_backward", run_backward),
-            patched(_CALLS_NATIVE_APPLY, "apply", classmethod(run_apply)),
-            patched(module, "_checkpoint_without_reentrant_generator", run_checkpoint),
-            patched(module, "_CheckpointFrame", make_frame),
-        ):
+    apply_patch = patched(_CALLS_NATIVE_APPLY, "apply", classmethod(run_apply))
+    with (
+        apply_patch,
+        wrapped_for_this_thread(torch.autograd, "_engine_run_backward", run_backward),
+        wrapped_for_this_thread(module, "_checkpoint_without_reentrant_generator", run_checkpoint),
+        wrapped_for_this_thread(module, "_CheckpointFrame", make_frame),
+    ):
+        try:
             yield
-    finally:
-        thread = None  # a later patch of another thread's may still pass calls on to these
-
-
-def _is_an_engine_thread() -> bool:
-    """Autograd runs a device's part of a backward pass on a thread that Python did not start."""
-    return torch._C._current_graph_task_id() != -1 and isinstance(threading.current_thread(), threading._DummyThread)
+        finally:
+            is_on = False  # the user's code may have kept a bound `apply`

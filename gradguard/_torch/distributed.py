@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from gradguard._torch.dispatch import TorchDispatchMode
-from gradguard.patching import patched
+from gradguard._torch.threads import wrapped_for_this_thread
 
 
 def local_part(tensor: Any) -> Any:
@@ -64,9 +64,9 @@ def ddp_kept_local(together: bool) -> Iterator[None]:
 
     `together` says that all ranks do this, so that buffers can be broadcast as usual.
     """
-    plain, wrappers = DistributedDataParallel.forward, {}
+    wrappers = {}
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(plain: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         # DDP would remember the parameters as used, and fail on the next step that gives one no gradient.
         if self.find_unused_parameters and together:
             return plain(self, *args, **kwargs)
@@ -76,7 +76,7 @@ def ddp_kept_local(together: bool) -> Iterator[None]:
             return plain(self, *args, **kwargs)
 
     try:
-        with patched(DistributedDataParallel, "forward", forward):
+        with wrapped_for_this_thread(DistributedDataParallel, "forward", forward):
             yield
     finally:
         for wrapper, flag in wrappers.items():

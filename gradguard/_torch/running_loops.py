@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 
 from gradguard._torch.compiling import never_compiled, swap_compiler
 from gradguard._torch.distributed import collectives_so_far
+from gradguard.patching import wrap_for_good
 
 _WRAPPED = {"DistributedDataParallel": "module", "OptimizedModule": "_orig_mod", "_FabricModule": "_forward_module"}
 
@@ -43,22 +44,24 @@ def _stack_of_modes() -> Iterator[list[Any]]:
 
 def tap_backward_passes(after: Callable[[tuple[Any, ...], bool, int], None]) -> None:
     """For good. `after` gets each pass's roots, whether it added to `.grad`, and the collectives of all before it."""
-    plain = torch.autograd._engine_run_backward
 
-    @never_compiled
-    def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
-        compiler = swap_compiler(None)
-        collectives = collectives_so_far()[0]
-        swap_compiler(compiler)
-        result = plain(roots, *args, **kwargs)
-        swap_compiler(None)
-        try:
-            after(roots, kwargs["accumulate_grad"], collectives)
-        finally:
+    def tapped(plain: Callable[..., Any]) -> Callable[..., Any]:
+        @never_compiled
+        def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            compiler = swap_compiler(None)
+            collectives = collectives_so_far()[0]
             swap_compiler(compiler)
-        return result
+            result = plain(roots, *args, **kwargs)
+            swap_compiler(None)
+            try:
+                after(roots, kwargs["accumulate_grad"], collectives)
+            finally:
+                swap_compiler(compiler)
+            return result
 
-    torch.autograd._engine_run_backward = run_backward  # type: ignore[assignment]
+        return run_backward
+
+    wrap_for_good(torch.autograd, "_engine_run_backward", tapped)
 
 
 def tap_optimizers(made: Callable[[Optimizer], None], step: Callable[..., Any]) -> None:
@@ -75,10 +78,6 @@ def tap_optimizers(made: Callable[[Optimizer], None], step: Callable[..., Any]) 
 
     Optimizer.profile_hook_step = staticmethod(tapped)  # type: ignore[assignment]
     Optimizer._patch_step_function = prepared  # type: ignore[assignment]
-
-
-def inside_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
 
 
 def loss_scale(scaler: GradScaler) -> Tensor | None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import io
-import sys
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
@@ -20,7 +18,7 @@ from gradguard.engine.loop import Loop
 from gradguard.engine.ranks import pooled
 from gradguard.incident import GRADIENTS, LOSS, Culprit, Hop, TrainingHalted, warn_of
 from gradguard.ops import all_finite
-from gradguard.patching import patched
+from gradguard.patching import printing_muted
 from gradguard.repair.findings import Findings
 from gradguard.repair.plan import NOTHING, Plan
 from gradguard.repair.rule import Inquiry, Rule, Trial
@@ -121,7 +119,7 @@ class Rescue:
         """It only asks why, of a step that may be healthy, so what it prints is dropped."""
         try:
             self._set_bookmark()
-            with patched(sys, "stdout", io.StringIO()):
+            with printing_muted():
                 return self._replayer.alone(self._installed if plan is None else plan)
         finally:
             self._go_back()

@@ -5,6 +5,7 @@ Every backward pass is heard, for its loss. Ops are heard only while a loop wait
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
 import threading
@@ -174,7 +175,7 @@ class Listener:
         self._served, self._wanted = ref(loop, self._let_go), wanted
         try:
             self._patches.enter_context(self._ear.opened(None if wanted[2] else wanted[0].heard_ops, self._is_training))
-            self._patches.enter_context(patched(torch, "compile", self._stopping_first(torch.compile)))
+            self._patches.enter_context(self._stopping_before_compile())
             self._next_session()
         except Exception as error:
             self.stop()
@@ -184,17 +185,25 @@ class Listener:
         loop = self._served()
         return loop is not None and (torch.is_grad_enabled() or loop.model.training)
 
-    def _stopping_first(self, compile: Callable[..., Any]) -> Callable[..., Any]:
+    def _stopping_before_compile(self) -> patched:
         """A script that compiles something new has left its loop. If not, the next step opens the ear again."""
 
-        @wraps(compile)
+        @wraps(inspect.unwrap(torch.compile))
         def stop_and_compile(*args: Any, **kwargs: Any) -> Any:
             if self is this_threads_listener() and self._ear.is_listening() and not _is_called_by_torch():
                 with survived():
-                    self.stop()
-            return compile(*args, **kwargs)
+                    self._stop_early()
+            return patch.underneath(*args, **kwargs)
 
-        return stop_and_compile
+        patch = patched(torch, "compile", stop_and_compile)
+        return patch
+
+    def _stop_early(self) -> None:
+        """If the loop does go on, the rest of its step is not heard, and may choose by what was mended."""
+        loop = self._served()
+        self.stop()
+        if loop is not None:
+            loop.passes.findings.append(OpenFindings(is_steered=True))
 
     def before_any_step(self, optimizer: Optimizer) -> None:
         """Nothing says when a plain loop has ended, but for its being gone, or another guard's taking over."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 import atexit
 import os
 import sys
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -17,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from gradguard.integrations.imports import AfterImport
 from gradguard.integrations.request import Request, requested
+from gradguard.patching import fork_safe_lock
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
@@ -69,7 +69,7 @@ def _watch_optimizers(request: Request) -> None:
     from gradguard._torch import never_compiled, tap_backward_passes, tap_optimizers
 
     scripts: list[Script] = []
-    starting = threading.RLock()
+    starting = fork_safe_lock()
 
     def start_script() -> None:
         scripts.append(import_module("gradguard.integrations.script").Script(request))

@@ -7,7 +7,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import lightning as L
 import pytest
@@ -17,9 +17,9 @@ from integrations.test_run import HERE, RUN, python
 from tasks import Task, batches
 from torch import nn
 
-from gradguard import GradGuard, GuardedOptimizer, GuardWarning, is_replaying
+from gradguard import GradGuard, GuardedOptimizer, GuardWarning, _torch, is_replaying
 from gradguard.engine.ranks import Ranks
-from gradguard.patching import patched
+from gradguard.patching import patched, printing_muted, wrap_for_good
 
 X = torch.tensor([0.0, 4.0])
 
@@ -92,6 +92,48 @@ def test_threads_repair_their_own_steps_and_leave_torch_as_it_was():
     finally:
         sys.setswitchinterval(interval)
     assert patchable() == before
+
+
+def backward_passes(count):
+    leaf = torch.ones((), requires_grad=True)
+    for _ in range(count):
+        leaf.backward()
+    return leaf.grad.item()
+
+
+def test_a_threads_patch_is_heard_whatever_went_on_or_came_off_under_it():
+    def listen(name):
+        return _torch.rerouted(lambda request: (heard.append(name), request.run())[1], None, None)
+
+    heard, main, other = [], ExitStack(), ExitStack()
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(sys.getrecursionlimit()):  # two loops that take turns must not pile their patches up
+            main.close()
+            main.enter_context(listen("main"))
+            pool.submit(other.close).result()
+            pool.submit(lambda: other.enter_context(listen("other"))).result()
+        with main, other, ThreadPoolExecutor(1) as bystander:
+            backward_passes(1)
+            pool.submit(backward_passes, 1).result()
+            bystander.submit(backward_passes, 1).result()
+    assert heard == ["main", "other"]
+
+
+def test_what_a_trial_forbids_or_mutes_goes_on_in_other_threads(capsys):
+    with ThreadPoolExecutor(1) as pool, _torch.accumulation_refused(), printing_muted():
+        pool.submit(lambda: print(backward_passes(2))).result()
+        print("muted")
+        with pytest.raises(RuntimeError, match="calls `backward` itself"):
+            backward_passes(1)
+    assert capsys.readouterr().out == "2.0\n"
+
+
+def test_a_tap_outlasts_the_patch_that_was_on_when_it_came():
+    owner = ModuleType("owner")
+    owner.name = "own"
+    with patched(owner, "name", "patch"):
+        wrap_for_good(owner, "name", str.upper)
+    assert owner.name == "OWN"
 
 
 def test_one_threads_replay_is_nothing_to_another_that_trains():

@@ -67,14 +67,14 @@ class WideValues:
 
     def marking_new_weights(self) -> AbstractContextManager[object]:
         """`nn.Parameter(x)` is no torch call, and gives wide memory another owner that may outlive the pass."""
-        plain = nn.Parameter.__new__
 
         def new(kind: type[nn.Parameter], *args: Any, **kwargs: Any) -> Tensor:
-            weight = plain(kind, *args, **kwargs)
+            weight = patch.underneath(kind, *args, **kwargs)
             self._tensors.append(weakref.ref(weight))
             return weight
 
-        return patched(nn.Parameter, "__new__", staticmethod(new))
+        patch = patched(nn.Parameter, "__new__", staticmethod(new))
+        return patch
 
     def forget_copies(self) -> None:
         """For when weights may change in a way that their versions do not show."""
