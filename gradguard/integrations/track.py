@@ -62,7 +62,7 @@ class Track:
         training = self._training
         if training is None or not training.holds(optimizer):
             training = self.find_training()
-        if training is None:
+        if training is None or not training.holds(optimizer):  # its model could not be examined
             return update()
         if closure is None and peers.miss_this_step():
             return training.loop.step_alone(optimizer, update, scaler is not None)

@@ -86,7 +86,7 @@ def _layer(module: nn.Module, saved: Container[str], paths: dict[int, str], name
         "weights": {name: names.get(id(weight)) for name, weight in held["_parameters"].items()},
         "buffers": list(buffers),
         "functions": functions,
-        "settings": {name: plain_data.encode(value) for name, value in settings.items()},
+        "settings": {name: plain_data.encode_setting(name, value) for name, value in settings.items()},
     }
 
 

@@ -48,7 +48,9 @@ def to_state(history: History) -> dict[str, Any]:
 
 def _publishable(incident: Incident) -> Incident:
     incident = incident_log.without_source(incident)
-    return replace(incident, culprits=tuple(replace(each, operands=(), element_map=None) for each in incident.culprits))
+    culprits = tuple(replace(each, operands=(), element_map=None) for each in incident.culprits)
+    reason = incident.reason if incident.action == "repaired" else ""  # any other may quote the user's exception
+    return replace(incident, culprits=culprits, reason=reason, unscaled_input="")
 
 
 def _site_record(history: History, site: Site) -> dict[str, Any]:

@@ -9,12 +9,15 @@ import sys
 from collections import UserDict
 from collections.abc import Mapping
 from functools import reduce
+from itertools import zip_longest
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from gradguard.storage.credentials import is_a_secret
 
 _MAX_DEPTH = 12
 _PRIMITIVES = (type(None), bool, int, float, str, bytes)
@@ -23,8 +26,24 @@ _HOLDERS_OF_DATA = {"argparse", "collections", "fractions", "types", "uuid"}
 """The standard library's modules whose classes a batch or a setting may have."""
 
 
-def encode(value: Any, depth: int = 0) -> Any:
+def encode(value: Any) -> Any:
     """A primitive or a tensor as it is; anything else as a tuple that starts with its kind."""
+    return _encode(value, None, 0)
+
+
+def encode_setting(name: str, value: Any) -> Any:
+    """The same, with None in place of each credential, however deep it lies."""
+    return _encode(value, name, 0)
+
+
+def _encode(value: Any, setting: str | None, depth: int) -> Any:
+    """`setting` is the nearest name above the value, or None in a batch."""
+
+    def part(item: Any, name: Any = None) -> Any:
+        return _encode(item, name if setting is not None and isinstance(name, str) else setting, depth + 1)
+
+    if setting is not None and is_a_secret(setting, value):
+        return _LEFT_OUT
     if type(value) in _PRIMITIVES or isinstance(value, torch.dtype):
         return value
     if isinstance(value, Tensor):
@@ -35,16 +54,18 @@ def encode(value: Any, depth: int = 0) -> Any:
         return _encode_array(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    name = (type(value).__module__, type(value).__qualname__)
+    kind = (type(value).__module__, type(value).__qualname__)
     if isinstance(value, enum.Enum):
-        return "enum", name, value.name
-    if isinstance(value, Mapping):
-        items = [(encode(key, depth + 1), encode(item, depth + 1)) for key, item in value.items()]
-        return "mapping", name, items, _encode_attributes(value, depth)
+        return "enum", kind, value.name
     if isinstance(value, list | tuple):
-        kind = "list" if isinstance(value, list) else "tuple"
-        return kind, name, [encode(item, depth + 1) for item in value], list(getattr(value, "_fields", ()))
-    return "object", name, _encode_attributes(value, depth)
+        fields = list(getattr(value, "_fields", ()))
+        items = [part(item, name) for item, name in zip_longest(value, fields)]
+        return "list" if isinstance(value, list) else "tuple", kind, items, fields
+    attributes = {name: part(item, name) for name, item in _attributes_of(value).items()}
+    if isinstance(value, Mapping):
+        items = [(_encode(key, None, depth + 1), part(item, key)) for key, item in value.items()]
+        return "mapping", kind, items, attributes
+    return "object", kind, attributes
 
 
 def compact(tensor: Tensor) -> Tensor:
@@ -61,12 +82,12 @@ def _encode_array(value: np.ndarray | np.generic) -> Any:
     return "array", value.dtype.str, list(value.shape), content, isinstance(value, np.generic)
 
 
-def _encode_attributes(value: Any, depth: int) -> dict[str, Any]:
+def _attributes_of(value: Any) -> dict[str, Any]:
     names = [each.name for each in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
     attributes = {name: getattr(value, name, None) for name in names} | dict(getattr(value, "__dict__", {}))
     if isinstance(value, UserDict):
         del attributes["data"]
-    return {name: encode(item, depth + 1) for name, item in attributes.items()}
+    return attributes
 
 
 def decode(plain: Any) -> Any:

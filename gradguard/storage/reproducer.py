@@ -52,7 +52,7 @@ def save(
     content = {
         "format": FORMAT,
         "incident": incident_log.to_record(incident),
-        "recipe": plain_data.encode(recipe),
+        "recipe": plain_data.encode_setting("recipe", recipe),
         "model": blueprint.origin_of(type(modules[""])),
         "weights": {name: before.get(id(weight), weight.detach()) for name, weight in weights_of(modules)},
         "trained": [names[id(each)] for each in parameters if id(each) in names and each.requires_grad],
@@ -163,7 +163,7 @@ def _state_of(window: Window, modules: dict[str, nn.Module]) -> dict[str, dict[s
         for name, value in window.python.start.attributes_of(module).items():
             is_a_counter = type(value) in (bool, int, float) and vars(module).get(name) != value
             if is_a_counter or (holds_tensors(value) and name[0] != "_"):
-                state.setdefault(path, {})[name] = plain_data.encode(value)
+                state.setdefault(path, {})[name] = plain_data.encode_setting(name, value)
     for buffer in window.start.buffers:
         owner, name = buffer.key
         if owner in paths:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import hashlib
 import inspect
-import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Mapping
@@ -20,10 +19,10 @@ from gradguard.state.python.code import UserCode, is_local
 from gradguard.state.python.reach import functions_behind, with_inner_code
 from gradguard.storage import plain_data
 from gradguard.storage.blueprint import is_a_setting
+from gradguard.storage.credentials import is_a_secret
 
 _MOST_BYTES = 2**20
 _MOST_FILES = 200
-_SECRET = re.compile("token|secret|passw|key|credential|auth", re.IGNORECASE)
 
 
 def describe(modules: Iterable[nn.Module], code: UserCode) -> dict[str, Any]:
@@ -39,10 +38,10 @@ def describe(modules: Iterable[nn.Module], code: UserCode) -> dict[str, Any]:
                 named = {word: table[word] for word in words & table.keys() if _is_saved(word, table[word])}
                 fields[key] = (
                     isinstance(value, Mapping),
-                    {word: plain_data.encode(each) for word, each in named.items()},
+                    {word: plain_data.encode_setting(word, each) for word, each in named.items()},
                 )
             elif _is_saved(name, value):
-                values[key] = plain_data.encode(value)
+                values[key] = plain_data.encode_setting(name, value)
     fields = {key: each for key, each in fields.items() if each[1]}
     return {
         "values": values,
@@ -69,8 +68,7 @@ def _fields_of(value: Any, code: UserCode) -> Mapping[Any, Any] | None:
 def _is_saved(name: str, value: Any) -> bool:
     if isinstance(value, Tensor):
         return type(value) is Tensor and value.nbytes <= _MOST_BYTES
-    is_a_secret = isinstance(value, str | bytes) and _SECRET.search(name)
-    return is_a_setting(value) and not is_a_secret and not name.startswith("__")
+    return is_a_setting(value) and not is_a_secret(name, value) and not name.startswith("__")
 
 
 def _own_files() -> list[str]:

@@ -67,7 +67,8 @@ def test_swaps_counts_and_incidents_go_on(first_run):
 
 
 def test_it_holds_no_source_and_resumes_without_the_log(first_run):
-    assert first_run.incidents[0].culprits[0].expression.encode() not in Path("run.ckpt").read_bytes()
+    (repaired, skipped), stored = first_run.incidents, Path("run.ckpt").read_bytes()
+    assert repaired.culprits[0].expression.encode() not in stored and skipped.reason.encode() not in stored
     shutil.rmtree("gradguard_logs")
     guard = resumed(Edited(), "r..")
     assert (actions(guard), guard.swaps[0].mended_steps) == (actions(first_run), 2)

@@ -33,9 +33,16 @@ def _made_by(make: Any, saved: dict[str, Any]) -> Any:
         raise ValueError(f"`{make.__name__}` raised {error!r}: {PASS_MODULE}") from None
 
 
+def _go_offline() -> None:
+    """A saved config can name kernels or code on the Hub. The Hub's client reads the variable once, at its import."""
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    if constants := sys.modules.get("huggingface_hub.constants"):
+        vars(constants)["HF_HUB_OFFLINE"] = True
+
+
 def recorded(saved: dict[str, Any], sources: Sources) -> nn.Module:
     """By its constructor where that gives the saved layers, since the user may have edited it."""
-    os.environ["HF_HUB_OFFLINE"] = "1"  # a saved config can name kernels or code on the Hub
+    _go_offline()
     cls, layers = sources.recorded(saved["model"]), saved.get("layers")
     if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
         raise ValueError(f"the reproducer names {saved['model']['name']!r}, which is not a torch.nn.Module class")
