@@ -1,5 +1,7 @@
 """Non-finite values that the user's code puts in a buffer cost no step, and a bad batch's still do."""
 
+import logging
+
 import pytest
 import torch
 from harness import NAN, Weights, stepper
@@ -17,7 +19,7 @@ class Keeper(Weights):
         super().__init__([1.0, 1.0])
         start = torch.full((2,), torch.inf)
         self.register_buffer("lowest", start)
-        for name in ("grown", "prior", "distances", "padded", "usual", "staged", "best"):
+        for name in ("grown", "prior", "distances", "padded", "usual", "staged", "best", "scores", "center"):
             self.register_buffer(name, torch.zeros(2))
         self.register_buffer("made", None)
         self.worst = torch.inf
@@ -47,6 +49,10 @@ class Keeper(Weights):
         if index % 2:
             self.best.clamp_(max=1)
 
+    def records_a_score_of_nothing(self, index):
+        self.scores.copy_((X * index % 2) / (X * index % 2))
+        logging.debug("%s", self.scores.mean())
+
     def pads(self, index):
         self.padded = torch.where(index % 3 > X, torch.nan, X)
 
@@ -73,6 +79,18 @@ def test_a_statistic_that_a_batch_spoils_is_a_fault_though_the_gradient_is_finit
     step = stepper(model, has_closure)
     assert step(lambda: (model.usual.add_((X * value).square()), model.w.sum())[1]) is None
     assert model.usual.tolist() == [0, 0]
+
+
+def test_so_is_one_that_is_overwritten_if_the_code_uses_it():
+    model = Keeper()
+    step = stepper(model, has_closure=True)
+
+    def loss():
+        result = (model.w - model.center).sum()
+        model.center.copy_(X * 0 / 0)
+        return result
+
+    assert (step(loss), model.center.tolist()) == (None, [0, 0])
 
 
 def test_a_plain_loops_skip_keeps_a_reset_and_a_grown_cache_and_takes_back_the_batchs_nan():

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from gradguard._torch import local_part
 from gradguard.state.literals import Kinds, literals_by_name
 from gradguard.state.python.code import is_a_frameworks
+from gradguard.state.records import is_a_record
 from gradguard.state.snapshots import SavedBuffer
 
 
@@ -46,13 +47,12 @@ class Placeholders:
             expected |= Kinds.MINUS_INF  # a mask, or the logarithm of an impossible event
         if before is None or before.shape != now.shape:  # a cache that has been made or grown
             expected |= Kinds.MINUS_INF | Kinds.PLUS_INF
-        return found in expected or found in expected | self._written_in_the_source(saved.name)
-
-    def _written_in_the_source(self, name: str) -> Kinds:
-        found = Kinds.NONE
-        for file in {*self._model_files(), *_callers_files()}:
-            found |= literals_by_name("".join(linecache.getlines(file))).get(name, Kinds.NONE)
-        return found
+        if found in expected:
+            return True
+        sources = ["".join(linecache.getlines(file)) for file in {*self._model_files(), *_callers_files()}]
+        for source in sources:
+            expected |= literals_by_name(source).get(saved.name, Kinds.NONE)
+        return found in expected or (step_is_healthy and is_a_record(saved.name, sources))
 
     def _model_files(self) -> Iterator[str]:
         classes = {each for module in self._model.modules() for each in type(module).__mro__}
