@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import io
 import os
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from types import ModuleType
-from typing import Any, TextIO
+from typing import Any
 
 
 def fork_safe_lock() -> threading.RLock:
@@ -97,19 +95,3 @@ class _Wrapper(partial[Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the owner gets the plain method, and nothing of the guard."""
         return partial, (self.args[-1],)
-
-
-class _Muted:
-    def __init__(self, stream: Callable[[], TextIO]) -> None:
-        self._stream = stream
-        self._thread = threading.get_ident()
-        self._sink = io.StringIO()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._sink if threading.get_ident() == self._thread else self._stream(), name)
-
-
-def printing_muted() -> AbstractContextManager[None]:
-    """Drop what this thread prints. Other threads print as usual."""
-    patch: patched = patched(sys, "stdout", _Muted(lambda: patch.underneath))
-    return patch

@@ -77,9 +77,13 @@ class GradGuard(IdleCallback, Results):  # type: ignore[misc]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if stage == "fit" and self._fitting is None:
-            self._fitting = ExitStack()
-            self._boundary = Boundary(self._take_patches_off)
-            self._boundary.run(self._listen, trainer, self._fitting)
+            fitting = self._begin_fit()
+            self._boundary.run(self._listen, trainer, fitting)
+
+    def _begin_fit(self) -> ExitStack:
+        self._fitting = ExitStack()
+        self._boundary = Boundary(self._take_patches_off)
+        return self._fitting
 
     def _listen(self, trainer: Any, fitting: ExitStack) -> None:
         fitting.enter_context(self._boundary.wrapped(trainer.fit_loop, "run", partial(self._run, trainer)))
@@ -93,8 +97,7 @@ class GradGuard(IdleCallback, Results):  # type: ignore[misc]
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         """Not earlier: some strategies restore a checkpoint after `on_fit_start`."""
         if self._fitting is None:  # another callback has added this one since `setup`
-            self._fitting = ExitStack()
-            self._boundary = Boundary(self._take_patches_off)
+            self._begin_fit()
         if self._loop is None:
             self._boundary.run(self._start, trainer, self._fitting)
 

@@ -13,6 +13,7 @@ from gradguard import _torch
 from gradguard.diagnosis.own_tests import may_test_for_nan
 from gradguard.engine.loop import Loop
 from gradguard.engine.observed import signature_of
+from gradguard.replays.side_effects import can_stop_before_side_effects
 from gradguard.state.gradients import gradients_of
 from gradguard.state.window import Loss, Window
 
@@ -46,7 +47,7 @@ class Suspicion:
 
     def ask(self, way: Hashable, loop: Loop, window: Window, replay: Callable[[], T | None]) -> T | None:
         """`replay` gives None if no NaN was to blame. That on finite inputs none was says little about others."""
-        if window.error or loop.obstacle():
+        if window.error or loop.obstacle() or not can_stop_before_side_effects():
             return None
         signature = signature_of([], loop.batches())
         has_bad_input = signature is not None and bool(signature[1])

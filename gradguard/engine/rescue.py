@@ -12,13 +12,13 @@ from torch import OutOfMemoryError, Tensor
 from torch.optim import Optimizer
 
 from gradguard.diagnosis.culprits import merged
+from gradguard.diagnosis.raised import may_come_from_a_nan
 from gradguard.engine.guard import Guard
 from gradguard.engine.look import Look
 from gradguard.engine.loop import Loop
 from gradguard.engine.ranks import pooled
 from gradguard.incident import GRADIENTS, LOSS, Culprit, Hop, TrainingHalted, warn_of
 from gradguard.ops import all_finite
-from gradguard.patching import printing_muted
 from gradguard.repair.findings import Findings
 from gradguard.repair.plan import NOTHING, Plan
 from gradguard.repair.rule import Inquiry, Rule, Trial
@@ -26,6 +26,7 @@ from gradguard.repair.rules import RULES, rules_in, why_it_is_right
 from gradguard.replays.comparison import sketch_of
 from gradguard.replays.reasons import Reason
 from gradguard.replays.replayer import Replay, Replayer
+from gradguard.replays.side_effects import SideEffectAhead
 from gradguard.replays.verify import Bound, FirstPass, Repeat, may_count, trials_match, verify
 from gradguard.state.bookmark import Bookmark
 from gradguard.state.snapshots import Snapshot
@@ -99,8 +100,8 @@ class Rescue:
 
     def explain_exception(self, error: Exception) -> Result | None:
         """On this rank alone. None unless a NaN caused it."""
-        found, again = self._replay_alone()
-        if not found or type(again) is not type(error):
+        found, again = self._replay_alone(may_be_healthy=not may_come_from_a_nan(error))
+        if not found or type(again) not in (type(error), SideEffectAhead):
             return None
         if not (findings := found[-1]).raised_for_a_nan:
             return self._given_up([findings], Reason.RAISED_ITSELF)
@@ -109,18 +110,18 @@ class Rescue:
 
     def explain_missing_gradient(self) -> Result | None:
         """On this rank alone. None unless a batch gave up on a non-finite value."""
-        return self._given_up(self._replay_alone()[0], Reason.GAVE_UP)
+        return self._given_up(self._replay_alone(may_be_healthy=True)[0], Reason.GAVE_UP)
 
     def _given_up(self, findings: list[Findings], reason: str) -> Result | None:
         culprits = merged(each.gave_up_on for each in findings)
         return Result(reason, culprits, rank=self._ranks.rank, replays=1, gave_up=True) if culprits else None
 
-    def _replay_alone(self, plan: Plan | None = None) -> tuple[list[Findings], Exception | None]:
-        """It only asks why, of a step that may be healthy, so what it prints is dropped."""
+    def _replay_alone(
+        self, plan: Plan | None = None, may_be_healthy: bool = False
+    ) -> tuple[list[Findings], BaseException | None]:
         try:
             self._set_bookmark()
-            with printing_muted():
-                return self._replayer.alone(self._installed if plan is None else plan)
+            return self._replayer.alone(self._installed if plan is None else plan, may_be_healthy)
         finally:
             self._go_back()
 

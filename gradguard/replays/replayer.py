@@ -21,6 +21,7 @@ from gradguard.repair.findings import Findings
 from gradguard.repair.plan import NOTHING, Plan
 from gradguard.repair.scene import Scene
 from gradguard.repair.session import Session
+from gradguard.replays.side_effects import SideEffectAhead, stopped_before_side_effects
 from gradguard.state.batches import named_tensors
 from gradguard.state.python.stray_writes import StrayWrites
 from gradguard.state.replaying import in_a_replay, replaying
@@ -94,7 +95,7 @@ class Replayer:
             raise RuntimeError(errors[0])
         return losses, findings
 
-    def alone(self, plan: Plan) -> tuple[list[Findings], Exception | None]:
+    def alone(self, plan: Plan, may_be_healthy: bool) -> tuple[list[Findings], BaseException | None]:
         """A traced replay that no other rank joins, and what it raised."""
         findings: list[Findings] = []
         try:
@@ -102,8 +103,10 @@ class Replayer:
                 if self.scene.has_peers:
                     stack.enter_context(_torch.ddp_kept_local(together=False))
                     stack.enter_context(_torch.collectives_refused())
+                if may_be_healthy:
+                    stack.enter_context(stopped_before_side_effects(self.window.state.finder.code))
                 self._passes(plan, True, False, False, findings)
-        except Exception as error:
+        except (Exception, SideEffectAhead) as error:
             return findings, error.with_traceback(None)
         return findings, None
 

@@ -1,11 +1,19 @@
 """Steps that test their own loss, and then raise, or return a constant or nothing."""
 
+import logging
 import math
+import sys
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from unittest.mock import Mock
 
 import lightning as L
 import pytest
 import torch
-from harness import INF, NAN, Weights, fit, recorder
+from harness import INF, NAN, Weights, fit
+from torch.utils.data import DataLoader
+from torch.utils.tensorboard import SummaryWriter
 
 from gradguard import GradGuard, GuardedOptimizer, TrainingHalted
 
@@ -87,11 +95,11 @@ def test_strict_halts():
 def stepper(forward):
     model = Weights([1.0, 1.0])
     optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), 0.0), model)
-    passes, note = recorder()
+    unseen = Mock(passes=[])  # not rewound, and reached with no call of a library
 
     def step(x):
         def closure():
-            note(None)
+            unseen.passes.append(None)
             optimizer.zero_grad()
             if (loss := forward(model.w, x)) is not None:
                 loss.backward()
@@ -99,7 +107,7 @@ def stepper(forward):
 
         optimizer.step(closure)
 
-    return step, optimizer, passes
+    return step, optimizer, unseen.passes
 
 
 TESTS = {
@@ -159,7 +167,48 @@ def test_a_healthy_step_that_returns_nothing_runs_once(forward):
     assert len(passes) == 1
 
 
-def test_a_replay_that_only_asks_why_prints_nothing(capsys):
-    step, _, passes = stepper(lambda w, x: print("once") if (w * x).isfinite().all() else w.sum())
+def count_lines(path):
+    return len(Path(path).read_text().splitlines())
+
+
+@pytest.fixture(params=["print", "file", "logger", "library", "iterator", "loader", "tensorboard"])
+def side_effect(request, capsys, caplog):
+    """A function with an effect that no replay can take back, and one that tells how often it had it."""
+    items, batches, counter = count(), iter(DataLoader(range(9))), Mock()
+    with open("notes", "w", buffering=1) as file, SummaryWriter("events") as writer:
+        writer.file_writer.add_summary = counter
+        yield {
+            "print": (lambda: print("once"), lambda: capsys.readouterr().out.count("once")),
+            "file": (lambda: file.write("once\n"), lambda: count_lines("notes")),
+            "logger": (lambda: logging.getLogger("own").warning("once"), lambda: caplog.messages.count("once")),
+            "library": (lambda: counter(), lambda: counter.call_count),
+            "iterator": (lambda: next(items), lambda: next(items)),
+            "loader": (lambda: batches.__next__(), lambda: next(batches).item()),
+            "tensorboard": (lambda: writer.add_scalar("once", 1), lambda: counter.call_count),
+        }[request.param]
+
+
+def test_asking_why_a_healthy_step_gave_nothing_repeats_no_side_effect(side_effect):
+    act, times = side_effect
+
+    def forward(w, x):
+        loss = (w * x).sum()
+        with suppress(Exception):
+            act()
+        return None if loss.isnan() or x[0] == 1 else loss
+
+    step, optimizer, _ = stepper(forward)
     step(GOOD)
-    assert (len(passes), capsys.readouterr().out) == (2, "once\n")
+    assert (times(), optimizer.incidents, sys.getprofile()) == (1, (), None)
+
+
+@pytest.mark.parametrize("then", [lambda: None, refuse])
+def test_a_step_that_warns_as_it_gives_up_is_diagnosed_and_warns_once(then, caplog):
+    def warn():
+        logging.getLogger("own").warning("a NaN")
+        return then()
+
+    guard = GradGuard()
+    with suppress(Refusal):
+        fit(Checks(warn), [GOOD, BAD], guard)
+    assert (guard.incidents[0].culprits[0].op, caplog.messages.count("a NaN")) == ("log", 1)

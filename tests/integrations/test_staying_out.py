@@ -19,7 +19,7 @@ from torch import nn
 
 from gradguard import GradGuard, GuardedOptimizer, GuardWarning, _torch, is_replaying
 from gradguard.engine.ranks import Ranks
-from gradguard.patching import patched, printing_muted, wrap_for_good
+from gradguard.patching import patched, wrap_for_good
 
 X = torch.tensor([0.0, 4.0])
 
@@ -119,13 +119,11 @@ def test_a_threads_patch_is_heard_whatever_went_on_or_came_off_under_it():
     assert heard == ["main", "other"]
 
 
-def test_what_a_trial_forbids_or_mutes_goes_on_in_other_threads(capsys):
-    with ThreadPoolExecutor(1) as pool, _torch.accumulation_refused(), printing_muted():
-        pool.submit(lambda: print(backward_passes(2))).result()
-        print("muted")
+def test_what_a_trial_forbids_goes_on_in_other_threads():
+    with ThreadPoolExecutor(1) as pool, _torch.accumulation_refused():
+        assert pool.submit(backward_passes, 2).result() == 2
         with pytest.raises(RuntimeError, match="calls `backward` itself"):
             backward_passes(1)
-    assert capsys.readouterr().out == "2.0\n"
 
 
 def test_a_tap_outlasts_the_patch_that_was_on_when_it_came():

@@ -11,7 +11,7 @@ import signal
 import sys
 from collections.abc import Hashable, Iterator
 from functools import cache, lru_cache
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
@@ -45,6 +45,10 @@ class UserCode:
     def defines(self, value: Any) -> bool:
         """Takes a function, a class or a module."""
         name = value.__name__ if isinstance(value, ModuleType) else value.__module__
+        return is_local(name) or _package_of(name) in self._packages
+
+    def is_running(self, frame: FrameType) -> bool:
+        name = frame.f_globals.get("__name__")
         return is_local(name) or _package_of(name) in self._packages
 
     def is_stateless(self, value: Any) -> bool:
