@@ -5,7 +5,6 @@ It is for a step that may be healthy, and is replayed only to ask why it gave up
 
 from __future__ import annotations
 
-import gc
 import re
 import sys
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from typing import Any
 
 from torch import nn
 
+from gradguard.patching import collector_paused
 from gradguard.state.python.code import UserCode, is_a_frameworks
 
 _ONLY_COMPUTE = frozenset(
@@ -50,15 +50,12 @@ def stopped_before_side_effects(code: UserCode) -> Iterator[None]:
         if not may_run:
             raise SideEffectAhead
 
-    was_collecting = gc.isenabled()
-    gc.disable()  # a finalizer would seem to be called by whatever is running, and be cut short
-    sys.setprofile(check)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
-        if was_collecting:
-            gc.enable()
+    with collector_paused():  # a finalizer would seem to be called by whatever is running, and be cut short
+        sys.setprofile(check)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
 
 
 def _only_computes(name: str) -> bool:

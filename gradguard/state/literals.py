@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from enum import Flag, auto
 from functools import lru_cache
 
+from gradguard.syntax import tree_of
+
 _SPELLING = re.compile(r"(?P<minus>-|_*neg(ative)?_*)?\+?(?P<value>nan|inf(inity)?)", re.IGNORECASE)
 _WRITES_AS_IT_IS = re.compile("copy|fill|full|where|pad|register_buffer")
 _KEEPS = re.compile(r"detach|clone|to|float|cpu|view|reshape|contiguous|\w*fill\w*")
@@ -28,10 +30,7 @@ class Kinds(Flag):
 @lru_cache(maxsize=32)
 def literals_by_name(source: str) -> dict[str, Kinds]:
     """For each attribute: the literals in the statements that name it, and in the variables that they copy whole."""
-    try:
-        tree = ast.parse(source)
-    except SyntaxError:  # such as a notebook's magics
-        return {}
+    tree = tree_of(source)
     attributes: dict[str, Kinds] = {}
     constants: dict[str, Kinds] = {}
     functions = [each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef)]

@@ -10,7 +10,9 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
-_SHOWS = re.compile(r"print|info|debug|log(_[a-z]\w*)?|add_(scalars?|histogram|text)")
+from gradguard.syntax import tree_of
+
+_SHOWS = re.compile(r"print|debug|info|warning|log(_[a-z]\w*)?|add_(scalars?|histogram|text)|set_(postfix|description)")
 
 
 def is_a_record(name: str, sources: Iterable[str]) -> bool:
@@ -21,12 +23,9 @@ def is_a_record(name: str, sources: Iterable[str]) -> bool:
 @lru_cache(maxsize=32)
 def _uses_in(source: str) -> tuple[set[str], set[str]]:
     """The attributes that it overwrites, and those that it reads for anything but a log."""
-    try:
-        nodes = list(ast.walk(ast.parse(source)))
-    except SyntaxError:  # such as a notebook's magics
-        return set(), set()
+    nodes = list(ast.walk(tree_of(source)))
     written = [attribute for node in nodes for target in _overwritten_by(node) if (attribute := _attribute_in(target))]
-    shown = [each for node in nodes if _is_a_log(node) for each in ast.walk(node)]
+    shown = [each for node in nodes if is_a_log(node) for each in ast.walk(node)]
     harmless = {*written, *shown}
     read = {each.attr for each in nodes if isinstance(each, ast.Attribute) and each not in harmless}
     return {each.attr for each in written}, read
@@ -49,7 +48,7 @@ def _attribute_in(target: ast.expr) -> ast.Attribute | None:
     return target if isinstance(target, ast.Attribute) else None
 
 
-def _is_a_log(node: ast.AST) -> bool:
+def is_a_log(node: ast.AST) -> bool:
     """A logarithm is no statement by itself, as `self.log(...)` is."""
     match node:
         case ast.Expr(value=ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name))):

@@ -9,6 +9,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -20,6 +21,7 @@ from gradguard.state.python.reach import functions_behind, with_inner_code
 from gradguard.storage import plain_data
 from gradguard.storage.blueprint import is_a_setting
 from gradguard.storage.credentials import is_a_secret
+from gradguard.syntax import tree_of
 
 _MOST_BYTES = 2**20
 _MOST_FILES = 200
@@ -80,9 +82,14 @@ def _own_files() -> list[str]:
 def top_level_of(file: Path) -> str:
     """A hash of all in this file but its functions' bodies. If that is as it was, no setting has been edited."""
     try:
-        tree = ast.parse(file.read_bytes())
-    except (OSError, SyntaxError, ValueError):
+        return _hash_of_top_level(file.read_bytes())
+    except OSError:
         return ""
+
+
+@lru_cache(maxsize=2 * _MOST_FILES)  # each reproducer asks for all of the project's files
+def _hash_of_top_level(source: bytes) -> str:
+    tree = tree_of(source)
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef):
             node.body = [ast.Pass()]

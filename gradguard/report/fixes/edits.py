@@ -14,6 +14,7 @@ from typing import TypeAlias
 from gradguard.report.fixes.helpers import Helper
 from gradguard.report.fixes.hunks import Change
 from gradguard.report.fixes.source import NoFix, Source, Span, parse
+from gradguard.syntax import tree_of
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ class Editor:
         return name
 
     def _an_earlier_patch_added(self, helper: Helper) -> bool:
-        wanted = ast.dump(ast.parse(self._definition(helper, helper.name)).body[0])
+        wanted = ast.dump(tree_of(self._definition(helper, helper.name)).body[0])
         found = [node for node, _ in self._source.bindings.get(helper.name, ())]
         return len(found) == 1 and found[0] in self._source.tree.body and ast.dump(found[0]) == wanted
 
@@ -186,7 +187,7 @@ _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 def on_one_line(code: str) -> str:
     """As it was written if it has one line, else without its comments."""
-    return code if len(code.splitlines()) == 1 else ast.unparse(ast.parse(f"({code}\n)"))
+    return code if len(code.splitlines()) == 1 else ast.unparse(parse(f"({code}\n)".encode(), "<patch>"))
 
 
 def joined(items: Sequence[Sequence[Part]]) -> list[Part]:

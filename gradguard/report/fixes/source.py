@@ -7,7 +7,6 @@ import io
 import itertools
 import sysconfig
 import tokenize
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from gradguard.incident import Culprit, Site
 from gradguard.report.fixes.scope import Function, Scope, names_bound_by
+from gradguard.syntax import parsing
 
 _Analysis = TypeVar("_Analysis")
 
@@ -32,8 +32,7 @@ class Span(NamedTuple):
 
 
 def parse(text: bytes, name: str) -> ast.Module:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # about the user's escape sequences, which Python has already reported
+    with parsing():
         tree = ast.parse(text.decode(), name)
         compile(tree, name, "exec", dont_inherit=True)  # some rules, such as where `:=` may stand, are checked here
     return tree
