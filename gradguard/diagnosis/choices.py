@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch import Tensor, UntypedStorage
+from torch.autograd.graph import Node
 
 from gradguard import _torch
 from gradguard.diagnosis.operations import family
-from gradguard.diagnosis.sites import call_site
-from gradguard.diagnosis.watched_numbers import WatchedNumber
+from gradguard.diagnosis.python_reads import Fate, fate_of_this_read
+from gradguard.diagnosis.sites import call_site, is_called_by_a_trainer
 from gradguard.incident import Site
 from gradguard.tensors import flattened, is_dense
 
 _BRANCHES = family("bool is_nonzero")
-_SCALAR_READS = family("int index python_float")
-"""Python may branch on what these give, unseen."""
-_ARRAY_READS = family("numpy array tolist")
-READS = _ARRAY_READS | {"python_float"}
-"""These can hand a NaN to Python."""
-_TESTS_FOR_NAN = family("eq ne bool")
+READS = family("numpy array tolist python_float")
+"""These can hand a NaN to Python, as `item` can."""
+_INTEGER_READS = family("int index")
 
 
 class Choices:
@@ -32,8 +29,10 @@ class Choices:
         self._by_memory: WeakKeyDictionary[UntypedStorage, Site] = WeakKeyDictionary()
         self._idle_node: int | None = None
         self._in_python: Site | None = None
-        """The first array that was read with a NaN or a choice in it."""
-        self._has_lent_an_infinity = False
+        """The first bad value or choice that Python has read and kept."""
+        self._first_later_node = 0
+        self._scalings: set[int] = set()
+        """The numbers of those later autograd nodes that only scale the loss."""
         self.steering: Site | None = None
         """The first choice that a gradient, or a branch in Python, depends on."""
         self.on_branch: Callable[[], object] | None = None
@@ -41,7 +40,7 @@ class Choices:
 
     def __bool__(self) -> bool:
         """Whether it must see every call from now on."""
-        return bool(self._by_memory) or self._in_python is not None or self._has_lent_an_infinity
+        return bool(self._by_memory) or self._in_python is not None
 
     def begin_between_passes(self) -> None:
         """For a loop that is heard all the time. Until it builds a graph, any loss that it reads is an earlier one."""
@@ -51,73 +50,67 @@ class Choices:
         for each in outputs:
             self._by_memory.setdefault(each.untyped_storage(), choice)
             if each.requires_grad:
-                self.steer(choice)
+                self._steer(choice)
 
-    def steer(self, choice: Site) -> None:
+    def _steer(self, choice: Site) -> None:
         self.steering = self.steering or choice
 
-    def branch(self, choice: Site) -> None:
-        self.steer(choice)
+    def _branch(self, choice: Site) -> None:
+        self._steer(choice)
         if self.on_branch is not None:
             self.on_branch()
 
     def see(self, op: str, arguments: Any, results: Any) -> None:
         """Pass the choices among a call's operands on to its results."""
-        choice, outputs = next(filter(None, map(self._choice_in, flattened(arguments))), None), dense_in(results)
+        operands, outputs = dense_in(arguments), dense_in(results)
+        choice = self._choice_among(operands)
         if outputs:
             if choice:
                 self.add(choice, outputs)
-            # What is left to do after a metric is arithmetic on the loss.
-            if self._in_python and any(each.requires_grad and each.numel() > 1 for each in outputs):
-                self.steer(self._in_python)
+            if self._in_python and (node := outputs[0].grad_fn) and _only_scales(op, arguments):
+                self._scalings.add(_torch.node_number(node))
+        elif choice and op in _BRANCHES:
+            self._branch(choice)
+        elif op in READS or op in _INTEGER_READS:
+            self._see_read(op, operands, holds_a_nan(results))
+
+    def see_item(self, tensor: Tensor, value: Any) -> None:
+        self._see_read("item", dense_in(tensor), isinstance(value, float) and not math.isfinite(value))
+
+    def see_backward(self, roots: Any) -> None:
+        """Whatever has joined the loss since Python kept a bad value may have been chosen by that."""
+        if self._in_python and any(self._was_built_later(each.grad_fn) for each in dense_in(roots)):
+            self._steer(self._in_python)
+
+    def _was_built_later(self, node: Node | None) -> bool:
+        if node is None or not node.next_functions or (number := _torch.node_number(node)) < self._first_later_node:
+            return False
+        return number not in self._scalings or any(self._was_built_later(child) for child, _ in node.next_functions)
+
+    def _see_read(self, op: str, tensors: list[Tensor], is_bad: bool) -> None:
+        choice = self._choice_among(tensors)
+        if choice is None and is_bad and not self._are_earlier_losses(tensors):
+            choice = call_site(op)
+        if choice is None:
             return
-        if op in READS and not self._is_an_earlier_loss(arguments) and holds_a_nan(results):
-            choice = choice or call_site(op)
-        if choice and op in _BRANCHES:
-            self.branch(choice)
-        elif choice and op in _SCALAR_READS:
-            self.steer(choice)
-        elif choice and op in _ARRAY_READS:
-            self._in_python = self._in_python or choice
+        fate = fate_of_this_read()
+        if fate is Fate.DECIDES:
+            self._branch(choice)
+        elif fate is not Fate.SHOWN and self._in_python is None:
+            self._in_python = choice
+            self._first_later_node = _torch.next_node_number()
 
-    def _is_an_earlier_loss(self, arguments: Any) -> bool:
+    def _are_earlier_losses(self, tensors: list[Tensor]) -> bool:
         """A score that is computed without gradients, before the pass, may well choose its samples."""
-        return _torch.next_node_number() == self._idle_node and all(each.requires_grad for each in dense_in(arguments))
+        return _torch.next_node_number() == self._idle_node and all(each.requires_grad for each in tensors)
 
-    def see_item(self, tensor: Tensor, value: Any) -> Any:
-        """What the user's code is to get for `value`, which it has read from `tensor`."""
-        if choice := self._choice_in(tensor):
-            self.steer(choice)
-        if type(value) is not float or math.isfinite(value):
-            return value
-        self._has_lent_an_infinity |= math.isinf(value)
-        return _BadNumber.of(value, weakref.ref(self), call_site("item"))
-
-    def _choice_in(self, value: Any) -> Site | None:
-        if isinstance(value, _BadNumber):  # a NaN shows in the result, but an infinity can vanish
-            return None if math.isnan(value) or value.choices() is not self else value.site
-        return self._by_memory.get(value.untyped_storage()) if is_dense(value) else None
+    def _choice_among(self, tensors: list[Tensor]) -> Site | None:
+        return next(filter(None, (self._by_memory.get(each.untyped_storage()) for each in tensors)), None)
 
 
-class _BadNumber(WatchedNumber):
-    choices: weakref.ref[Choices]
-    site: Site
-
-    @staticmethod
-    def of(value: Any, choices: weakref.ref[Choices], site: Site) -> Any:
-        if type(value) is not float or choices() is None:
-            return value
-        number = _BadNumber(value)
-        number.choices, number.site = choices, site
-        return number
-
-    def carried(self, result: Any, operands: tuple[Any, ...]) -> Any:
-        return _BadNumber.of(result, self.choices, self.site)
-
-    def compared(self, name: str) -> float:
-        if (choices := self.choices()) is not None and name not in _TESTS_FOR_NAN:
-            choices.branch(self.site)
-        return float(self)
+def _only_scales(op: str, arguments: Any) -> bool:
+    """Whether it divides by a number of batches, or is a trainer's own work on the loss."""
+    return (op == "div" and type(flattened(arguments)[-1]) is int) or is_called_by_a_trainer()
 
 
 def holds_a_nan(read: Any) -> bool:

@@ -54,8 +54,8 @@ class Interceptor(TorchFunctionMode):
     adapter: Adapter | None = None
     read_item: Callable[[Callable[..., Any], Tensor], Any] | None = None
     """Runs `item`, which is no op, for a rule that has a say in the number."""
-    see_item: Callable[[Tensor, Any], Any] | None = None
-    """Gets the tensor and that number, and returns what the user's code is to have."""
+    see_item: Callable[[Tensor, Any], None] | None = None
+    """Gets the tensor and that number."""
 
     def __init__(self, handler: Handler, ops: frozenset[str] | None) -> None:
         """The handler gets the calls of these ops, or with None of all."""
@@ -111,10 +111,10 @@ class Interceptor(TorchFunctionMode):
 
     def _item(self, function: Callable[..., Any], tensor: Tensor) -> Any:
         value = self.read_item(function, tensor) if self.read_item else function(tensor)
-        if self.see_item is None or self.recomputing:
-            return value
-        with self.paused():
-            return self.see_item(tensor, value)
+        if self.see_item is not None and not self.recomputing:
+            with self.paused():
+                self.see_item(tensor, value)
+        return value
 
     def hear_all(self) -> None:
         """For the rest of the pass."""

@@ -15,6 +15,7 @@ from gradguard.incident import Excerpt, Frame, Site
 
 _NEVER_A_SITE = ("torch", "gradguard")
 _TRAINING_LOOPS = ("lightning", "pytorch_lightning", "lightning_fabric", "contextlib")
+_SCALE_THE_LOSS = ("lightning.", "pytorch_lightning.", "accelerate.", "transformers.trainer", "torch.amp.")
 _DEMO = "gradguard.demo"  # user code that ships in the package
 _LINES_AROUND = 5
 
@@ -25,6 +26,27 @@ def call_site(op: str) -> Site:
     if _belongs_to(frame, _NEVER_A_SITE):  # as on autograd's own thread
         return Site(op, "<unknown>", 0)
     return _site_at(op, frame.f_code.co_filename, frame.f_code, frame.f_lasti)
+
+
+def site_in(frame: FrameType) -> Site:
+    """Of the call that this frame is making."""
+    return _site_at("", frame.f_code.co_filename, frame.f_code, frame.f_lasti)
+
+
+def frames_of_the_step() -> Iterator[FrameType]:
+    """From the line that has called torch, out to the function that a trainer or the guard has called."""
+    for frame in itertools.dropwhile(lambda each: _belongs_to(each, _NEVER_A_SITE), _frames()):
+        if _belongs_to(frame, ("gradguard", *_TRAINING_LOOPS)):
+            return
+        if not _belongs_to(frame, _NEVER_A_SITE):
+            yield frame
+
+
+def is_called_by_a_trainer() -> bool:
+    """Or by a loss scaler. Both scale the loss once the user's code is done with it."""
+    names = (str(each.f_globals.get("__name__")) for each in _frames())
+    caller = next((each for each in names if each.startswith(_SCALE_THE_LOSS) or not _is_in(each, _NEVER_A_SITE)), "")
+    return caller.startswith(_SCALE_THE_LOSS)
 
 
 def calling_frame() -> FrameType:

@@ -6,14 +6,13 @@ only if no kernel on the way could tell the difference, as those of `nanmean`, `
 
 A number that Python reads cannot be followed, and a NaN sends it down the wrong side of any threshold. In a replay it
 gets the masked value at once, unless the function that reads it tests for NaN. A first pass must take the course that
-it would unguarded, so there only text gets that value. A loop with no replays gets it from `item` too, on condition
-that no term joins the loss afterwards.
+it would unguarded, so there only text gets that value. In a loop with no replays, so does a number that
+only goes to a log, or that decides nothing and is read from a loss, whose step is therefore bound to fail.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, wraps
 from typing import Any
@@ -23,12 +22,11 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from gradguard import _torch
-from gradguard.diagnosis.graph import Call, made_since
+from gradguard.diagnosis.graph import Call
 from gradguard.diagnosis.invocation import Heard
 from gradguard.diagnosis.own_checks import TESTS_FOR_NAN, callers_nan_test
+from gradguard.diagnosis.python_reads import Fate, fate_of_this_read, this_read_is_of_a_loss
 from gradguard.diagnosis.sites import calling_frame
-from gradguard.diagnosis.watched_numbers import WatchedNumber
-from gradguard.repair.findings import Findings
 from gradguard.tensors import flattened, floats_in, is_dense, is_dense_float, mapped
 
 _READS = frozenset({"python_float", "format", "repr", "tolist", "numpy", "array"})
@@ -42,11 +40,7 @@ class Product:
     """Its NaNs at the mask's zeros."""
     seen_by: str | None = None
     """The first op whose result shows whether they were NaN or 0."""
-    lent_at: int | None = None
-    """The number of the next autograd node, when a first pass first gave Python its masked value."""
     is_mended: bool = False
-    findings: Findings | None = None
-    """Those of its pass."""
 
 
 @dataclass
@@ -54,32 +48,6 @@ class _Held:
     values: Tensor
     """For a whole storage: what its NaNs would have been. It is NaN itself where they would have stayed."""
     products: frozenset[Product]
-
-
-class MaskedNumber(WatchedNumber):
-    """What `item` gives in a loop with no replays: the masked value for the log, which compares as its NaN would."""
-
-    products: WeakSet[Product]
-    """Weakly, since the user may keep the number long after its pass."""
-
-    @staticmethod
-    def of(value: Any, products: Collection[Product]) -> Any:
-        if type(value) is not float or all(each.is_mended for each in products):
-            return value
-        number = MaskedNumber(value)
-        number.products = WeakSet(products)
-        return number
-
-    def carried(self, result: Any, operands: tuple[Any, ...]) -> Any:
-        return MaskedNumber.of(result, self.products)
-
-    def compared(self, name: str) -> float:
-        waiting = [each for each in self.products if not each.is_mended]
-        for product in waiting:
-            product.seen_by = product.seen_by or "item"
-            if product.findings is not None:  # the branch counts whether or not this product reaches a loss
-                product.findings.is_steered = True
-        return math.nan if waiting else float(self)
 
 
 class MaskedNaNs:
@@ -117,22 +85,23 @@ class MaskedNaNs:
             if products and (objection := self._why_the_nan_must_stay(function)):
                 for product in products:
                     product.seen_by = product.seen_by or objection
-            is_lent = bool(products) and not any(each.seen_by for each in products)
-            if is_lent:
+            if products and not any(each.seen_by for each in products) and self._may_be_lent(function):
                 tensor = self.as_masked(tensor).requires_grad_(tensor.requires_grad)
-        result = function(tensor, *args, **kwargs)
-        if not is_lent or self.step_has_failed or isinstance(result, str):
-            return result
-        for product in products:
-            product.lent_at = product.lent_at or _torch.next_node_number()
-        return MaskedNumber.of(result, products)
+        return function(tensor, *args, **kwargs)
 
     def _why_the_nan_must_stay(self, function: Callable[..., Any]) -> str | None:
-        name = getattr(function, "__name__", "").strip("_")
+        """With no replays, `Choices` judges what becomes of the NaN."""
         if test := callers_nan_test():
             return test
-        is_for_the_log = name in ("format", "repr") or (name == "item" and not self.can_be_replayed)
-        return None if self.step_has_failed or is_for_the_log else name
+        return _name_of(function) if self.can_be_replayed and not self._may_be_lent(function) else None
+
+    def _may_be_lent(self, function: Callable[..., Any]) -> bool:
+        if self.step_has_failed or _name_of(function) in ("format", "repr"):
+            return True
+        if self.can_be_replayed:
+            return False
+        fate = fate_of_this_read()
+        return fate is Fate.SHOWN or (fate is not Fate.DECIDES and this_read_is_of_a_loss())
 
     def products_in(self, values: Any) -> frozenset[Product]:
         found: frozenset[Product] = frozenset()
@@ -171,19 +140,8 @@ class MaskedNaNs:
             product.is_mended = True
 
 
-def was_joined_after_a_read(roots: list[Tensor], products: Collection[Product]) -> bool:
-    """Whether the loss has been more than scaled since Python got a masked value, which it may have tested for NaN."""
-    reads = [each.lent_at for each in products if each.lent_at is not None]
-    if not reads:
-        return False
-    came_later = made_since(min(reads))
-    pending = [root.grad_fn for root in roots if root.grad_fn is not None]
-    while pending:
-        if came_later(node := pending.pop()):
-            if len(children := [child for child, _ in node.next_functions if child is not None]) > 1:
-                return True
-            pending += children
-    return False
+def _name_of(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", "").strip("_")
 
 
 class _Follower(_torch.TorchDispatchMode):

@@ -74,9 +74,9 @@ class Sentry:
         if self._session is not None:
             self._session.give_up(error)
 
-    def _see_item(self, tensor: Tensor, value: Any) -> Any:
-        is_bad = type(value) is float and not math.isfinite(value)
-        return self._start().see_item(tensor, value) if is_bad and self._can_start() else value
+    def _see_item(self, tensor: Tensor, value: Any) -> None:
+        if type(value) is float and not math.isfinite(value) and self._can_start():
+            self._start().see_item(tensor, value)
 
     def _can_start(self) -> bool:
         """Not inside a checkpoint or an `autograd.Function`, which a session must have seen begin."""

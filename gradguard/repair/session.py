@@ -171,12 +171,11 @@ class Session:
     def give_up(self, error: Exception) -> None:
         self.findings.errors.append(repr(error))
 
-    def see_item(self, tensor: Tensor, value: Any) -> Any:
+    def see_item(self, tensor: Tensor, value: Any) -> None:
         with self._contained():
-            value = self._choices.see_item(tensor, value)
+            self._choices.see_item(tensor, value)
         if self._choices:
             self.interceptor.hear_all()
-        return value
 
     def _examined(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs the call, with a close look at its values if it is traced or at a site of the plan."""
@@ -253,6 +252,7 @@ class Session:
         if self.interceptor.recomputing or (call.under_checkpoint and not request.accumulate_grad):
             return request.run()  # a block must compute the same values each time it runs
         with self._contained():
+            self._choices.see_backward(request.roots)
             self._note_steering()
         backward, fills = Backward(request, run), dict[str, Fill]()
         for rule, hooks in self._hooks.items():

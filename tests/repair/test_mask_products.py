@@ -213,7 +213,8 @@ def test_a_test_for_nan_in_another_function_is_never_got_round(has_closure):
     step = stepper(model, has_closure)
 
     def logged():
-        log.append(number_in(value := second_error(model.w)))
+        value = second_error(model.w)
+        log.append(value.item())
         return value / 2
 
     def careful():
@@ -221,8 +222,7 @@ def test_a_test_for_nan_in_another_function_is_never_got_round(has_closure):
         return model.w.sum() + extra if math.isfinite(number_in(extra)) else model.w.sum()
 
     assert ([step(logged) for _ in range(4)][-1].tolist(), log[-1]) == ([0, -8], 64)
-    gradient = step(careful)
-    assert (gradient is None and not has_closure) or gradient.tolist() == [1, 1]
+    assert step(careful).tolist() == [1, 1]
 
 
 def number_in(value):

@@ -1,5 +1,6 @@
 """A NaN or an infinity that stands for a finite value must not choose the branch that is trained."""
 
+import math
 from functools import partial
 
 import numpy as np
@@ -135,6 +136,9 @@ RULES_FOR_OUTLIERS = {
     "a branch": lambda e: torch.tensor(True) if e.sum() > 0 else e < 1,
     "a branch on an item": lambda e: torch.tensor(True) if 2 * e.max().item() > 0 else e < 1,
     "a branch on a float": lambda e: torch.tensor(True) if float(e.mean()) > 0 else e < 1,
+    "a branch on a root": lambda e: torch.tensor(True) if math.sqrt(e.mean().item()) > 0 else e < 1,
+    "a branch on a mean of items": lambda e: torch.tensor(True) if np.mean([e.sum().item(), 1]) > 0 else e < 1,
+    "an order of items": lambda e: torch.from_numpy(np.argsort([each.item() for each in e[0]]) < 2),
     "a branch on a verdict": lambda e: torch.tensor(True) if (e.mean() > 0).item() else e < 1,
     "an order from NumPy": lambda e: torch.from_numpy(e.numpy().argsort(1) < 2),
     "an order from a list": lambda e: torch.tensor([[each == max(row) for each in row] for row in e.tolist()]),
@@ -242,6 +246,73 @@ def test_nans_that_are_only_logged_prevent_no_repair(has_closure):
     step = stepper(model, has_closure)
     gradients = [step(loss) for _ in range(6)]
     torch.testing.assert_close(gradients[-3:], [plain_gradient(model, lambda: errors(model.w, True).sum() / 2)] * 3)
+
+
+class Balancer:
+    def see(self, value):
+        self.last = value
+
+    def weight(self):
+        return 0.5 if self.last > 0.1 else 1.0
+
+
+def by_a_helper(first, second, score):
+    return first if score > 0.1 else second
+
+
+def by_an_object(error, first, second):
+    balancer = Balancer()
+    balancer.see(error.mean().item())
+    return first * Balancer.weight(balancer)
+
+
+def by_state(error, first, second, balancer=Balancer()):  # noqa: B008
+    (lambda: balancer.see(error.mean().item()))()
+    return first + second if balancer.weight() < 1 else first * 1.0
+
+
+AFTER_THE_LOSS = {
+    "scales": lambda error, first, second: first * (0.5 if error.numpy().mean() > 0.1 else 1.0),
+    "picks": lambda error, first, second: first if error.mean().tolist() > 0.1 else second,
+    "picks by index": lambda error, first, second: [first, second][np.argmax(error.numpy()) % 2],
+    "picks by a helper": lambda error, first, second: by_a_helper(first, second, error.mean().item()),
+    "by an object": by_an_object,
+    "by state": by_state,
+    "with no source": eval("lambda error, first, second: first if error.mean().item() > 0.1 else second"),
+}
+
+
+@pytest.mark.parametrize("choose", AFTER_THE_LOSS.values(), ids=AFTER_THE_LOSS)
+@pytest.mark.parametrize("has_closure", [True, False])
+def test_a_nan_in_python_that_chooses_among_finished_losses_is_never_repaired(choose, has_closure):
+    model = Weights([1.5, 1.0])
+
+    def loss(choose):
+        error = (model.w - LABELS).square()
+        known = torch.where(LABELS > 0, error, 0)
+        return choose(error.detach(), known.sum(), known.mean())
+
+    step = stepper(model, has_closure)
+    assert all(step(lambda: loss(choose)) is None for _ in range(3))
+    assert [step(lambda: loss(lambda _, first, second: first)) for _ in range(4)][-1] is not None
+    assert all(step(lambda: loss(choose)) is None for _ in range(3))
+
+
+@pytest.mark.filterwarnings("ignore:.*exactly zero gradient")
+def test_a_plain_loop_that_mends_gives_a_healthy_step_its_own_nan_as_a_plain_float():
+    model, read = Weights([1.5, 1.0]), []
+
+    def loss(is_faulty):
+        main, auxiliary = (errors(model.w, fix).sum() for fix in (not is_faulty, False))
+        if is_faulty:
+            return main
+        read.append(auxiliary.item())
+        return main / np.nanmean([main.item(), read[-1]])
+
+    expected, step = plain_gradient(model, lambda: loss(False)), stepper(model, has_closure=False)
+    assert [step(lambda: loss(True)) for _ in range(3)][-1] is not None
+    assert step(lambda: loss(False)).equal(expected)
+    assert type(read[-1]) is float and math.isnan(read[-1])
 
 
 @pytest.mark.parametrize("has_closure", [True, False])

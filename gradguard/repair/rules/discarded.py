@@ -20,7 +20,7 @@ from gradguard.incident import Culprit, Site
 from gradguard.ops import all_finite
 from gradguard.repair.backward import Backward
 from gradguard.repair.factors import Factors
-from gradguard.repair.masked_nans import MaskedNaNs, Product, was_joined_after_a_read
+from gradguard.repair.masked_nans import MaskedNaNs, Product
 from gradguard.repair.plan import MEND, Plan, Use
 from gradguard.repair.rule import Hooks, Inquiry, Rule
 from gradguard.repair.scene import Pass
@@ -110,7 +110,7 @@ class _MaskProducts(Hooks):
         if not self.run.interceptor.recomputing:
             self._mended_sites.discard(call.site)
             self.run.interceptor.read_item = self._nans.read
-            self._nans.start(Product(call, unwanted, findings=self.run.findings), result)
+            self._nans.start(Product(call, unwanted), result)
         elif call.site in self._mended_sites:
             result.data.masked_fill_(unwanted, 0)  # unseen by autograd: a product's backward does not read its result
 
@@ -121,7 +121,7 @@ class _MaskProducts(Hooks):
             return
         if self.run.findings.is_steered and not self.run.trace:
             return
-        if objection := self._objection(roots, products):
+        if objection := self._objection(products):
             self.run.findings.refusals.append(objection)
             return
         self._nans.mend(products)
@@ -135,9 +135,7 @@ class _MaskProducts(Hooks):
             if self.run.trace and product.call in self.run.trace.records:
                 self.run.mended[product.call] = Birth(product.unwanted, Discarded.name, site)
 
-    def _objection(self, roots: list[Tensor], products: frozenset[Product]) -> str | None:
-        if was_joined_after_a_read(roots, products):
-            return "a mask multiplies the NaN by zero, but `item` reads it before the loss is complete"
+    def _objection(self, products: frozenset[Product]) -> str | None:
         if op := min((each.seen_by for each in products if each.seen_by), default=None):
             return f"a mask multiplies the NaN by zero, but `{op}` would give another result for a true zero"
         sites = {each.call.site for each in products}

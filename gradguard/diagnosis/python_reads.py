@@ -1,0 +1,227 @@
+"""Tell from the source what Python does with a value that it reads from a tensor, as by `item` or `numpy`.
+
+The value cannot be followed as it runs: `math.sqrt` and NumPy hand back plain numbers, and a subclass of `float` would
+end up in the user's checkpoints. So the code around the read is searched, by name, and on into its callers.
+"""
+
+from __future__ import annotations
+
+import ast
+import linecache
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from enum import IntEnum
+from functools import lru_cache
+
+from gradguard.diagnosis.sites import frames_of_the_step, site_in
+from gradguard.incident import Site
+from gradguard.state.records import is_a_log
+from gradguard.syntax import tree_of
+
+_ONLY_CONVERT = re.compile(
+    r"float|int|str|format|round|abs|len|scale|dict|list|tuple|items|values|zip|enumerate|sum|(nan)?mean|sqrt|exp|log\d*"
+    r"|item|tolist|numpy|cpu|detach|flatten|reshape|(as)?array|(as_)?tensor|concatenate|cat|stack"
+)
+_LEAVES_THE_GRAPH = re.compile("item|float|tolist|detach|data|is(nan|inf|finite)")
+_ADD_TO_A_LIST = ("append", "extend")
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
+
+_Scope = ast.Module | ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+
+class Fate(IntEnum):
+    """From harmless to worst."""
+
+    SHOWN = 0
+    """It ends in logs."""
+    STORED = 1
+    """It outlasts the function, so that code which is not searched may use it."""
+    TRAINED = 2
+    """It travels along with the loss, perhaps only in the same tuple."""
+    DECIDES = 3
+    """It may choose a branch or a loss. So does a value whose code has no source."""
+
+
+def fate_of_this_read() -> Fate:
+    """Call from within the torch call that reads it."""
+    sites = _sites_of_this_read()
+    return _fate_at(sites) if sites else Fate.SHOWN  # a trainer's own read
+
+
+def this_read_is_of_a_loss() -> bool:
+    """Whether the tensor itself goes on to a backward pass, as `loss` does after `total += loss.item()`."""
+    sites = _sites_of_this_read()
+    tree, read = _located(sites[0]) if sites else (None, None)
+    match read:
+        case ast.Call(func=ast.Attribute(value=ast.Name() as tensor)) | ast.Call(args=[ast.Name() as tensor]) if tree:
+            return _SearchForATensor(tree, read, sites[1:]).fate_of_variable(tensor) >= Fate.TRAINED
+    return False
+
+
+def _sites_of_this_read() -> list[Site]:
+    """They lead from the read out to the function that a trainer has called."""
+    sites, is_in_a_comprehension = [], False
+    for frame in frames_of_the_step():
+        if not is_in_a_comprehension:  # which is searched as part of its function
+            sites.append(site_in(frame))
+        is_in_a_comprehension = frame.f_code.co_name in _COMPREHENSIONS
+    return sites
+
+
+def _located(site: Site) -> tuple[_Tree, ast.expr | None]:
+    tree = _cached_tree("".join(linecache.getlines(site.file)))
+    return tree, tree.expression_at(site)
+
+
+def _fate_at(sites: list[Site]) -> Fate:
+    if not sites:
+        return Fate.TRAINED
+    tree, read = _located(sites[0])
+    if read is None:
+        return Fate.DECIDES
+    fate = _Search(tree, read, sites[1:]).fate_of(read)
+    is_a_key = isinstance(read, ast.Call) and any(each.arg == "key" for each in read.keywords)  # as of `min`
+    return Fate.DECIDES if is_a_key and fate is Fate.TRAINED else fate
+
+
+class _Tree:
+    def __init__(self, source: str) -> None:
+        self.parents = {child: node for node in ast.walk(tree_of(source)) for child in ast.iter_child_nodes(node)}
+        self._by_end = defaultdict[object, list[ast.expr]](list)
+        for node in self.parents:
+            if isinstance(node, ast.expr):
+                self._by_end[node.end_lineno, node.end_col_offset].append(node)
+
+    def expression_at(self, site: Site) -> ast.expr | None:
+        """The smallest that holds the site. Python starts a method call's site at the method's own line."""
+        ending = self._by_end[site.end_line, site.end_column]
+        holding = [each for each in ending if (each.lineno, each.col_offset) <= (site.line, site.column)]
+        return holding[-1] if holding else None
+
+    def ancestors_of(self, node: ast.AST) -> Iterator[ast.AST]:
+        while node in self.parents:
+            yield (node := self.parents[node])
+
+    def scope_of(self, node: ast.AST) -> ast.AST:
+        return next(each for each in self.ancestors_of(node) if isinstance(each, _Scope))
+
+
+_cached_tree = lru_cache(maxsize=32)(_Tree)
+
+
+class _Search:
+    """Within one function. Statements above the read count too, since a loop may bring them round again."""
+
+    def __init__(self, tree: _Tree, read: ast.expr, callers: list[Site]) -> None:
+        self._tree = tree
+        self._scope = tree.scope_of(read)
+        self._callers = callers
+        self._uses = _uses_in(self._scope)
+        self._fates: dict[str, Fate] = {}
+        later_steps = (each.lineno for each in self._uses[".step"] if each.lineno > read.lineno)
+        self._line_of_the_step = max(later_steps, default=math.inf)
+
+    def fate_of(self, node: ast.AST) -> Fate:
+        """Of an expression whose value depends on the read."""
+        if any(map(is_a_log, self._tree.ancestors_of(node))):
+            return Fate.SHOWN
+        match parent := self._tree.parents[node]:
+            case ast.Return() | ast.Lambda():
+                return _fate_at(self._callers) if self._tree.scope_of(node) is self._scope else Fate.DECIDES
+            case ast.Assign(targets=targets, value=value):
+                return max(map(self._bound_to, targets)) if node is value else Fate.STORED
+            case ast.AugAssign(target=target) | ast.AnnAssign(target=target):
+                return self._bound_to(target)
+            case ast.NamedExpr(target=target):
+                return max(self._bound_to(target), self.fate_of(parent))
+            case ast.For(target=target):
+                return self._bound_to(target) if _only_logs(parent.body) else Fate.DECIDES
+            case ast.Expr():
+                return self._fate_of_a_statement(node)
+            case ast.Dict(keys=keys, values=values) if node in values:
+                key, fate = keys[values.index(node)], self.fate_of(parent)
+                is_beside_the_loss = isinstance(key, ast.Constant) and key.value != "loss"
+                return Fate.STORED if is_beside_the_loss and fate is Fate.TRAINED else fate
+            case ast.expr() | ast.keyword() | ast.comprehension():
+                fate = self.fate_of(parent)
+                return Fate.DECIDES if fate is Fate.TRAINED and _may_choose_by(parent, node) else fate
+        return Fate.DECIDES  # as the test of an `if`, a `while` or an `assert`
+
+    def _fate_of_a_statement(self, node: ast.AST) -> Fate:
+        if not isinstance(node, ast.Call):
+            return Fate.DECIDES  # a `yield`, or `x > 1 and act()`
+        if "backward" in _name_of(node.func):
+            return Fate.TRAINED
+        if not isinstance(node.func, ast.Attribute):
+            return Fate.STORED
+        least = Fate.SHOWN if node.func.attr in _ADD_TO_A_LIST else Fate.STORED
+        return max(least, self._bound_to(node.func.value))
+
+    def _bound_to(self, target: ast.AST) -> Fate:
+        if isinstance(target, ast.Tuple | ast.List):
+            return max(map(self._bound_to, target.elts), default=Fate.SHOWN)
+        if isinstance(target, ast.Subscript | ast.Starred):
+            return self._bound_to(target.value)
+        return self.fate_of_variable(target)
+
+    def fate_of_variable(self, variable: ast.AST) -> Fate:
+        name = _name_of(variable)
+        least = Fate.SHOWN if name in _locals_of(self._scope) else Fate.STORED
+        if name not in self._fates and name != "self":
+            self._fates[name] = least  # for `total = total + value`
+            self._fates[name] = max([least, *map(self._fate_of_use, self._uses[name])])
+        return self._fates.get(name, least)
+
+    def _fate_of_use(self, use: ast.expr) -> Fate:
+        """Below the optimizer's step it is too late to choose, as when an epoch's loss is compared with the best."""
+        fate = self.fate_of(use)
+        return min(fate, Fate.STORED) if use.lineno > self._line_of_the_step else fate
+
+
+class _SearchForATensor(_Search):
+    """It does not follow what is read from the tensor, or only tested."""
+
+    def fate_of(self, node: ast.AST) -> Fate:
+        parent = self._tree.parents[node]
+        name = _name_of(parent.func if isinstance(parent, ast.Call) else parent)
+        if _LEAVES_THE_GRAPH.fullmatch(name.lstrip(".")) or isinstance(parent, ast.Compare):
+            return Fate.SHOWN
+        return super().fate_of(node)
+
+
+def _may_choose_by(parent: ast.AST, operand: ast.AST) -> bool:
+    """Whether the result may be one of several things, with no trace of the operand in it."""
+    match parent:
+        case ast.Call(func=function):
+            return not (_ONLY_CONVERT.fullmatch(_name_of(function).lstrip(".")) or "backward" in _name_of(function))
+        case ast.IfExp(test=chooser) | ast.Subscript(slice=chooser):
+            return operand is chooser
+    return isinstance(parent, ast.Compare | ast.BoolOp)
+
+
+def _only_logs(statements: list[ast.stmt]) -> bool:
+    """As in `for name, value in metrics.items(): self.log(name, value)`."""
+    return all(map(is_a_log, statements))
+
+
+def _name_of(node: ast.AST) -> str:
+    """An attribute's begins with a dot, whatever it belongs to."""
+    return f".{node.attr}" if isinstance(node, ast.Attribute) else getattr(node, "id", "")
+
+
+@lru_cache(maxsize=64)
+def _uses_in(scope: ast.AST) -> dict[str, list[ast.expr]]:
+    uses = defaultdict[str, list[ast.expr]](list)
+    for node in ast.walk(scope):
+        if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
+            uses[_name_of(node)].append(node)
+    return uses
+
+
+@lru_cache(maxsize=64)
+def _locals_of(scope: ast.AST) -> set[str]:
+    nodes = list(ast.walk(scope))
+    shared = {name for each in nodes if isinstance(each, ast.Global | ast.Nonlocal) for name in each.names}
+    return {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)} - shared
