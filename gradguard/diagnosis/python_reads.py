@@ -24,6 +24,7 @@ _ONLY_CONVERT = re.compile(
     r"float|int|str|format|round|abs|len|scale|dict|list|tuple|items|values|zip|enumerate|sum|(nan)?mean|sqrt|exp|log\d*"
     r"|item|tolist|numpy|cpu|detach|flatten|reshape|(as)?array|(as_)?tensor|concatenate|cat|stack"
 )
+_CHOOSE = re.compile("(arg|f)?(min|max)(imum)?|(arg)?sort(ed)?|clip|where|nan_to_num")
 _LEAVES_THE_GRAPH = re.compile("item|float|tolist|detach|data|is(nan|inf|finite)")
 _ADD_TO_A_LIST = ("append", "extend")
 _COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>")
@@ -146,7 +147,9 @@ class _Search:
                 return Fate.STORED if is_beside_the_loss and fate is Fate.TRAINED else fate
             case ast.expr() | ast.keyword() | ast.comprehension():
                 fate = self.fate_of(parent)
-                return Fate.DECIDES if fate is Fate.TRAINED and _may_choose_by(parent, node) else fate
+                if fate is not Fate.SHOWN and _chooses_by(parent, node):
+                    return Fate.DECIDES
+                return Fate.DECIDES if fate is Fate.TRAINED and _may_pick_a_loss(parent) else fate
         return Fate.DECIDES  # as the test of an `if`, a `while` or an `assert`
 
     def _fate_of_a_statement(self, node: ast.AST) -> Fate:
@@ -191,14 +194,22 @@ class _SearchForATensor(_Search):
         return super().fate_of(node)
 
 
-def _may_choose_by(parent: ast.AST, operand: ast.AST) -> bool:
-    """Whether the result may be one of several things, with no trace of the operand in it."""
+def _chooses_by(parent: ast.AST, operand: ast.AST) -> bool:
+    """Whether the result is one of several things, with no trace of a NaN in it."""
     match parent:
         case ast.Call(func=function):
-            return not (_ONLY_CONVERT.fullmatch(_name_of(function).lstrip(".")) or "backward" in _name_of(function))
+            return bool(_CHOOSE.fullmatch(_name_of(function).lstrip(".")))
         case ast.IfExp(test=chooser) | ast.Subscript(slice=chooser):
             return operand is chooser
     return isinstance(parent, ast.Compare | ast.BoolOp)
+
+
+def _may_pick_a_loss(parent: ast.AST) -> bool:
+    """Any function may, unless it is known not to."""
+    if not isinstance(parent, ast.Call):
+        return False
+    name = _name_of(parent.func).lstrip(".")
+    return not (_ONLY_CONVERT.fullmatch(name) or "backward" in name)
 
 
 def _only_logs(statements: list[ast.stmt]) -> bool:

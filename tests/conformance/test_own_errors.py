@@ -31,7 +31,8 @@ DOORS = re.compile(
     | GuardedOptimizer\.(step|zero_grad|_plain_step|_update|_through_scaler) | _of_the_inner.*
     | .*>\.(end|tell|tapped|watch)
     | (Interceptor|_Ear)\..* | rerouted\..* | _op_of | _op_name | version | inside_func_transform | _TrackedBackward.run
-    | MendingPass._guarded | BackwardCall.run | _Stance\..* | _is_an_engine_thread | .*\.__torch_(function|dispatch)__
+    | MendingPass._guarded | BackwardCall.run | _Stance\..* | .*\.__torch_(function|dispatch)__
+    | wrapped_for_this_thread\..* | ThisThread.is_running | inside_backward
     | tap_backward_passes.* | .*\.next_(batch|index) | _tap_scalers\..* | callbacks | requested | resumed_history""",
     re.VERBOSE,
 )

@@ -40,6 +40,8 @@ FATES = {
         "def inner():\n    return read()\nif inner():\n    pass",
         "for _ in range(read()):\n    a.backward()",
         "return min([a, b], key=lambda each: read())",
+        "a.backward()\nself.clip(a, min(1, 1 / read()))\na.step()",
+        "self.rate = 0.1 if read() > 1 else 0.2",
         "exec('read()')",
     ],
 }
