@@ -5,8 +5,8 @@ from __future__ import annotations
 import gc
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from types import ModuleType
 from typing import Any
@@ -71,15 +71,28 @@ class patched:
             setattr(self._owner, self._name, self._previous)
 
 
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+class _CollectorPause:
+    """Keeps the garbage collector, and so finalizers, from running. Several threads may be inside at once."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._was_enabled = False
+
+    def __enter__(self) -> None:
+        with _lock:
+            if not self._depth:
+                self._was_enabled = gc.isenabled()
+                gc.disable()
+            self._depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        with _lock:
+            self._depth -= 1
+            if not self._depth and self._was_enabled:
+                gc.enable()
+
+
+collector_paused = _CollectorPause()
 
 
 def _lowest(patches: list[patched], owner: object, name: str) -> patched | None:

@@ -18,7 +18,7 @@ def parsing() -> Iterator[None]:
 
     Python 3.11 counts a tree's depth for all threads together, and fails if a finalizer lets another thread parse.
     """
-    with _lock, collector_paused(), warnings.catch_warnings(action="ignore"):  # Python has already given those
+    with _lock, collector_paused, warnings.catch_warnings(action="ignore"):  # Python has already given those
         yield
 
 

@@ -50,7 +50,7 @@ def stopped_before_side_effects(code: UserCode) -> Iterator[None]:
         if not may_run:
             raise SideEffectAhead
 
-    with collector_paused():  # a finalizer would seem to be called by whatever is running, and be cut short
+    with collector_paused:  # a finalizer would seem to be called by whatever is running, and be cut short
         sys.setprofile(check)
         try:
             yield

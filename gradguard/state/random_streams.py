@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import default_generator
 
+from gradguard.patching import collector_paused
+
 
 class _Library(NamedTuple):
     title: str
@@ -26,6 +28,21 @@ LIBRARIES = {
 """Exporting both takes 2% of a small model's step, so a step saves only those that steps are known to draw from."""
 
 
+def state_of(generator: torch.Generator) -> torch.Tensor:
+    """Read a generator's state, with no risk of a deadlock.
+
+    Torch allocates the result with the generator's lock held. A collection at that point can let another thread run,
+    which then waits for that lock while it holds the interpreter's.
+    """
+    with collector_paused:
+        return generator.get_state()
+
+
+def _state_on(device: torch.device) -> torch.Tensor:
+    with collector_paused:
+        return torch.get_device_module(device).get_rng_state(device)
+
+
 class RandomStreams:
     """The state of torch's global streams, of the given generators, and of the libraries' streams."""
 
@@ -38,19 +55,19 @@ class RandomStreams:
         libraries: Collection[str] = LIBRARIES,
     ) -> None:
         self._libraries = {name: LIBRARIES[name].export() for name in libraries} if libraries else {}
-        self._generators = [(default_generator, default_generator.get_state())]
+        self._generators = [(default_generator, state_of(default_generator))]
         self._devices: list[tuple[torch.device, torch.Tensor]] = []
         for generator in generators:
-            self._generators.append((generator, generator.get_state()))
+            self._generators.append((generator, state_of(generator)))
         for device in devices:
-            self._devices.append((device, torch.get_device_module(device).get_rng_state(device)))
+            self._devices.append((device, _state_on(device)))
 
     def restore(self) -> None:
         """Leaves alone a device that drew nothing: setting CUDA's state also reseeds cuDNN's RNN dropout."""
         self._restore_host()
         for device, state in self._devices:
-            if not (module := torch.get_device_module(device)).get_rng_state(device).equal(state):
-                module.set_rng_state(state, device)
+            if not _state_on(device).equal(state):
+                torch.get_device_module(device).set_rng_state(state, device)
 
     def rewind(self) -> None:
         """For the start of a replay. cuDNN's dropout cannot be put back, but reseeded it is the same in each replay."""

@@ -1,5 +1,6 @@
 """The guard keeps out of what it cannot protect, and says so while that can still help."""
 
+import gc
 import pickle
 import sys
 import threading
@@ -20,6 +21,7 @@ from torch import nn
 from gradguard import GradGuard, GuardedOptimizer, GuardWarning, _torch, is_replaying
 from gradguard.engine.ranks import Ranks
 from gradguard.patching import patched, wrap_for_good
+from gradguard.state.random_streams import state_of
 
 X = torch.tensor([0.0, 4.0])
 
@@ -124,6 +126,11 @@ def test_what_a_trial_forbids_goes_on_in_other_threads():
         assert pool.submit(backward_passes, 2).result() == 2
         with pytest.raises(RuntimeError, match="calls `backward` itself"):
             backward_passes(1)
+
+
+def test_no_collection_starts_while_a_generators_lock_is_held():
+    generator = SimpleNamespace(get_state=gc.isenabled)
+    assert (state_of(generator), gc.isenabled()) == (False, True)
 
 
 def test_a_tap_outlasts_the_patch_that_was_on_when_it_came():

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard.state.python.code import is_local
+from gradguard.state.random_streams import state_of
 from gradguard.tensors import flattened, is_dense, kept
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
@@ -353,7 +354,7 @@ class PackedCopy(Piece):
 
 _Access = tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]
 STREAMS: dict[type, _Access] = {
-    torch.Generator: (torch.Generator.get_state, torch.Generator.set_state),
+    torch.Generator: (state_of, torch.Generator.set_state),
     random.Random: (random.Random.getstate, random.Random.setstate),
     np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
     np.random.Generator: (
