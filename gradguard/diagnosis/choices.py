@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
 from torch import Tensor, UntypedStorage
@@ -27,12 +27,16 @@ _INTEGER_READS = family("int index")
 class Choices:
     def __init__(self) -> None:
         self._by_memory: WeakKeyDictionary[UntypedStorage, Site] = WeakKeyDictionary()
+        self._for_this_step: WeakSet[UntypedStorage] = WeakSet()
+        """Memory that must not count as chosen for good, as a weight or a data set must not for one chosen row."""
         self._idle_node: int | None = None
         self._in_python: Site | None = None
         """The first bad value or choice that Python has read and kept."""
         self._first_later_node = 0
         self._scalings: set[int] = set()
         """The numbers of those later autograd nodes that only scale the loss."""
+        self._earlier: tuple[Site, int] | None = None
+        """A choice that steered an earlier step, and the number of the first autograd node after that step."""
         self.steering: Site | None = None
         """The first choice that a gradient, or a branch in Python, depends on."""
         self.on_branch: Callable[[], object] | None = None
@@ -46,11 +50,29 @@ class Choices:
         """For a loop that is heard all the time. Until it builds a graph, any loss that it reads is an earlier one."""
         self._idle_node = _torch.next_node_number()
 
+    def for_the_next_step(self) -> Choices:
+        """What lasts in a loop that is heard all the time: chosen indices, and graphs that were built on a choice."""
+        later = Choices()
+        later._by_memory.update({key: site for key, site in self._by_memory.items() if key not in self._for_this_step})
+        choice = self.steering or self._in_python
+        later._earlier = (choice, _torch.next_node_number()) if choice else self._earlier
+        return later
+
+    def see_graph(self, nodes: Iterable[Node]) -> None:
+        """Two networks that choose each other's samples step in turn, on losses that were built together."""
+        if self._earlier is not None:
+            choice, first_later_node = self._earlier
+            if any(_torch.node_number(each) < first_later_node for each in nodes if each.next_functions):
+                self._steer(choice)
+
     def add(self, choice: Site, outputs: list[Tensor]) -> None:
         for each in outputs:
-            self._by_memory.setdefault(each.untyped_storage(), choice)
             if each.requires_grad:
                 self._steer(choice)
+            if (memory := each.untyped_storage()) not in self._by_memory:
+                self._by_memory[memory] = choice
+                if each.requires_grad or _torch.base_of(each) is not each:
+                    self._for_this_step.add(memory)
 
     def _steer(self, choice: Site) -> None:
         self.steering = self.steering or choice

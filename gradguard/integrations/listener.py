@@ -26,6 +26,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from gradguard import _torch
 from gradguard._torch import BackwardCall
+from gradguard.diagnosis.choices import Choices
 from gradguard.diagnosis.interception import Interceptor
 from gradguard.diagnosis.open_trace import OpenTrace
 from gradguard.engine.boundary import Boundary, is_capturing, survived
@@ -117,7 +118,8 @@ class Listener:
         self._served: Callable[[], Listening | None] = lambda: None
         self._wanted: tuple[Plan, Scene, bool] | None = None
         self._session: OpenSession | None = None
-        self._carried: dict[type, Any] = {}
+        self._choices = Choices()
+        self._carried: dict[type, Any] = {Choices: self._choices}
         self._may_be_steered = False
         """Whether an earlier pass of this step has left a bad gradient for the loop to read."""
         self._has_warned = False
@@ -162,19 +164,23 @@ class Listener:
         if self._session is not None:
             self._end_session()
         self._served, self._wanted = lambda: None, None
-        self._carried = {}
+        self._choices = self._choices.for_the_next_step()
+        self._carried = {Choices: self._choices}
         self._may_be_steered = False
 
     def reset(self) -> None:
         """The loops that have stepped so far are done, unless they step again."""
         self.stop()
         self._turns = _Turns()
+        self._choices = self._carried[Choices] = Choices()
 
     def _serve(self, loop: Listening, wanted: tuple[Plan, Scene, bool]) -> None:
         _tap_optimizer_steps()
         self._served, self._wanted = ref(loop, self._let_go), wanted
+        plan, _, is_traced = wanted
+        ops = None if is_traced or self._choices else plan.heard_ops
         try:
-            self._patches.enter_context(self._ear.opened(None if wanted[2] else wanted[0].heard_ops, self._is_training))
+            self._patches.enter_context(self._ear.opened(ops, self._is_training))
             self._patches.enter_context(self._stopping_before_compile())
             self._next_session()
         except Exception as error:

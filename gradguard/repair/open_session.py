@@ -169,6 +169,7 @@ class OpenSession(Session):
         if not self.interceptor.recomputing:
             with self._contained():
                 graph = _GraphWithLeaves(request, parameters)
+                self._choices.see_graph(graph.nodes)
                 notes = node_notes.of(graph, are_needed_again=request.keep_graph)
         try:
             return self._run_backward(request, parameters, graph, notes) if graph and graph.targets else request.run()

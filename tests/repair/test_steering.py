@@ -404,3 +404,36 @@ def test_no_step_is_mended_whose_last_backward_pass_a_nan_has_left_out(read, has
         optimizer.step(step) if has_closure else (step(), optimizer.step())
         assert optimizer.skipped or torch.allclose(model.weight.grad, expected)
     assert "repaired" in [each.action for each in optimizer.incidents]
+
+
+def by_torch(errors):
+    return errors.argsort()[:4]
+
+
+def by_numpy(errors):
+    return np.argsort(errors.detach().numpy())[:4]
+
+
+@pytest.mark.filterwarnings("ignore:.*exactly zero gradient")
+@pytest.mark.parametrize(("rank", "builds_ahead"), [(by_torch, False), (by_torch, True), (by_numpy, True)])
+def test_a_choice_that_serves_two_steps_of_a_plain_loop_is_refused_in_both(rank, builds_ahead):
+    model, x, y = Weights([1.0, 2.0]), torch.randn(6, 2), torch.rand(6, 2)
+    y[2, 0] = torch.nan
+    step = stepper(model, has_closure=False)
+
+    def errors():
+        return torch.where(y.isfinite(), (model.w + x - y) ** 2, 0).sum(1)
+
+    def two_steps(rows):
+        if builds_ahead:
+            losses = [errors()[rows].mean() for _ in range(2)]
+            return [step(losses.pop) for _ in range(2)]
+        return [step(lambda: errors()[rows].mean()) for _ in range(2)]
+
+    assert [two_steps(slice(4)) for _ in range(3)][-1][-1] is not None
+    for _ in range(2):
+        assert two_steps(rank(((model.w + x - y) ** 2 * y.isfinite()).sum(1))) == [None, None]
+    assert x[errors().detach().mul(y[:, 0]).argmax()].shape == (
+        2,
+    )  # a look at the worst sample does not taint the data set
+    assert None not in [two_steps(slice(4)) for _ in range(2)][-1]
