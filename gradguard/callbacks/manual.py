@@ -160,7 +160,7 @@ class ManualLoop(LightningLoop):
                 self._excuse_users_hooks()
             self._after_batch(window.start, weights_moved=not all(each.was_undone for each in taken))
             self._withdraw_logs(window.start)
-            take_back(window.start, at_the_skip, taken)
+            take_back(window.start, at_the_skip, taken, whole.guard.scanner)
         self._before_batch_end(whole, any(each.was_undone for each in taken))
 
     def _skips_for(self, error: Exception, whole: GuardedStep) -> bool:

@@ -160,10 +160,6 @@ class Snapshot:
         """Whether this buffer's non-finite value may be older than the step's passes."""
         return False
 
-    def spoiled_buffers(self) -> list[SavedBuffer]:
-        """Those that were finite then, and are not now."""
-        return [each for each in self.buffers if not all_finite([each.current]) and each.was_finite]
-
     def restore(self) -> None:
         for piece in self.pieces:
             piece.restore()
