@@ -20,11 +20,13 @@ _HINTS = {
 _updates = UnguardedUpdates()
 
 
-def why_unprotected(roots: tuple[Any, ...]) -> str | None:
+def why_unprotected(roots: tuple[Any, ...], has_an_optimizer: bool) -> str | None:
     """Call after each backward pass, until an optimizer steps. It gives a reason at most once."""
 
     def weights() -> list[Tensor]:
-        return [each for each in leaves_behind(roots) if isinstance(each, nn.Parameter) and is_dense(each)]
+        leaves = [*filter(is_dense, leaves_behind(roots))]
+        parameters: list[Tensor] = [each for each in leaves if isinstance(each, nn.Parameter)]
+        return parameters if parameters or has_an_optimizer else leaves  # before its step, a leaf may be an attack's
 
     if not _updates.show_now(weights):
         return None

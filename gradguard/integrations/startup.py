@@ -87,16 +87,16 @@ def _watch_optimizers(request: Request) -> None:
 
     def after_backward(roots: tuple[Any, ...], accumulates: bool, _: int) -> None:
         if accumulates and not _has_stepped:
-            _or_say_so("torch", partial(_say_if_others_step, roots))
+            _or_say_so("torch", partial(_say_if_others_step, roots, bool(scripts)))
 
     tap_optimizers(made, step)
     tap_backward_passes(after_backward)
 
 
-def _say_if_others_step(roots: tuple[Any, ...]) -> None:
+def _say_if_others_step(roots: tuple[Any, ...], has_an_optimizer: bool) -> None:
     from gradguard.integrations.other_optimizers import why_unprotected
 
-    if reason := why_unprotected(roots):
+    if reason := why_unprotected(roots, has_an_optimizer):
         say(f"this run is not protected: {reason}")
         note_a_step()  # so that nothing more is said at exit
 
