@@ -20,13 +20,17 @@ from gradguard.diagnosis.faults import fault_in_value
 from gradguard.diagnosis.invocation import Heard, Invocation, bad_values, is_pointwise
 from gradguard.diagnosis.operations import ASSEMBLIES, REARRANGEMENTS, family
 from gradguard.diagnosis.orderings import (
+    BINNINGS,
     CONTESTS,
     DISCRETIZERS,
     NAN_TESTS,
     ORDERING_CALLS,
     RANKINGS,
     STATISTICS,
+    bins_a_bad_value,
     has_a_false_infinity,
+    has_a_floor_beyond_underflow,
+    has_an_infinite_winner,
     may_decide,
     shrinks,
     tests_for_bad_values,
@@ -124,16 +128,19 @@ class ChoiceWatch:
     def overhear(self, heard: Heard) -> Callable[[Any], None]:
         """Call before an op runs, and give its result to what this returns."""
         op = heard.op.rstrip("_")
-        meets_nan = meets_overflow = False
+        meets_nan = meets_overflow = meets_infinity = False
         decides = may_decide(heard.op, heard.args, heard.kwargs)
         site = call_site(heard.op) if decides and meets_a_bad_value(heard) else None
         if site is not None:
             past, values = self._pasts.get(site, _UNKNOWN), bad_values(floats_in(heard.tensors))
             nans = [each.tensor for each in values if each.has_nan]
-            is_own = not (past.is_computed or op in CONTESTS or any(each.isnan().all() for each in nans))
+            is_own = not (
+                past.is_computed or op in CONTESTS or op in BINNINGS or any(each.isnan().all() for each in nans)
+            )
             meets_nan = _has_a_literal_nan(heard) or (bool(nans) and not is_own)
-            misleads = past.is_shrunk or op in DISCRETIZERS
-            meets_overflow = self._has_overflowed and misleads and any(each.has_infinity for each in values)
+            if any(each.has_infinity for each in values):
+                meets_overflow = self._has_overflowed and (past.is_shrunk or op in DISCRETIZERS)
+                meets_infinity = _may_be_misled_by_an_infinity(op, heard, past)
         if self._has_overflowed and tests_for_bad_values(op, heard.args) and meets_a_bad_value(heard):
             site, meets_overflow = call_site(heard.op), True
 
@@ -142,13 +149,23 @@ class ChoiceWatch:
             outputs = dense_in(results)
             self._choices.see(op, (heard.args, heard.kwargs), results)
             self._statistics.add(op, result)
-            if site and meets_overflow:
+            if site and (meets_overflow or (meets_infinity and op not in CONTESTS)):
                 self._choices.add(site, outputs)
-            elif site and meets_nan:
+            elif site and (meets_nan or meets_infinity):
                 hiding = [each for each in outputs if op in _HIDE_NANS_IN_FLOATS or not each.is_floating_point()]
                 self._choices.add(site, hiding)
 
         return after
+
+
+def _may_be_misled_by_an_infinity(op: str, heard: Heard, past: Past) -> bool:
+    """Only a trace tells a missing label from a mask, and an underflow from a true zero."""
+    if op in CONTESTS:
+        return has_an_infinite_winner(op, heard.args, heard.kwargs)
+    if op in BINNINGS:
+        return bins_a_bad_value(op, heard.args, heard.kwargs)
+    is_a_learned_logarithm = past.is_shrunk and heard.tensors[0].requires_grad
+    return is_a_learned_logarithm and has_a_floor_beyond_underflow(op, heard.args, heard.kwargs)
 
 
 def meets_a_bad_value(heard: Heard) -> bool:

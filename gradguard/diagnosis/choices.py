@@ -94,10 +94,10 @@ class Choices:
         elif choice and op in _BRANCHES:
             self._branch(choice)
         elif op in READS or op in _INTEGER_READS:
-            self._see_read(op, operands, holds_a_nan(results))
+            self._see_read(op, operands, _is_not_finite(results))
 
     def see_item(self, tensor: Tensor, value: Any) -> None:
-        self._see_read("item", dense_in(tensor), isinstance(value, float) and not math.isfinite(value))
+        self._see_read("item", dense_in(tensor), _is_not_finite(value))
 
     def see_backward(self, roots: Any) -> None:
         """Whatever has joined the loss since Python kept a bad value may have been chosen by that."""
@@ -135,12 +135,14 @@ def _only_scales(op: str, arguments: Any) -> bool:
     return (op == "div" and type(flattened(arguments)[-1]) is int) or is_called_by_a_trainer()
 
 
-def holds_a_nan(read: Any) -> bool:
+def _is_not_finite(read: Any) -> bool:
     """Of what a call has handed to Python: a number, a list or an array."""
-    if not isinstance(read, float | list | np.ndarray):
+    if isinstance(read, float):
+        return not math.isfinite(read)
+    if not isinstance(read, list | np.ndarray):
         return False
     values = np.asarray(read)
-    return values.dtype.kind in "fc" and bool(np.isnan(values).any())
+    return values.dtype.kind in "fc" and not np.isfinite(values).all()
 
 
 def dense_in(values: Any) -> list[Tensor]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -34,6 +35,10 @@ NAN_TESTS = _PREDICATES | _MATCHES | family("nan_to_num nan_to_num_ nansum nanme
 STATISTICS = family("sum mean norm vector_norm max min amax amin quantile")
 """Each can turn one infinity in the data into the scale of all of it."""
 
+BINNINGS = family("bucketize searchsorted histc")
+"""They put a bad value in a bin with finite ones, whose count it then changes."""
+
+_FLOORS = family("clamp clip clamp_min")
 _COMPARISONS = family("lt le gt ge")
 _SHRINKING = family("log log1p log2 log10 sqrt logsumexp")
 _SCALING = family("mul div sub mean")
@@ -67,14 +72,43 @@ def shrinks(op: str, results: list[Tensor]) -> bool:
 
 def has_a_nan_among_rivals(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether a NaN competes with finite numbers in this contest. A row of nothing but NaN displaces none."""
+    return _competes(Tensor.isnan, op, args, kwargs)
+
+
+def has_an_infinite_winner(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """The same for an infinity, unless it is sure to lose, as a mask of -inf is in a `max`."""
+    if op == "topk":
+        wants_the_largest = args[3] if len(args) > 3 else kwargs.get("largest", True)
+        return _competes(Tensor.isposinf if wants_the_largest else Tensor.isneginf, op, args, kwargs)
+    winners = Tensor.isposinf if op.endswith("max") else Tensor.isneginf if op.endswith("min") else Tensor.isinf
+    return _competes(winners, op, args, kwargs)
+
+
+def _competes(is_bad: Callable[[Tensor], Tensor], op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     values = args[0] if args else kwargs["input"]
     position = 2 if op in _WITH_A_COUNT else 1
     default = -1 if op in _ALONG_THE_LAST else None
     dim = args[position] if len(args) > position else kwargs.get("dim", kwargs.get("axis", default))
     if isinstance(dim, Tensor) or "other" in kwargs:  # `max(a, b)` works by element
         return False
-    nans = values.isnan()
-    return bool((nans.any(dim) & ~nans.all(dim)).any())
+    bad = is_bad(values)
+    return bool((bad.any(dim) & ~bad.all(dim)).any())
+
+
+def bins_a_bad_value(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """The edges of the bins may well be infinite."""
+    position = 1 if op == "searchsorted" else 0
+    values = args[position] if len(args) > position else kwargs.get("input")
+    return isinstance(values, Tensor) and not values.isfinite().all()
+
+
+def has_a_floor_beyond_underflow(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether it clamps a logarithm so low that the true value of one that has underflowed may lie above."""
+    if op not in _FLOORS or not args:
+        return False
+    floor = args[1] if len(args) > 1 else kwargs.get("min")
+    limits = torch.finfo(args[0].dtype)
+    return isinstance(floor, int | float) and floor < math.log(limits.tiny) + math.log(limits.eps)
 
 
 def has_a_false_infinity(statistic: Tensor, is_computed: bool) -> bool:

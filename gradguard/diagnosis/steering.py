@@ -21,12 +21,16 @@ from gradguard.diagnosis.choices import Choices, dense_in
 from gradguard.diagnosis.invocation import BadValue, Invocation, is_pointwise
 from gradguard.diagnosis.operations import ASSEMBLIES, REARRANGEMENTS
 from gradguard.diagnosis.orderings import (
+    BINNINGS,
     CONTESTS,
     ORDERINGS,
     RANKINGS,
     asks_for_nan,
+    bins_a_bad_value,
     has_a_false_infinity,
+    has_a_floor_beyond_underflow,
     has_a_nan_among_rivals,
+    has_an_infinite_winner,
     shrinks,
     tests_for_bad_values,
 )
@@ -89,6 +93,10 @@ class Steering:
         tensor, op = bad.tensor, invocation.site.op.rstrip("_")
         if tensor.untyped_storage() in self._stand_ins:
             return True
+        if op in BINNINGS and bins_a_bad_value(op, invocation.args, invocation.kwargs):
+            return True
+        if bad.has_infinity and self._misleads_as_an_infinity(tensor, op, invocation):
+            return True
         if not bad.has_nan:
             return False
         if not tensor.dim() and op not in ASSEMBLIES and any(each.numel() > 1 for each in outputs):
@@ -96,6 +104,12 @@ class Steering:
         if op in CONTESTS and has_a_nan_among_rivals(op, invocation.args, invocation.kwargs):
             return True
         return self._trace.lost_a_number(tensor) or (op in ORDERINGS and self._is_all_lost(tensor))
+
+    def _misleads_as_an_infinity(self, tensor: Tensor, op: str, invocation: Invocation) -> bool:
+        """One that the code has put there, as a mask, is meant to decide."""
+        if op in CONTESTS and not self._trace.is_only_masked(tensor):
+            return has_an_infinite_winner(op, invocation.args, invocation.kwargs)
+        return self._trace.underflowed(tensor) and has_a_floor_beyond_underflow(op, invocation.args, invocation.kwargs)
 
     def _is_all_lost(self, tensor: Tensor) -> bool:
         """Whether it is nothing but NaN, as after `x - np.median(x)`, and the batch did not bring it so."""

@@ -102,6 +102,16 @@ class Trace:
         """Whether it holds an infinity that only the type's range made."""
         return any(map(self._is_an_overflow, self.provenance_of(tensor).infinity))
 
+    def underflowed(self, tensor: Tensor) -> bool:
+        """Whether it holds the infinite logarithm of a number that was only too small."""
+        return any(self._fault_of(each) == "underflow" for each in self.provenance_of(tensor).infinity)
+
+    def is_only_masked(self, tensor: Tensor) -> bool:
+        """Whether this pass has written all its infinities, as by `masked_fill`. A stored one may be data."""
+        origins = self.provenance_of(tensor).infinity
+        writes = [each.source for each in origins if each.kind == "literal" and isinstance(each.source, Call)]
+        return bool(origins) and len(writes) == len(origins) and not any(self.records[w].has_bad_input for w in writes)
+
     def holds_an_overflow(self, tensor: Tensor) -> bool:
         """As an infinity, or as the NaN that one has led to."""
         known = self.provenance_of(tensor)
@@ -115,8 +125,11 @@ class Trace:
         )
 
     def _is_an_overflow(self, origin: Origin) -> bool:
+        return self._fault_of(origin) == "overflow"
+
+    def _fault_of(self, origin: Origin) -> str | None:
         record = self.records.get(origin.source) if isinstance(origin.source, Call) else None
-        return record is not None and record.fault == "overflow"
+        return None if record is None else record.fault
 
     def add(self, call: Call, invocation: Invocation, outputs: list[Tensor], mask_product: bool) -> None:
         record = self._open(call, invocation.bad_inputs)

@@ -13,6 +13,7 @@ from torch.autograd.graph import Node
 
 from gradguard import _torch
 from gradguard._torch import BackwardCall
+from gradguard.diagnosis.choice_watch import WATCHED_CALLS
 from gradguard.diagnosis.evidence import Operands
 from gradguard.diagnosis.graph import Call, Graph, leaf_of
 from gradguard.diagnosis.interception import Interceptor
@@ -108,7 +109,8 @@ class OpenSession(Session):
             return super()._examined(op, function, args, kwargs)
         if self.interceptor.recomputing or self.findings.errors:
             return function(*args, **kwargs)
-        if self._choices or (self._saw_bad_values and not all_finite(floats_in((args, kwargs)))):
+        shows_no_sign = op in WATCHED_CALLS  # its result may be finite, or no tensor, though an input was bad
+        if self._choices or ((self._saw_bad_values or shows_no_sign) and not all_finite(floats_in((args, kwargs)))):
             return super()._examined(op, function, args, kwargs)
         first_node = _torch.next_node_number()
         result = function(*args, **kwargs)

@@ -153,9 +153,13 @@ RULES_FOR_OUTLIERS = {
 @pytest.mark.parametrize("rule", RULES_FOR_OUTLIERS.values(), ids=RULES_FOR_OUTLIERS)
 @pytest.mark.parametrize("has_closure", [True, False])
 def test_a_missing_label_that_decides_about_other_elements_is_never_repaired(rule, has_closure):
+    assert_never_repaired(rule, has_closure, NAN)
+
+
+def assert_never_repaired(rule, has_closure, missing):
     """Neither at first, nor by the swap that the same lines have earned before the rule was turned on."""
     model, labels = Weights([1.5, 1.0, 0.5]), torch.zeros(4, 3)
-    labels[0, 0] = NAN
+    labels[0, 0] = missing
 
     def loss(rule):
         error = (model.w * X - labels).square()
@@ -212,6 +216,63 @@ def test_a_threshold_on_the_data_and_a_metric_cost_no_replay():
     steps = [guarded.step(lambda: loss(LABELS)) for _ in range(3)]
     assert [each.forwards for each in steps[1:]] == [1, 1]
     torch.testing.assert_close([each.gradient for each in steps], [expected] * 3)
+
+
+CONTESTS = {
+    "the worst": lambda e: torch.zeros(4, 3, dtype=torch.bool).scatter(1, e.argmax(1, keepdim=True), True),
+    "the hardest": lambda e: torch.zeros(4, 3, dtype=torch.bool).scatter(1, e.topk(2).indices, True),
+    "the least of the negated": lambda e: torch.zeros(4, 3, dtype=torch.bool).scatter(1, (-e).argmin(1, True), True),
+    "a quantile": lambda e: e <= e.quantile(0.6),
+    "an order": lambda e: e.argsort(1) < 2,
+    "an order from NumPy": lambda e: torch.from_numpy(e.numpy().argsort(1) < 2),
+    "a cap in Python": lambda e: e < min(5.0, float(e.mean())),
+    "a bin's count": lambda e: torch.bincount((bins := torch.bucketize(e, torch.ones(1))).flatten())[bins] > 2,
+}
+
+
+@pytest.mark.parametrize("rule", CONTESTS.values(), ids=CONTESTS)
+@pytest.mark.parametrize(("has_closure", "missing"), [(True, INF), (False, INF), (False, NAN)])
+def test_nor_may_an_infinite_label_win_a_contest_or_fill_a_bin(rule, has_closure, missing):
+    assert_never_repaired(rule, has_closure, missing)
+
+
+@pytest.mark.filterwarnings("ignore:.*exactly zero gradient")
+@pytest.mark.parametrize("has_closure", [True, False])
+def test_a_mask_that_loses_its_contest_prevents_no_repair(has_closure):
+    model = Weights([1.5, 1.0])
+
+    def loss(labels):
+        error = (model.w - labels).square()
+        worst = error.detach().masked_fill(LABELS.isnan(), -INF).topk(1).indices
+        return error.gather(1, worst).sum()
+
+    step, expected = stepper(model, has_closure), plain_gradient(model, lambda: loss(LABELS.nan_to_num()))
+    torch.testing.assert_close([step(lambda: loss(LABELS)) for _ in range(5)][-2:], [expected] * 2)
+
+
+def test_a_plain_loop_follows_labels_that_go_to_numpy_before_any_op_has_met_them():
+    model = Weights([1.5, 1.0])
+
+    def loss():
+        row = np.argmax(LABELS.numpy().sum(1))
+        return torch.where(KNOWN[row] > 0, (model.w - LABELS[row]).square(), 0).sum()
+
+    step = stepper(model, has_closure=False)
+    assert [step(loss) for _ in range(6)] == [None] * 6
+
+
+@pytest.mark.parametrize("floor", [-100, -1000])
+def test_a_floor_under_an_underflowed_logarithm_gives_the_true_gradient(floor):
+    def loss(w, zero):
+        return (w.softmax(0) * zero).log().clamp(min=floor)[0]
+
+    model, twin = Weights([1.0, 2.0]), Weights([-60.0, 60.0]).double()
+    guarded = Guarded(model)
+    assert guarded.step(lambda: loss(model.w, torch.tensor([0.0, 1.0]))).incident.action == "repaired"
+    model.w.data.copy_(twin.w)
+    for each in (guarded, Guarded(model)):
+        found = each.step(lambda: loss(model.w, torch.ones(2))).gradient
+        torch.testing.assert_close(found, plain_gradient(twin, lambda: loss(twin.w, 1)).float())
 
 
 SCALES = [torch.max, torch.mean, lambda depth: depth.max().item(), lambda depth: depth.sum(1, keepdim=True)]
