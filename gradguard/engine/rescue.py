@@ -71,6 +71,8 @@ class Rescue:
         self._latest = deque[Replay](maxlen=2)
         self._as_written: Replay | None = None
         """The latest replay that had the first pass's values."""
+        self._without_new_values: Replay | None = None
+        """The same, where not even an installed swap could change a value."""
         self._replayer = replayer = Replayer(window, loop, guard.scene, parameters, loop.scaler)
         self._window, self._scene, self._parameters = replayer.window, replayer.scene, replayer.parameters
         self._result, self._cured, self._refusals = Result(), list[Culprit](), list[str]()
@@ -281,6 +283,9 @@ class Rescue:
         """Take the repair that the latest replay has found, if a second replay agrees with it."""
         result, plan = self._result, self._installed | found.used
         result.overflows = False
+        if not self._keeps_the_rates(found):
+            result.reason = Reason.OTHER_RATES
+            return
         bound = self._guard.bound_for(self._loop, self._optimizer)
         if not (self._ends_with_a_pair() and self._refusal_of_latest(bound) is None):
             if not found.is_real:
@@ -298,6 +303,15 @@ class Rescue:
         if bound.is_from_weights and not all(rule.keeps_loss for rule in rules_in(result.repair)):
             result.reason += "; with no earlier step to compare with, its size was checked against the weights' only"
         result.findings = [*found.findings, *later.findings]
+
+    def _keeps_the_rates(self, found: Replay) -> bool:
+        """The first pass's rates stand, so the repaired step must change them as the step as written does."""
+        if not _changes_values(found.used):
+            return True
+        if self._without_new_values is None and any(found.changes_of_rates):
+            self._replay(NOTHING, traced=self._has_raised)
+            self._replay(found.plan)  # which must be the latest again
+        return self._without_new_values is None or self._without_new_values.changes_of_rates == found.changes_of_rates
 
     def _ends_with_a_pair(self) -> bool:
         """Whether a rule's last two trials can serve as the two replays. If they agree, so would two that are alike."""
@@ -342,18 +356,21 @@ class Rescue:
         self._ranks.gather(None)  # a rank that has failed says so here, before any collective of the model's
         losses, findings = self._replayer.run(plan, traced, real)
         assert self.bookmark is not None
+        own_rates = self.bookmark.changes_of_rates()
         self.bookmark.restore_rates()
         own = self._guard.scanner.symptoms(losses, self._parameters, self._start)
-        by_rank, symptoms, again = zip(
-            *self._ranks.gather((findings, own, self._window.python.must_run_again)), strict=True
+        by_rank, symptoms, again, rates = zip(
+            *self._ranks.gather((findings, own, self._window.python.must_run_again, own_rates)), strict=True
         )
         if any(again):
             return self._replay(plan, traced, real)
         sketches = [*map(sketch_of, self._gradients())]
-        replay = Replay(losses, list(by_rank), pooled(symptoms), real, plan, sketches)
+        replay = Replay(losses, list(by_rank), pooled(symptoms), real, plan, sketches, rates)
         self._latest.append(replay)
-        if not any(use.changes_values for use in (plan - self._installed).uses):
+        if not _changes_values(plan - self._installed):
             self._as_written = replay
+        if not _changes_values(plan):
+            self._without_new_values = replay
         return replay
 
     def _why_no_rule_applies(self, replay: Replay) -> str:
@@ -374,6 +391,10 @@ class Rescue:
             return Reason.NO_REPAIR_ALLOWED_THERE if permissions.anywhere else Reason.NO_REPAIR_ALLOWED
         reasons = [*refusals, *(each for each in regrets if each not in offers), Reason.REACHES_A_PARAMETER]
         return "; ".join([reasons[0], *offers])
+
+
+def _changes_values(plan: Plan) -> bool:
+    return any(use.changes_values for use in plan.uses)
 
 
 def _culprits_of(replay: Replay) -> tuple[Culprit, ...]:

@@ -16,6 +16,7 @@ class Reason(StrEnum):
     REBUILT = "something changed the model's layers between the step's batches, which a replay would not do"
     LOST_STATE = "the step writes to {state}, which the guard could not put back for a replay"
     OUT_OF_RANGE = "the repaired step would leave a value in `{state}` that its own type cannot hold"
+    OTHER_RATES = "the step has set its optimizer or a scheduler by a value that a repair would change"
     DID_NOT_HOLD = "the repair did not hold on a second replay"
     NOT_ACCEPTED = "the repair would be {fidelity}, which the policy does not accept"
     OUTLIER = "the repaired gradient would be over 100 times that of recent steps, which is worse than a skip"

@@ -40,6 +40,8 @@ class Replay:
     plan: Plan = NOTHING
     sketches: list[Tensor | None] = field(default_factory=list)
     """Of this rank's gradients."""
+    changes_of_rates: tuple[list[str], ...] = ()
+    """By rank."""
 
     @cached_property
     def findings(self) -> list[Findings]:

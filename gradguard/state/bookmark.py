@@ -78,6 +78,15 @@ class Bookmark:
         self._state.libraries_in_use |= drawn
         return [LIBRARIES[each].title for each in sorted(drawn)]
 
+    def changes_of_rates(self) -> list[str]:
+        """The optimizers' and schedulers' numbers that a replay has changed. As text, so that NaN equals NaN."""
+        return [
+            f"{index} {name} {value!r}"
+            for index, (settings, saved) in enumerate(self._rates)
+            for name, value in settings.items()
+            if isinstance(value, int | float) and repr(value) != repr(saved.get(name))
+        ]
+
     def restore_rates(self) -> None:
         """After each replay, so that a step which sets the learning rate or steps a scheduler has done so once."""
         for settings, saved in self._rates:
