@@ -45,7 +45,7 @@ WATCHED_CALLS = ORDERING_CALLS | DISCRETIZERS | NAN_TESTS | STATISTICS | READS
 _LARGEST_STATISTIC = 1 << 16
 _MOST_UNREAD = 256
 _KEEP_DATA = REARRANGEMENTS | ASSEMBLIES | family("interpolate grid_sample")
-_HIDE_NANS_IN_FLOATS = RANKINGS | family("sign sgn")
+_HIDE_NANS_IN_FLOATS = RANKINGS | family("sign sgn histc unique")
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
 import numpy as np
+import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.graph import Node
 
@@ -16,12 +17,15 @@ from gradguard.diagnosis.operations import family
 from gradguard.diagnosis.python_reads import Fate, fate_of_this_read
 from gradguard.diagnosis.sites import call_site, is_called_by_a_trainer
 from gradguard.incident import Site
-from gradguard.tensors import flattened, is_dense
+from gradguard.ops import all_finite
+from gradguard.tensors import flattened, floats_in, is_dense
 
 _BRANCHES = family("bool is_nonzero")
 READS = family("numpy array tolist python_float")
 """These can hand a NaN to Python, as `item` can."""
 _INTEGER_READS = family("int index")
+_SIZE_BY_VALUE = family("nonzero argwhere unique unique_consecutive masked_select")
+"""Python reads a size unheard."""
 
 
 class Choices:
@@ -33,6 +37,8 @@ class Choices:
         self._in_python: Site | None = None
         """The first bad value or choice that Python has read and kept."""
         self._first_later_node = 0
+        self._may_divide_by_it = False
+        """Whether what Python has kept may be a count."""
         self._scalings: set[int] = set()
         """The numbers of those later autograd nodes that only scale the loss."""
         self._earlier: tuple[Site, int] | None = None
@@ -66,6 +72,8 @@ class Choices:
                 self._steer(choice)
 
     def add(self, choice: Site, outputs: list[Tensor]) -> None:
+        if outputs and choice.op in _SIZE_BY_VALUE:
+            self._keep_in_python(choice)
         for each in outputs:
             if each.requires_grad:
                 self._steer(choice)
@@ -89,7 +97,9 @@ class Choices:
         if outputs:
             if choice:
                 self.add(choice, outputs)
-            if self._in_python and (node := outputs[0].grad_fn) and _only_scales(op, arguments):
+                if op in _SIZE_BY_VALUE or (op == "getitem" and any(each.dtype is torch.bool for each in operands[1:])):
+                    self._keep_in_python(choice)
+            if self._in_python and (node := outputs[0].grad_fn) and self._only_scales(op, arguments):
                 self._scalings.add(_torch.node_number(node))
         elif choice and op in _BRANCHES:
             self._branch(choice)
@@ -98,6 +108,19 @@ class Choices:
 
     def see_item(self, tensor: Tensor, value: Any) -> None:
         self._see_read("item", dense_in(tensor), _is_not_finite(value))
+
+    def see_script(self, arguments: Any, results: Any) -> None:
+        """TorchScript cannot be seen into, so a result that hides a bad operand may have been chosen by it."""
+        operands = floats_in(arguments)
+        choice = self._choice_among(dense_in(arguments))
+        if choice is None and all_finite(operands):
+            return
+        site = choice or call_site("TorchScript")
+        hides_a_nan = choice is not None or any(each.isnan().any() for each in operands)  # an infinity may be a mask
+        outputs = dense_in(results)
+        self.add(site, [each for each in outputs if not each.is_floating_point() or (hides_a_nan and all_finite(each))])
+        if any(isinstance(each, int | float) for each in flattened(results)):
+            self._see_read("TorchScript", dense_in(arguments), is_bad=True)
 
     def see_backward(self, roots: Any) -> None:
         """Whatever has joined the loss since Python kept a bad value may have been chosen by that."""
@@ -111,6 +134,7 @@ class Choices:
 
     def _see_read(self, op: str, tensors: list[Tensor], is_bad: bool) -> None:
         choice = self._choice_among(tensors)
+        is_a_choice = choice is not None
         if choice is None and is_bad and not self._are_earlier_losses(tensors):
             choice = call_site(op)
         if choice is None:
@@ -118,7 +142,12 @@ class Choices:
         fate = fate_of_this_read()
         if fate is Fate.DECIDES:
             self._branch(choice)
-        elif fate is not Fate.SHOWN and self._in_python is None:
+        elif fate is not Fate.SHOWN:
+            self._keep_in_python(choice, may_be_a_count=is_a_choice or fate is Fate.TRAINED)
+
+    def _keep_in_python(self, choice: Site, may_be_a_count: bool = True) -> None:
+        self._may_divide_by_it |= may_be_a_count
+        if self._in_python is None:
             self._in_python = choice
             self._first_later_node = _torch.next_node_number()
 
@@ -129,10 +158,10 @@ class Choices:
     def _choice_among(self, tensors: list[Tensor]) -> Site | None:
         return next(filter(None, (self._by_memory.get(each.untyped_storage()) for each in tensors)), None)
 
-
-def _only_scales(op: str, arguments: Any) -> bool:
-    """Whether it divides by a number of batches, or is a trainer's own work on the loss."""
-    return (op == "div" and type(flattened(arguments)[-1]) is int) or is_called_by_a_trainer()
+    def _only_scales(self, op: str, arguments: Any) -> bool:
+        """Whether it divides by a number of batches, or is a trainer's own work on the loss."""
+        divides_by_an_integer = op == "div" and type(flattened(arguments)[-1]) is int
+        return (divides_by_an_integer and not self._may_divide_by_it) or is_called_by_a_trainer()
 
 
 def _is_not_finite(read: Any) -> bool:

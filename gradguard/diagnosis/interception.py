@@ -34,6 +34,9 @@ class Handler(Protocol):
 
     def backward(self, request: BackwardCall) -> Any: ...
 
+    def see_script(self, arguments: Any, results: Any) -> None:
+        """A call of TorchScript has returned."""
+
     def give_up(self, error: Exception) -> None:
         """It has raised an error of its own, and a call has gone on without it. No proof of this pass holds."""
 
@@ -77,9 +80,11 @@ class Interceptor(TorchFunctionMode):
         with self.rerouting(), self:
             yield
 
-    def rerouting(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def rerouting(self) -> Iterator[None]:
         """For what the mode alone does not see."""
-        return _torch.rerouted(self._backward, self._apply, self._recomputation)
+        with _torch.rerouted(self._backward, self._apply, self._recomputation), _torch.scripts_rerouted(self._script):
+            yield
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not is_dynamo_compiling() and not self._busy:
@@ -115,6 +120,13 @@ class Interceptor(TorchFunctionMode):
             with self.paused():
                 self.see_item(tensor, value)
         return value
+
+    def _script(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = run(*args, **kwargs)
+        if self.is_listening() and not self.recomputing:
+            with self.paused():
+                self._handler.see_script((args, kwargs), result)
+        return result
 
     def hear_all(self) -> None:
         """For the rest of the pass."""

@@ -7,6 +7,7 @@ end up in the user's checkpoints. So the code around the read is searched, by na
 from __future__ import annotations
 
 import ast
+import inspect
 import linecache
 import math
 import re
@@ -14,9 +15,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 from enum import IntEnum
 from functools import lru_cache
+from types import FrameType, FunctionType
+from typing import Any
 
 from gradguard.diagnosis.sites import frames_of_the_step, site_in
 from gradguard.incident import Site
+from gradguard.state.python.code import is_local
 from gradguard.state.records import is_a_log
 from gradguard.syntax import tree_of
 
@@ -47,44 +51,49 @@ class Fate(IntEnum):
 
 def fate_of_this_read() -> Fate:
     """Call from within the torch call that reads it."""
-    sites = _sites_of_this_read()
-    return _fate_at(sites) if sites else Fate.SHOWN  # a trainer's own read
+    frames = _frames_of_this_read()
+    return _fate_in(frames, is_the_read=True) if frames else Fate.SHOWN  # a trainer's own read
 
 
 def this_read_is_of_a_loss() -> bool:
     """Whether the tensor itself goes on to a backward pass, as `loss` does after `total += loss.item()`."""
-    sites = _sites_of_this_read()
-    tree, read = _located(sites[0]) if sites else (None, None)
+    frames = _frames_of_this_read()
+    tree, read = _located(frames[0]) if frames else (None, None)
     match read:
         case ast.Call(func=ast.Attribute(value=ast.Name() as tensor)) | ast.Call(args=[ast.Name() as tensor]) if tree:
-            return _SearchForATensor(tree, read, sites[1:]).fate_of_variable(tensor) >= Fate.TRAINED
+            return _SearchForATensor(tree, read, frames).fate_of_variable(tensor) >= Fate.TRAINED
     return False
 
 
-def _sites_of_this_read() -> list[Site]:
+def _frames_of_this_read() -> list[FrameType]:
     """They lead from the read out to the function that a trainer has called."""
-    sites, is_in_a_comprehension = [], False
+    frames, is_in_a_comprehension = [], False
     for frame in frames_of_the_step():
         if not is_in_a_comprehension:  # which is searched as part of its function
-            sites.append(site_in(frame))
+            frames.append(frame)
         is_in_a_comprehension = frame.f_code.co_name in _COMPREHENSIONS
-    return sites
+    return frames
 
 
-def _located(site: Site) -> tuple[_Tree, ast.expr | None]:
+def _located(frame: FrameType) -> tuple[_Tree, ast.expr | None]:
+    site = site_in(frame)
     tree = _cached_tree("".join(linecache.getlines(site.file)))
     return tree, tree.expression_at(site)
 
 
-def _fate_at(sites: list[Site]) -> Fate:
-    if not sites:
+def _fate_in(frames: list[FrameType], is_the_read: bool = False) -> Fate:
+    """Of the result of what the first frame is running: the read, or else the call that has led to it."""
+    if not frames:
         return Fate.TRAINED
-    tree, read = _located(sites[0])
-    if read is None:
+    tree, node = _located(frames[0])
+    if node is None:
         return Fate.DECIDES
-    fate = _Search(tree, read, sites[1:]).fate_of(read)
-    is_a_key = isinstance(read, ast.Call) and any(each.arg == "key" for each in read.keywords)  # as of `min`
-    return Fate.DECIDES if is_a_key and fate is Fate.TRAINED else fate
+    fate = _Search(tree, node, frames).fate_of(node)
+    # What is running may itself use the value, as `losses[index]` and `min(losses, key=...)` do.
+    has_a_key = isinstance(node, ast.Call) and any(each.arg == "key" for each in node.keywords)
+    if fate is not Fate.SHOWN and (has_a_key or isinstance(node, ast.Subscript)):
+        return Fate.DECIDES
+    return Fate.DECIDES if fate is Fate.TRAINED and is_the_read and _may_pick_a_loss(node) else fate
 
 
 class _Tree:
@@ -115,10 +124,10 @@ _cached_tree = lru_cache(maxsize=32)(_Tree)
 class _Search:
     """Within one function. Statements above the read count too, since a loop may bring them round again."""
 
-    def __init__(self, tree: _Tree, read: ast.expr, callers: list[Site]) -> None:
+    def __init__(self, tree: _Tree, read: ast.expr, frames: list[FrameType]) -> None:
         self._tree = tree
         self._scope = tree.scope_of(read)
-        self._callers = callers
+        self._frame, *self._callers = frames
         self._uses = _uses_in(self._scope)
         self._fates: dict[str, Fate] = {}
         later_steps = (each.lineno for each in self._uses[".step"] if each.lineno > read.lineno)
@@ -126,11 +135,11 @@ class _Search:
 
     def fate_of(self, node: ast.AST) -> Fate:
         """Of an expression whose value depends on the read."""
-        if any(map(is_a_log, self._tree.ancestors_of(node))):
+        if any(map(self._is_a_log, self._tree.ancestors_of(node))):
             return Fate.SHOWN
         match parent := self._tree.parents[node]:
             case ast.Return() | ast.Lambda():
-                return _fate_at(self._callers) if self._tree.scope_of(node) is self._scope else Fate.DECIDES
+                return _fate_in(self._callers) if self._tree.scope_of(node) is self._scope else Fate.DECIDES
             case ast.Assign(targets=targets, value=value):
                 return max(map(self._bound_to, targets)) if node is value else Fate.STORED
             case ast.AugAssign(target=target) | ast.AnnAssign(target=target):
@@ -138,7 +147,7 @@ class _Search:
             case ast.NamedExpr(target=target):
                 return max(self._bound_to(target), self.fate_of(parent))
             case ast.For(target=target):
-                return self._bound_to(target) if _only_logs(parent.body) else Fate.DECIDES
+                return self._bound_to(target) if all(map(self._is_a_log, parent.body)) else Fate.DECIDES
             case ast.Expr():
                 return self._fate_of_a_statement(node)
             case ast.Dict(keys=keys, values=values) if node in values:
@@ -151,6 +160,14 @@ class _Search:
                     return Fate.DECIDES
                 return Fate.DECIDES if fate is Fate.TRAINED and _may_pick_a_loss(parent) else fate
         return Fate.DECIDES  # as the test of an `if`, a `while` or an `assert`
+
+    def _is_a_log(self, statement: ast.AST) -> bool:
+        """The user's own method of such a name may keep the value, for the step to read back."""
+        match statement:
+            case ast.Expr(value=ast.Call(func=function)) if is_a_log(statement):
+                called = _value_of(function, self._frame)
+                return not (isinstance(called, FunctionType) and is_local(called.__module__))
+        return False
 
     def _fate_of_a_statement(self, node: ast.AST) -> Fate:
         if not isinstance(node, ast.Call):
@@ -212,9 +229,12 @@ def _may_pick_a_loss(parent: ast.AST) -> bool:
     return not (_ONLY_CONVERT.fullmatch(name) or "backward" in name)
 
 
-def _only_logs(statements: list[ast.stmt]) -> bool:
-    """As in `for name, value in metrics.items(): self.log(name, value)`."""
-    return all(map(is_a_log, statements))
+def _value_of(node: ast.expr, frame: FrameType) -> Any:
+    """Of a dotted name, as far as that runs no code. Otherwise None."""
+    if isinstance(node, ast.Attribute):
+        return inspect.getattr_static(_value_of(node.value, frame), node.attr, None)
+    name = _name_of(node)
+    return frame.f_locals.get(name, frame.f_globals.get(name))
 
 
 def _name_of(node: ast.AST) -> str:

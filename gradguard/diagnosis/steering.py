@@ -23,6 +23,7 @@ from gradguard.diagnosis.operations import ASSEMBLIES, REARRANGEMENTS
 from gradguard.diagnosis.orderings import (
     BINNINGS,
     CONTESTS,
+    NAN_TESTS,
     ORDERINGS,
     RANKINGS,
     asks_for_nan,
@@ -75,6 +76,9 @@ class Steering:
         elif stand_ins and op not in _SELECTIONS and is_pointwise(op):  # as `x / inf` does
             infinite = [each for each in stand_ins if each.has_infinity]
             self._choices.add(invocation.site, [each for each in floats if _hides(op, infinite, each)])
+        elif stand_ins and op not in _SELECTIONS and op not in NAN_TESTS and _makes_a_label(op, invocation):
+            counts = (each for each in floats if not each.requires_grad and all_finite(each))  # as `histc` gives
+            self._choices.add(invocation.site, floats if op.startswith("unique") else [*counts])
         if (
             op not in ORDERINGS
             and _makes_a_label(op, invocation)

@@ -267,6 +267,10 @@ class Listener:
             self._next_session()
         return result
 
+    def see_script(self, arguments: Any, results: Any) -> None:
+        if session := self._current_session():
+            session.see_script(arguments, results)
+
     def give_up(self, error: Exception) -> None:
         self._wanted = None  # until the next step
         if self._session is None:

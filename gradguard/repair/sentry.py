@@ -87,6 +87,10 @@ class Sentry:
         assert self._session is not None  # only a session reroutes backward passes
         return self._session.backward(request)
 
+    def see_script(self, arguments: Any, results: Any) -> None:
+        assert self._session is not None  # nor are scripts rerouted without one
+        self._session.see_script(arguments, results)
+
     def _start(self) -> Session:
         session = self._session = Session(
             self._plan, self._scene, self._parameters, interceptor=self.interceptor, statistics=self._statistics

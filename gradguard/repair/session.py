@@ -177,6 +177,12 @@ class Session:
         if self._choices:
             self.interceptor.hear_all()
 
+    def see_script(self, arguments: Any, results: Any) -> None:
+        with self._contained(), self._unseen():
+            self._choices.see_script(arguments, results)
+        if self._choices:
+            self.interceptor.hear_all()
+
     def _examined(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs the call, with a close look at its values if it is traced or at a site of the plan."""
         if not (self._run.trace or op in self._run.plan.ops):

@@ -32,7 +32,7 @@ DOORS = re.compile(
     | .*>\.(end|tell|tapped|watch)
     | (Interceptor|_Ear)\..* | rerouted\..* | _op_of | _op_name | version | inside_func_transform | _TrackedBackward.run
     | MendingPass._guarded | BackwardCall.run | _Stance\..* | .*\.__torch_(function|dispatch)__
-    | wrapped_for_this_thread\..* | ThisThread.is_running | inside_backward
+    | wrapped_for_this_thread\..* | scripts_rerouted\..* | ThisThread.is_running | inside_backward
     | tap_backward_passes.* | .*\.next_(batch|index) | _tap_scalers\..* | callbacks | requested | resumed_history""",
     re.VERBOSE,
 )

@@ -1,7 +1,8 @@
 """A NaN or an infinity that stands for a finite value must not choose the branch that is trained."""
 
 import math
-from functools import partial
+import warnings
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -123,6 +124,16 @@ def test_a_later_attack_whose_nan_a_sign_removes_is_left_alone():
     assert guarded.step(loss).gradient.equal(plain_gradient(model, loss))
 
 
+def order_of(errors: torch.Tensor):
+    return errors.argsort(1)
+
+
+@cache
+def scripted_order():
+    with warnings.catch_warnings(action="ignore"):
+        return torch.jit.script(order_of)
+
+
 X = torch.linspace(0.5, 2, 12).view(4, 3)
 RULES_FOR_OUTLIERS = {
     "a median": lambda e: e <= 3 * e.median(),
@@ -145,6 +156,10 @@ RULES_FOR_OUTLIERS = {
     "a class": lambda e: e.mean(1, keepdim=True).long().clamp(0, 7) > 0,
     "a bin": lambda e: torch.searchsorted(torch.tensor([0.0, 9.0]), e.mean(1, keepdim=True)) < 2,
     "a count": lambda e: e.sum(1, keepdim=True).count_nonzero() > 0,
+    "a histogram": lambda e: e.histc(2, 0, 99).sum() > 11,
+    "a size": lambda e: torch.tensor(len(e.sum(1).nonzero()) > 3),
+    "the size of a selection": lambda e: torch.tensor(len(e[e.sum(1) < 99]) > 2),
+    "TorchScript": lambda e: scripted_order()(e) < 2,
     "presence": lambda e: e.sum(1, keepdim=True) != 0,
     "the worst": lambda e: torch.zeros(4, 3, dtype=torch.bool).scatter(1, e.argmax(1, keepdim=True), True),
 }
@@ -313,6 +328,8 @@ class Balancer:
     def see(self, value):
         self.last = value
 
+    log = see
+
     def weight(self):
         return 0.5 if self.last > 0.1 else 1.0
 
@@ -332,7 +349,16 @@ def by_state(error, first, second, balancer=Balancer()):  # noqa: B008
     return first + second if balancer.weight() < 1 else first * 1.0
 
 
+def by_an_own_log(error, first, second, balancer=Balancer()):  # noqa: B008
+    balancer.log(error.mean().item())
+    return first + second if balancer.weight() < 1 else first * 1.0
+
+
 AFTER_THE_LOSS = {
+    "by a size": lambda error, first, second: first / len(error.sum(1).nonzero()),
+    "by a count": lambda error, first, second: first / (error.sum(1) < 99).sum().item(),
+    "by an own log": by_an_own_log,
+    "picks by a tensor": lambda error, first, second: [first, second][torch.tensor([error.sum(), first]).argmin()],
     "scales": lambda error, first, second: first * (0.5 if error.numpy().mean() > 0.1 else 1.0),
     "picks": lambda error, first, second: first if error.mean().tolist() > 0.1 else second,
     "picks by index": lambda error, first, second: [first, second][np.argmax(error.numpy()) % 2],
@@ -498,3 +524,27 @@ def test_a_choice_that_serves_two_steps_of_a_plain_loop_is_refused_in_both(rank,
         2,
     )  # a look at the worst sample does not taint the data set
     assert None not in [two_steps(slice(4)) for _ in range(2)][-1]
+
+
+@pytest.mark.parametrize("kind", ["by hand", "plateau", "schedule"])
+def test_a_rate_that_the_failed_pass_has_set_by_its_loss_is_not_stepped_with(kind):
+    model = Weights([1.5, 1.0])
+    optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), 0.1), model)
+    plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+    def closure(kind):
+        optimizer.zero_grad()
+        (loss := errors(model.w, False).sum()).backward()
+        if kind == "by hand":
+            optimizer.param_groups[0]["lr"] = 0.01 if loss.item() > 0.1 else 0.1
+        elif kind == "plateau":
+            plateau.step(loss.item())
+        elif kind == "schedule":
+            schedule.step()
+        return loss
+
+    with warnings.catch_warnings(action="ignore"):  # of the order of the two steps
+        optimizer.step(partial(closure, kind))
+    assert optimizer.skipped == (kind != "schedule")
+    assert kind != "schedule" or optimizer.param_groups[0]["lr"] == 0.05

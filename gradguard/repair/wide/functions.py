@@ -49,6 +49,6 @@ class _Inside(Interceptor):
         return recompute
 
     def call(self, *args: Any) -> NoReturn:
-        raise AssertionError("it asks for no op")
+        raise AssertionError("it asks for no op, and reroutes nothing")
 
-    backward = give_up = call
+    backward = give_up = see_script = call
