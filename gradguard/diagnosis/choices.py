@@ -139,7 +139,8 @@ class Choices:
             choice = call_site(op)
         if choice is None:
             return
-        fate = fate_of_this_read()
+        has_an_infinity = any(each.isinf().any() for each in floats_in(tensors))  # which may have merely overflowed
+        fate = fate_of_this_read(may_be_tested=not (is_a_choice or has_an_infinity))
         if fate is Fate.DECIDES:
             self._branch(choice)
         elif fate is not Fate.SHOWN:

@@ -18,6 +18,7 @@ from functools import lru_cache
 from types import FrameType, FunctionType
 from typing import Any
 
+from gradguard.diagnosis.own_checks import TESTS_FOR_NAN
 from gradguard.diagnosis.sites import frames_of_the_step, site_in
 from gradguard.incident import Site
 from gradguard.state.python.code import is_local
@@ -49,10 +50,11 @@ class Fate(IntEnum):
     """It may choose a branch or a loss. So does a value whose code has no source."""
 
 
-def fate_of_this_read() -> Fate:
-    """Call from within the torch call that reads it."""
+def fate_of_this_read(may_be_tested: bool = False) -> Fate:
+    """Call from within the torch call that reads it. `may_be_tested` says that `math.isnan` of it is no accident."""
     frames = _frames_of_this_read()
-    return _fate_in(frames, is_the_read=True) if frames else Fate.SHOWN  # a trainer's own read
+    search = _SearchPastTests if may_be_tested else _Search
+    return _fate_in(frames, search, is_the_read=True) if frames else Fate.SHOWN  # a trainer's own read
 
 
 def this_read_is_of_a_loss() -> bool:
@@ -81,14 +83,14 @@ def _located(frame: FrameType) -> tuple[_Tree, ast.expr | None]:
     return tree, tree.expression_at(site)
 
 
-def _fate_in(frames: list[FrameType], is_the_read: bool = False) -> Fate:
+def _fate_in(frames: list[FrameType], search: type[_Search], is_the_read: bool = False) -> Fate:
     """Of the result of what the first frame is running: the read, or else the call that has led to it."""
     if not frames:
         return Fate.TRAINED
     tree, node = _located(frames[0])
     if node is None:
         return Fate.DECIDES
-    fate = _Search(tree, node, frames).fate_of(node)
+    fate = search(tree, node, frames).fate_of(node)
     # What is running may itself use the value, as `losses[index]` and `min(losses, key=...)` do.
     has_a_key = isinstance(node, ast.Call) and any(each.arg == "key" for each in node.keywords)
     if fate is not Fate.SHOWN and (has_a_key or isinstance(node, ast.Subscript)):
@@ -139,7 +141,7 @@ class _Search:
             return Fate.SHOWN
         match parent := self._tree.parents[node]:
             case ast.Return() | ast.Lambda():
-                return _fate_in(self._callers) if self._tree.scope_of(node) is self._scope else Fate.DECIDES
+                return _fate_in(self._callers, type(self)) if self._tree.scope_of(node) is self._scope else Fate.DECIDES
             case ast.Assign(targets=targets, value=value):
                 return max(map(self._bound_to, targets)) if node is value else Fate.STORED
             case ast.AugAssign(target=target) | ast.AnnAssign(target=target):
@@ -198,6 +200,15 @@ class _Search:
         """Below the optimizer's step it is too late to choose, as when an epoch's loss is compared with the best."""
         fate = self.fate_of(use)
         return min(fate, Fate.STORED) if use.lineno > self._line_of_the_step else fate
+
+
+class _SearchPastTests(_Search):
+    """It does not follow the answer of a test for NaN."""
+
+    def fate_of(self, node: ast.AST) -> Fate:
+        parent = self._tree.parents[node]
+        is_tested = isinstance(parent, ast.Call) and _name_of(parent.func).lstrip(".") in TESTS_FOR_NAN
+        return Fate.SHOWN if is_tested else super().fate_of(node)
 
 
 class _SearchForATensor(_Search):
