@@ -64,6 +64,7 @@ $(VENV)/.torch:
 
 $(VENV)/.gradguard: $(VENV)/.torch pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/*/* configs/*)
 	$(PIP) --editable ".[dev]"
+	$(BIN)/python -m compileall -q gradguard  # for the tests' many processes, where Python may not cache by itself
 	touch $@
 
 # An old release with a real fault in it, kept apart from the environment.

@@ -121,6 +121,50 @@ def test_a_model_whose_argument_was_not_saved_runs_before_and_after_a_fix(train,
     assert (status, "equals the repaired one" in printed) == (0, True)
 
 
+ACCUMULATING = """
+import dataclasses, lightning as L, torch
+from gradguard import GradGuard
+
+@dataclasses.dataclass
+class Batch:
+    x: torch.Tensor
+    gain: torch.Tensor
+
+class Model(L.LightningModule):
+    def __init__(self, width):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = torch.nn.Sequential(torch.nn.Linear(3, width), torch.nn.BatchNorm1d(width), torch.nn.Dropout(0.3))
+
+    def training_step(self, batch, index):
+        y = self.net(batch.x).sigmoid() * batch.gain * (1 + index + self.global_step)
+        loss = y.sqrt()[batch.gain[:, 0] > 0].sum()
+        self.log("loss", loss, batch_size=4)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+if __name__ == "__main__":
+    data = [Batch(torch.randn(4, 3), torch.tensor([[1.0], [index != 2], [1], [1]])) for index in range(6)]
+    data = torch.utils.data.DataLoader(data, batch_size=None)
+    L.Trainer(callbacks=[GradGuard()], max_epochs=1, accumulate_grad_batches=2, logger=False).fit(Model(5), data)
+"""
+
+
+def test_a_window_of_dataclasses_before_and_after_a_right_and_a_wrong_edit(train, replay):
+    command = train(ACCUMULATING)
+    status, printed = replay(command)
+    assert (status, printed.split(":")[0], "train.py:18" in printed) == (1, "Reproduced", True), printed
+
+    Path("train.py").write_text(ACCUMULATING.replace(".sqrt()[batch.gain[:, 0] > 0]", "[batch.gain[:, 0] > 0].sqrt()"))
+    assert replay(command) == (0, "The fault is gone: step 1 is finite.\nThe new gradient equals the repaired one.\n")
+
+    Path("train.py").write_text(ACCUMULATING.replace("y.sqrt()", "(y + 0.1).sqrt()"))
+    status, printed = replay(f"{command} --module train.py:Model")
+    assert (status, "is gone" in printed, "differs from the repaired one" in printed) == (1, True, True)
+
+
 def test_an_edit_of_a_constructor_that_can_be_called_counts(train, replay):
     command = train(lightning_script("width=5"))
     Path("train.py").write_text(lightning_script("width=5", root="lambda y, keep: y[keep].sqrt()"))

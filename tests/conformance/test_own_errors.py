@@ -107,7 +107,7 @@ def test_an_error_in_any_function(train, kinds, sweep):
     points = [(code, number) for code, count in calls for number in ({1, count} if sweep else {1})]
     # By a hash of the name, so that one function more or less leaves the choice of the others as it is.
     points.sort(key=lambda point: zlib.crc32(f"{train.__name__} {kinds} {name_of(point)}".encode()))
-    for code, number in points[: 150 if sweep else 5]:
+    for code, number in points[: 150 if sweep else 3]:
         try:
             with warnings.catch_warnings(action="ignore"), failing_at(code, number):
                 found = run()

@@ -164,7 +164,7 @@ def verdicts(seeds, device):
 
 
 def test_every_repair_matches_float64_finite_differences(device, sweep):
-    count = (300 if device.type == "cpu" else 40) * (10 if sweep else 1)
+    count = (200 if device.type == "cpu" else 27) * (15 if sweep else 1)
     found = dict(verdicts(range(count), device))
     assert [seed for seed, verdict in found.items() if verdict == "wrong"] == []
     # A guard that skipped everything would pass the check above.

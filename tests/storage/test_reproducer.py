@@ -1,4 +1,4 @@
-"""From an incident to a fixed source file, with a new process for each step of the way."""
+"""What a reproducer holds, and that its step comes back from it."""
 
 import collections
 import dataclasses
@@ -22,60 +22,6 @@ from gradguard.storage import plain_data, reproducer
 from gradguard.storage.whole_files import write_whole
 
 SAMPLE = Path(__file__).with_name("format_1.ggrepro")
-SCRIPT = """
-import dataclasses, lightning as L, torch
-from gradguard import GradGuard
-
-@dataclasses.dataclass
-class Batch:
-    x: torch.Tensor
-    gain: torch.Tensor
-
-class Model(L.LightningModule):
-    def __init__(self, width):
-        super().__init__()
-        self.save_hyperparameters()
-        self.net = torch.nn.Sequential(torch.nn.Linear(3, width), torch.nn.BatchNorm1d(width), torch.nn.Dropout(0.3))
-
-    def training_step(self, batch, index):
-        y = self.net(batch.x).sigmoid() * batch.gain * (1 + index + self.global_step)
-        loss = y.sqrt()[batch.gain[:, 0] > 0].sum()
-        self.log("loss", loss, batch_size=4)
-        return loss
-
-    def configure_optimizers(self):
-        return torch.optim.Adam(self.parameters())
-
-if __name__ == "__main__":
-    data = [Batch(torch.randn(4, 3), torch.tensor([[1.0], [index != 2], [1], [1]])) for index in range(6)]
-    data = torch.utils.data.DataLoader(data, batch_size=None)
-    L.Trainer(callbacks=[GradGuard()], max_epochs=1, accumulate_grad_batches=2, logger=False).fit(Model(5), data)
-"""
-
-
-def command(*arguments):
-    done = subprocess.run([Path(sys.executable).with_name("gradguard"), *arguments], capture_output=True, text=True)
-    return done.returncode, done.stdout + done.stderr
-
-
-def test_the_command_before_and_after_an_edit():
-    Path("train.py").write_text(SCRIPT)
-    printed = subprocess.run([sys.executable, "train.py"], check=True, capture_output=True, text=True).stderr
-    (path,) = Path("gradguard_logs").rglob("*.ggrepro")
-    assert f"gradguard replay {path}" in printed
-    code, output = command("replay", path)
-    assert (code, output.split(":")[0]) == (1, "Reproduced"), output
-    assert "sqrt at train.py:18" in output
-
-    Path("train.py").write_text(SCRIPT.replace("y.sqrt()[batch.gain[:, 0] > 0]", "y[batch.gain[:, 0] > 0].sqrt()"))
-    assert command("replay", path) == (
-        0,
-        "The fault is gone: step 1 is finite.\nThe new gradient equals the repaired one.\n",
-    )
-
-    Path("train.py").write_text(SCRIPT.replace("y.sqrt()", "(y + 0.1).sqrt()"))
-    code, output = command("replay", path, "--module", "train.py:Model")
-    assert (code, "is gone" in output, "differs from the repaired one" in output) == (1, True, True)
 
 
 @pytest.mark.parametrize(
