@@ -28,6 +28,7 @@ from gradguard.diagnosis.orderings import (
     RANKINGS,
     STATISTICS,
     bins_a_bad_value,
+    classes_among,
     has_a_false_infinity,
     has_a_floor_beyond_underflow,
     has_an_infinite_winner,
@@ -149,6 +150,8 @@ class ChoiceWatch:
             outputs = dense_in(results)
             self._choices.see(op, (heard.args, heard.kwargs), results)
             self._statistics.add(op, result)
+            if site:
+                self._choices.made_up_labels.add(site, classes_among(op, outputs))
             if site and (meets_overflow or (meets_infinity and op not in CONTESTS)):
                 self._choices.add(site, outputs)
             elif site and (meets_nan or meets_infinity):

@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage
 from torch.autograd.graph import Node
 
 from gradguard import _torch
+from gradguard.diagnosis.made_up_labels import MadeUpLabels
 from gradguard.diagnosis.operations import family
 from gradguard.diagnosis.python_reads import Fate, fate_of_this_read
 from gradguard.diagnosis.sites import call_site, is_called_by_a_trainer
@@ -33,6 +34,7 @@ class Choices:
         self._by_memory: WeakKeyDictionary[UntypedStorage, Site] = WeakKeyDictionary()
         self._for_this_step: WeakSet[UntypedStorage] = WeakSet()
         """Memory that must not count as chosen for good, as a weight or a data set must not for one chosen row."""
+        self.made_up_labels = MadeUpLabels()
         self._idle_node: int | None = None
         self._in_python: Site | None = None
         """The first bad value or choice that Python has read and kept."""
@@ -50,7 +52,7 @@ class Choices:
 
     def __bool__(self) -> bool:
         """Whether it must see every call from now on."""
-        return bool(self._by_memory) or self._in_python is not None
+        return bool(self._by_memory or self.made_up_labels) or self._in_python is not None
 
     def begin_between_passes(self) -> None:
         """For a loop that is heard all the time. Until it builds a graph, any loss that it reads is an earlier one."""
@@ -93,7 +95,7 @@ class Choices:
     def see(self, op: str, arguments: Any, results: Any) -> None:
         """Pass the choices among a call's operands on to its results."""
         operands, outputs = dense_in(arguments), dense_in(results)
-        choice = self._choice_among(operands)
+        choice = self._choice_among(operands) or self.made_up_labels.counted_by(op, operands, outputs)
         if outputs:
             if choice:
                 self.add(choice, outputs)
@@ -133,7 +135,7 @@ class Choices:
         return number not in self._scalings or any(self._was_built_later(child) for child, _ in node.next_functions)
 
     def _see_read(self, op: str, tensors: list[Tensor], is_bad: bool) -> None:
-        choice = self._choice_among(tensors)
+        choice = self._choice_among(tensors) or self.made_up_labels.cast_among(tensors)
         is_a_choice = choice is not None
         if choice is None and is_bad and not self._are_earlier_losses(tensors):
             choice = call_site(op)

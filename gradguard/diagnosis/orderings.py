@@ -22,11 +22,12 @@ ORDERING_CALLS = ORDERINGS | {f"{op}_" for op in ORDERINGS}
 """With their in-place forms."""
 _MATCHES = family("eq ne isclose isin")
 _CASTS = family("to type")
+_INTEGER_CASTS = family("long int short byte char")
 DISCRETIZERS = (
     _MATCHES
     | _CASTS
-    | family("""long int short byte char searchsorted count_nonzero nonzero argwhere any all
-    logical_and logical_or logical_not histc unique""")
+    | _INTEGER_CASTS
+    | family("searchsorted count_nonzero nonzero argwhere any all logical_and logical_or logical_not histc unique")
 )
 """The other common ways to make a label, an index or a count of a float. A trace goes by the result's type instead."""
 _PREDICATES = family("isnan isinf isposinf isneginf isfinite")
@@ -52,6 +53,13 @@ def may_decide(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         types = (each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype))
         return any(not (each.is_floating_point or each.is_complex) for each in types)
     return op in ORDERING_CALLS or (op in DISCRETIZERS and not asks_for_nan(op, args))
+
+
+def classes_among(op: str, results: list[Tensor]) -> list[Tensor]:
+    """The integers that this call has cast its operand to."""
+    if op not in _CASTS and op not in _INTEGER_CASTS:
+        return []
+    return [each for each in results if not (each.is_floating_point() or each.is_complex() or each.dtype is torch.bool)]
 
 
 def asks_for_nan(op: str, args: tuple[Any, ...]) -> bool:

@@ -28,6 +28,7 @@ from gradguard.diagnosis.orderings import (
     RANKINGS,
     asks_for_nan,
     bins_a_bad_value,
+    classes_among,
     has_a_false_infinity,
     has_a_floor_beyond_underflow,
     has_a_nan_among_rivals,
@@ -64,6 +65,8 @@ class Steering:
         results = result if invocation.target is None else invocation.target
         self._choices.see(op, (invocation.args, invocation.kwargs), results)
         outputs = dense_in(results)
+        if bad_inputs:
+            self._choices.made_up_labels.add(invocation.site, classes_among(op, outputs))
         floats = [each for each in outputs if each.is_floating_point()]
         stand_ins = [each for each in bad_inputs if self._stands_in(each, invocation, outputs)]
         orders_a_nan = op in ORDERINGS and any(map(math.isnan, invocation.bad_literals))

@@ -3,6 +3,7 @@
 import math
 import warnings
 from functools import cache, partial
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -249,6 +250,44 @@ CONTESTS = {
 @pytest.mark.parametrize(("has_closure", "missing"), [(True, INF), (False, INF), (False, NAN)])
 def test_nor_may_an_infinite_label_win_a_contest_or_fill_a_bin(rule, has_closure, missing):
     assert_never_repaired(rule, has_closure, missing)
+
+
+def balanced_by_class(w, labels, count):
+    known = labels.isfinite()
+    classes = labels.long().clamp(0, 2)
+    return torch.where(known, (w * X - labels).square() / count(classes, known).clamp(min=1)[classes], 0).sum()
+
+
+CLASSES = torch.tensor([[NAN, 0, 1], [2, 0, 1], [1, 1, 0], [2, 1, 0]])
+COUNTS = {
+    "bincount": lambda classes, _: classes.flatten().bincount(minlength=3),
+    "one_hot": lambda classes, _: torch.nn.functional.one_hot(classes, 3).sum((0, 1)),
+    "a comparison": lambda classes, _: torch.stack([(classes == each).float().sum() for each in range(3)]),
+    "index_add": lambda classes, _: torch.zeros(3).index_add_(0, classes.flatten(), torch.ones(12)),
+    "NumPy": lambda classes, _: torch.from_numpy(np.bincount(classes.numpy().ravel())),
+}
+MASKED_COUNTS = {
+    "a selection": lambda classes, known: classes[known].bincount(minlength=3),
+    "a product": lambda classes, known: (torch.nn.functional.one_hot(classes, 3) * known[..., None]).sum((0, 1)),
+    "a fill": lambda classes, known: classes.clone().masked_fill_(~known, 3).flatten().bincount(),
+}
+
+
+@pytest.mark.parametrize("has_closure", [True, False])
+@pytest.mark.parametrize(("count", "masked_count"), [*zip(COUNTS.values(), cycle(MASKED_COUNTS.values()))], ids=COUNTS)
+def test_a_class_that_a_cast_makes_of_a_missing_label_must_be_masked_before_a_count(count, masked_count, has_closure):
+    model = Weights([1.5, 1.0, 0.5])
+    known, labels = CLASSES.isfinite(), CLASSES.nan_to_num()
+    sizes = torch.tensor([4, 5, 2])[labels.long()]
+    expected = plain_gradient(model, lambda: ((model.w * X - labels).square() / sizes)[known].sum())
+    step = stepper(model, has_closure)
+
+    def steps(count):
+        return [step(lambda: balanced_by_class(model.w, CLASSES, count)) for _ in range(4)]
+
+    assert steps(count) == [None] * 4
+    torch.testing.assert_close(steps(masked_count)[-1], expected)
+    assert steps(count) == [None] * 4
 
 
 @pytest.mark.filterwarnings("ignore:.*exactly zero gradient")

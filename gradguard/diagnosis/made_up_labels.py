@@ -1,0 +1,63 @@
+"""Follow the classes that a cast makes of missing labels, until they are masked or counted.
+
+`y.long()` gives an arbitrary integer for a NaN. That concerns its own element alone, as `y > 0` does, and a mask may
+still remove it. Once it is counted with the real classes, as for class weights, it changes what they are worth.
+"""
+
+from __future__ import annotations
+
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from gradguard.diagnosis.operations import SUMS, family
+from gradguard.diagnosis.orderings import BINNINGS, CONTESTS
+from gradguard.incident import Site
+from gradguard.tensors import is_zero_one
+
+_MASKINGS = family("where masked_fill masked_select getitem setitem index_put mul and logical_and")
+_COUNTS = (
+    SUMS
+    | CONTESTS
+    | BINNINGS
+    | family("""bincount unique unique_consecutive count_nonzero nonzero mode amin amax
+    std var scatter_reduce index_reduce""")
+)
+
+
+class MadeUpLabels:
+    def __init__(self) -> None:
+        self._casts: WeakKeyDictionary[UntypedStorage, Site] = WeakKeyDictionary()
+
+    def __bool__(self) -> bool:
+        return bool(self._casts)
+
+    def add(self, cast: Site, labels: list[Tensor]) -> None:
+        """A loss is not followed: there each label has met its own element."""
+        for each in labels:
+            if not each.requires_grad:
+                self._casts[each.untyped_storage()] = cast
+
+    def cast_among(self, tensors: list[Tensor]) -> Site | None:
+        return next(filter(None, (self._casts.get(each.untyped_storage()) for each in tensors)), None)
+
+    def counted_by(self, op: str, operands: list[Tensor], outputs: list[Tensor]) -> Site | None:
+        """Pass the labels among a call's operands on to its results. If it counts them, return their cast."""
+        cast = self.cast_among(operands)
+        if cast is None or op.endswith("_like") or op.startswith("new_"):
+            return None
+        if op in _MASKINGS and any(map(self._is_a_mask, operands)):
+            for each in outputs:  # which may be the operand itself
+                self._casts.pop(each.untyped_storage(), None)
+        elif op in _COUNTS:
+            return cast
+        else:
+            self.add(cast, outputs)
+        return None
+
+    def _is_a_mask(self, tensor: Tensor) -> bool:
+        """One that comes of the cast itself, as `label >= 0` does, differs from device to device."""
+        if tensor.untyped_storage() in self._casts:
+            return False
+        return tensor.dtype is torch.bool or (tensor.is_floating_point() and is_zero_one(tensor))
