@@ -22,19 +22,27 @@ class SavedMetric:
         self._metric = metric
         self._bookkeeping = vars(metric).copy()  # a metric may count by itself, as a running window does
         states = {name: getattr(metric, name) for name in metric._defaults}
-        # A list state only grows, so its length is enough. Copying it would make an epoch quadratic.
-        self._states = {name: (state, _mark(state)) for name, state in states.items()}
+        self._states = {name: (state, _copy_of(state)) for name, state in states.items()}
         self.key = id(metric)
         self.stamp = (metric._update_count, *map(id, states.values()))
 
     def restore(self) -> None:
         vars(self._metric).update(self._bookkeeping)
-        for name, (state, mark) in self._states.items():
-            setattr(self._metric, name, mark.clone() if isinstance(state, Tensor) else state[:mark])
+        for name, (state, saved) in self._states.items():
+            if isinstance(state, Tensor):
+                setattr(self._metric, name, saved.clone())
+            else:
+                state[:] = saved  # in place, since the metrics of a collection share their lists
 
 
-def _mark(state: Any) -> Any:
-    return state.detach().clone() if isinstance(state, Tensor) else len(state)
+def _copy_of(state: Any) -> Any:
+    """A list's length would not do: calling a metric resets it, which clears the list."""
+    return state.detach().clone() if isinstance(state, Tensor) else list(state)
+
+
+def declared_states(module: object) -> frozenset[str]:
+    """The names that a metric has given to `add_state`."""
+    return frozenset(module._defaults if is_metric(module) else ())
 
 
 def forget_last_batch(metric: Metric) -> None:
