@@ -6,9 +6,10 @@ import queue
 import random
 import signal
 import sys
-from collections import OrderedDict, deque
+from collections import OrderedDict, UserDict, deque
 from dataclasses import dataclass, field
 from functools import partial
+from pstats import StatsProfile
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,6 +17,7 @@ import pytest
 import torch
 from harness import NAN, Guarded, Weights, reversed_by, unseen
 from torch import nn
+from torchmetrics import CatMetric, SumMetric
 
 from gradguard import GuardedOptimizer, is_replaying
 
@@ -63,6 +65,30 @@ def evict_the_oldest(cache, value):
     return old
 
 
+def add_to_a_field(record, value):
+    record.total_tt += value
+    return record.total_tt
+
+
+def call_a_metric(metric, value):
+    metric(value)
+    return float(metric.compute().sum())
+
+
+def close_a_window(metric, value):
+    metric.update(value)
+    total = float(metric.compute().sum())
+    if total > 9:
+        metric.reset()
+    return total
+
+
+class MetricWithHistory(SumMetric):
+    def __init__(self):
+        super().__init__(nan_strategy="disable")
+        self.history = [1.0]
+
+
 # Each is some state, and a function that writes a number to it and returns what it read there.
 STATES = {
     "a tensor": (lambda: torch.ones(3), overwrite),
@@ -83,6 +109,11 @@ STATES = {
     "an object": (Meter, add_to_total),
     "slots": (Slotted, add_to_total),
     "a namespace": (lambda: SimpleNamespace(total=0.0), add_to_total),
+    "a library's container": (lambda: UserDict({0: 1.0}), overwrite),
+    "a library's dataclass": (lambda: StatsProfile(0.0, {}), add_to_a_field),
+    "a metric that lists its inputs": (lambda: CatMetric(nan_strategy="disable"), call_a_metric),
+    "a metric that is reset": (lambda: CatMetric(nan_strategy="disable"), close_a_window),
+    "a metric's own list": (MetricWithHistory, lambda metric, v: call_a_metric(metric, v) + append(metric.history, v)),
 }
 
 

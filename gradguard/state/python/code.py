@@ -1,6 +1,7 @@
 """Tell the user's code from libraries', and find the global variables and class attributes that it names.
 
-A library's own objects are never rewound: they stand for files, sockets and threads, which would not go back with them.
+A library's objects are not rewound, unless they hold only data: the files, sockets and threads that they stand for
+would not go back with them.
 """
 
 from __future__ import annotations

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from gradguard import _torch
-from gradguard.state.metrics import is_metric
+from gradguard.state.metrics import declared_states, is_metric
 from gradguard.state.python import pieces
 from gradguard.state.python.code import UserCode, framework_attributes, is_a_wrapper
 from gradguard.state.python.pieces import Change, Place
@@ -76,7 +76,8 @@ class Finder:
         self._attributes: list[tuple[dict[str, Any], str, Place]] = []
         self._settings: list[tuple[dict[str, Any], str, Place]] = []
         for path, module in modules.items():
-            if not (is_metric(module) or is_a_wrapper(module)):
+            is_a_stock_metric = is_metric(module) and not self.code.defines(type(module))
+            if not (is_a_stock_metric or is_a_wrapper(module)):
                 self._survey_module(module, Place(None, path or type(module).__name__, True))
         self._namespaces = self._own + self._layers
         self._dicts = [attributes for attributes, _, _ in self._namespaces]
@@ -109,6 +110,8 @@ class Finder:
     def _survey_module(self, module: nn.Module, place: Place) -> None:
         attributes = vars(module)
         ignored = framework_attributes(module)
+        if is_metric(module):  # `SavedMetric` has the rest
+            ignored |= declared_states(module) | self.code.foreign_attributes(type(module))
         if _is_stock(module):
             self._layers.append((attributes, place, ignored))
             return

@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 import array
 import threading
-from collections import deque
+from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Iterable, Iterator
+from dataclasses import is_dataclass
 from functools import lru_cache, partial
 from itertools import islice, repeat
 from queue import Queue
@@ -22,7 +23,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from gradguard import _torch
 from gradguard.state.python import pieces
-from gradguard.state.python.code import framework_attributes, is_a_wrapper
+from gradguard.state.python.code import framework_attributes, is_a_frameworks, is_a_wrapper, is_local
 from gradguard.state.python.pieces import Piece, Place
 from gradguard.state.python.snapshot import PythonState
 from gradguard.tensors import flattened, is_dense
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from gradguard.state.python.finder import Finder
 
 ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), torch.dtype, torch.device, torch.Size, object})
+_CONTAINERS = (SimpleNamespace, argparse.Namespace, UserDict, UserList, ChainMap)
 _NEVER_REWOUND = (Dataset, DataLoader, threading.Thread, BaseException)
 _SHARED_WITH_THREADS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Thread)
 
@@ -104,7 +106,7 @@ class Search:
                 self._state.found.append(pieces.Stamp(value, place))
         elif issubclass(kind, LRScheduler):
             self._scheduler(value, place)
-        elif kind in (SimpleNamespace, argparse.Namespace) or self._code.defines(kind):
+        elif self._code.defines(kind) or _holds_only_data(kind):
             self._object(value, place)
         elif issubclass(kind, Iterator):
             self._state.found.append(pieces.Stamp(value, place))
@@ -228,7 +230,8 @@ class Search:
         if place is OUTSIDE:
             place = place_of_a_root(value)
         if type(attributes) is dict and hasattr(value, "__dict__"):
-            self._attributes(attributes, place, self._code.foreign_attributes(kind))
+            ignored = frozenset[str]() if _holds_only_data(kind) else self._code.foreign_attributes(kind)
+            self._attributes(attributes, place, ignored)
         for name in _slots_of(kind):
             self._variable(pieces.Attribute(value, Place(place, name, place.is_on_module), name))
         self._pending.append((kind, OUTSIDE))
@@ -236,6 +239,13 @@ class Search:
     def _attributes(self, attributes: dict[str, Any], place: Place, ignored: frozenset[str]) -> None:
         self._state.found.append(pieces.Attributes(attributes, place, ignored))
         self._follow(((name, attributes[name]) for name in attributes if name not in ignored), place)
+
+
+@lru_cache(maxsize=1024)
+def _holds_only_data(kind: type) -> bool:
+    """Whether it is a container or a record, such as a model's configuration, though a library may define it."""
+    is_a_record = is_dataclass(kind) and not (is_local(kind.__module__) or is_a_frameworks(kind.__module__))
+    return is_a_record or issubclass(kind, _CONTAINERS)
 
 
 @lru_cache(maxsize=1024)
