@@ -27,6 +27,8 @@ from gradguard.tensors import flattened, is_dense, mapped
 
 _LAYER = re.compile(r"linear$|conv|matmul|mm$|einsum|embedding|lstm|gru|rnn_|multi_head_attention")
 _DRAW = re.compile(r"dropout|attention|rand|normal_?$|uniform|bernoulli|multinomial|gumbel|rrelu|lstm|gru|rnn_")
+_STRAIGHT_THROUGH = re.compile(r"fake_quant|gumbel")
+"""Their gradients pass where their values stand still, so a second evaluation would show nothing."""
 _READS_THE_GRADIENT = frozenset({"register_hook", "retain_grad"})
 _DECAYS = frozenset({"exp", "exp2", "sigmoid", "softmax"})
 """Recorded even on constants: a zero of theirs has underflowed, and float64 may show a slope that it hides."""
@@ -52,6 +54,8 @@ class Value:
     """Whether it depends on a leaf, even if only through `detach` or a comparison."""
     is_activation: bool = False
     """Whether it depends on some node of the graph, and not on leaves alone."""
+    is_detached: bool = False
+    """Whether it is a float that depends on a leaf, and that autograd takes for a constant."""
     kept: Tensor | None = None
     version: int = 0
 
@@ -78,7 +82,7 @@ class Entry:
     order: int
     op: str
     function: Callable[..., Any] | None
-    """None if it cannot run again without the user's code, which may have side effects."""
+    """None if it cannot run again: the user's code may have side effects, and a surrogate gradient has no function."""
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
     operands: list[Value]
     edits: list[Entry]
@@ -122,6 +126,7 @@ class Recording:
         if value is None and (source := self._source_of_data(tensor)):
             entry = Entry(next(self._numbers), "detach", Tensor.detach, ((source,), {}), [source], [], False)
             value = self._values[tensor] = Value(entry, 0, source.seed, False, is_activation=source.is_activation)
+            value.is_detached = True
             return value
         has_maker = tensor.grad_fn is not None
         value = Value(None, 0, next(self._numbers), tensor.requires_grad, tensor.requires_grad, has_maker)
@@ -149,7 +154,8 @@ class Recording:
             self._save_from_edit(heard.target)
         arguments = mapped(self._stand_in, (heard.args, heard.kwargs))
         operands = [each for each in flattened(arguments) if isinstance(each, Value)]
-        function = _repeatable(heard) if len(operands) == len(heard.tensors) else None
+        is_whole = len(operands) == len(heard.tensors)
+        function = _repeatable(heard) if is_whole and not self._has_a_surrogate_gradient(heard) else None
         edits = self.edits_of(heard.tensors)
         entry = Entry(next(self._numbers), heard.op, function, arguments, operands, edits, torch.is_grad_enabled())
         if _matches(_DRAW, heard.op):
@@ -178,6 +184,7 @@ class Recording:
         for index, output in outputs:
             needs_grad = output.requires_grad
             value = Value(entry, index, seed + index, needs_grad, is_activation=is_activation or needs_grad)
+            value.is_detached = not needs_grad and (output.is_floating_point() or output.is_complex())
             self._register(output, value)
             if ends_a_layer and is_dense(output) and not _torch.saved_tensors_are_hooked():
                 self._keep_for_now(value, output)
@@ -201,6 +208,13 @@ class Recording:
             return any(each is target for each in moving)
         are_weights = all(is_dense(each) and each.untyped_storage() in self._weights for each in moving)
         return bool(moving) and (is_pointwise(heard.op) or not are_weights)
+
+    def _has_a_surrogate_gradient(self, heard: Heard) -> bool:
+        """As a quantizer has, and an edit that is hidden from autograd, such as `x.data.round_()`."""
+        target = heard.target
+        if target is None or (target.requires_grad and torch.is_grad_enabled()):
+            return _matches(_STRAIGHT_THROUGH, heard.op)
+        return target.untyped_storage() in self._views
 
     def _moves(self, tensor: Tensor) -> bool:
         if tensor.requires_grad:

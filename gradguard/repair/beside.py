@@ -89,27 +89,30 @@ class Beside:
 
     def _operand_moves(self, entry: Entry, before: Excerpt) -> bool:
         """If not, as for a row of padding or a point's distance to itself, no slope there can matter."""
-        here = self._singular_operands(entry, before, 0)
-        there = self._singular_operands(entry, before, _FAR)
+        return any(self._moves_while_holding(entry, before, held) for held in _ways_to_move(entry, before))
+
+    def _moves_while_holding(self, entry: Entry, before: Excerpt, held: frozenset[Entry]) -> bool:
+        here = self._singular_operands(entry, before, held, 0)
+        there = self._singular_operands(entry, before, held, _FAR)
         moves = (there - here).abs().masked_fill(there == here, 0)
         for draw in range(2):
             if (moves == 0).all():
                 break
             with Jitter(_ROUNDING, draw):
-                shaken = self._singular_operands(entry, before, _FAR)
+                shaken = self._singular_operands(entry, before, held, _FAR)
             moves = moves.masked_fill(moves <= (shaken - there).abs(), 0)
         return not (moves == 0).all()
 
-    def _singular_operands(self, entry: Entry, before: Excerpt, step: float) -> Tensor:
+    def _singular_operands(self, entry: Entry, before: Excerpt, held: frozenset[Entry], step: float) -> Tensor:
         """The elements that the singular slopes are taken with respect to, or where that is unclear, all."""
-        evaluation = Evaluation(before, step, has_grad=False)
+        evaluation = Evaluation(before, step, has_grad=False, held=held)
         for each in before.calls:
             evaluation.run(each)
         mask = self._singularity.mask
         own = self._own_operands(entry)
         parts = []
         for value in own or [each for each in entry.operands if each.requires_grad]:
-            operand = evaluation[value]
+            operand = evaluation[value].detach()
             is_aligned = operand.shape == mask.shape and bool(own or is_pointwise(entry.op))
             parts.append(operand[mask.to(operand.device)] if is_aligned else operand.flatten())
         return torch.cat(parts)
@@ -130,14 +133,17 @@ class Beside:
         whole.untangle()
         if len(roots) < len(self._request.roots) or any(each.has_unheard_maker for each in whole.inputs):
             raise NotRepeatable
-        sides = [self._contribution(entry, whole, losses, step) for step in (_FAR, -_FAR, _NEAR, -_NEAR)]
-        if not all(sides):
-            return _ONE_SIDED
-        return next(filter(None, (_judge(*gradients) for gradients in zip(*sides, strict=True))), None)
+        for held in _ways_to_move(entry, whole):
+            points = (Evaluation(whole, step, has_grad=True, held=held) for step in (_FAR, -_FAR, _NEAR, -_NEAR))
+            sides = [self._contribution(entry, whole, losses, evaluation) for evaluation in points]
+            if not all(sides):
+                return _ONE_SIDED
+            if objection := next(filter(None, (_judge(*gradients) for gradients in zip(*sides, strict=True))), None):
+                return objection
+        return None
 
-    def _contribution(self, entry: Entry, whole: Excerpt, losses: list[Value], step: float) -> list[Tensor]:
+    def _contribution(self, entry: Entry, whole: Excerpt, losses: list[Value], evaluation: Evaluation) -> list[Tensor]:
         """What the singular elements alone add to each leaf's gradient. Empty if the loss is not finite there."""
-        evaluation = Evaluation(whole, step, has_grad=True)
         for each in whole.calls:
             first_node = _torch.next_node_number()
             results = evaluation.run(each)
@@ -173,6 +179,12 @@ class Beside:
         if len(real) != len(twins):
             raise NotRepeatable
         return sorted(twins, key=_torch.node_number)[sorted(real, key=_torch.node_number).index(node)]
+
+
+def _ways_to_move(entry: Entry, excerpt: Excerpt) -> list[frozenset[Entry]]:
+    """As the values move, and where that may differ, as autograd takes them to. Each is the calls to hold."""
+    held = excerpt.calls_that_may_hold_back(entry)
+    return [frozenset(), held] if held else [frozenset()]
 
 
 def _nodes_behind(outputs: list[Tensor], first_node: int) -> list[Node]:

@@ -51,6 +51,18 @@ class Excerpt:
         """Whether some input could be computed from earlier ones."""
         return any(each.maker is not None and each.maker.function is not None for each in self.inputs)
 
+    def calls_that_may_hold_back(self, call: Entry) -> frozenset[Entry]:
+        """Those in which a detached value may keep this call's operands still, as in `x + (x.round() - x).detach()`.
+
+        Those beside it count too, since they may quantize the same value again. Those that use its result do not.
+        """
+        users = {call}
+        for entry in self.calls:
+            if not users.isdisjoint(_sources_of(entry)):
+                users.add(entry)
+        mixed = frozenset(filter(_mixes_in_a_detached_value, self._calls - users))
+        return mixed if any(each.order < call.order for each in mixed) else frozenset()
+
     def _add(self, values: Iterable[Value], edits: list[Entry]) -> None:
         pending = [*edits, *self._makers_needed_for(values)]
         while pending:
@@ -89,15 +101,25 @@ class Excerpt:
         return {each for each in self.inputs if each.maker in dependent}
 
 
+def _mixes_in_a_detached_value(entry: Entry) -> bool:
+    moving = [each for each in entry.operands if each.moves]
+    return entry.has_grad and len(moving) > 1 and any(each.is_detached for each in moving)
+
+
 def _sources_of(entry: Entry) -> list[Entry]:
     return [*entry.edits, *(each.maker for each in entry.operands if each.maker is not None)]
 
 
 class Evaluation:
-    """An excerpt's values at one point. `step` is a share of each input's size, along one fixed random direction."""
+    """An excerpt's values at one point. `step` is a share of each input's size, along one fixed random direction.
 
-    def __init__(self, excerpt: Excerpt, step: float, has_grad: bool) -> None:
-        self._has_grad = has_grad
+    The `held` calls get their detached operands as they are at the real point, which is how autograd sees them.
+    """
+
+    def __init__(self, excerpt: Excerpt, step: float, has_grad: bool, held: frozenset[Entry] = frozenset()) -> None:
+        self._has_grad = has_grad or bool(held)
+        self._held = held
+        self._at_the_point = Evaluation(excerpt, 0, has_grad=False) if held else None
         self._results: dict[Entry, list[Any]] = {}
         self._inputs: dict[Value, Tensor] = {}
         self.leaves: list[Tensor] = []
@@ -115,7 +137,12 @@ class Evaluation:
         """Call in the excerpt's order. Returns the results."""
         function = Tensor.double if entry.op in _NARROWING else entry.function
         assert function is not None
-        args, kwargs = mapped(self._argument, entry.arguments)
+        is_held = entry in self._held and any(self[each].requires_grad for each in entry.operands)
+        args, kwargs = mapped(self._held_argument if is_held else self._argument, entry.arguments)
+        if is_held and entry.op.endswith(("_", "setitem")) and not (target := self[entry.operands[0]]).requires_grad:
+            args = (target.copy_(args[0]), *args[1:])
+        if self._at_the_point is not None:
+            self._at_the_point.run(entry)
         if entry.streams is not None:
             entry.streams.restore()
         with torch.set_grad_enabled(self._has_grad and entry.has_grad):
@@ -127,6 +154,12 @@ class Evaluation:
 
     def _argument(self, argument: Any) -> Any:
         return self[argument] if isinstance(argument, Value) else in_double(argument)
+
+    def _held_argument(self, argument: Any) -> Any:
+        if not (isinstance(argument, Value) and argument.is_detached) or self[argument].requires_grad:
+            return self._argument(argument)
+        assert self._at_the_point is not None
+        return self._at_the_point[argument].clone()
 
     def _moved(self, value: Value, step: float) -> Tensor:
         assert value.kept is not None

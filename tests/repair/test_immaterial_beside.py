@@ -92,6 +92,52 @@ def test_a_kink_gets_what_torch_gives_abs(terms, by_hand):
     )
 
 
+def rounded_in_its_data(x):
+    x = x.clone()
+    x.data.round_()
+    return x
+
+
+def rounded_without_grad(x):
+    x = x.clone()
+    with torch.no_grad():
+        return x.round_()
+
+
+QUANTIZERS = {
+    "a detached error": lambda x: x + (x.round() - x).detach(),
+    "a detached copy": lambda x: x.round().detach() - x.detach() + x,
+    "a copy of `data`": lambda x: x.data.round() + (x - x.data),
+    "in place": lambda x: x.detach().round().sub_(x.detach()).add_(x),
+    "a detached ratio": lambda x: (x + 1) * ((x.round() + 1) / (x + 1)).detach() - 1,
+    "torch's own": lambda x: torch.fake_quantize_per_tensor_affine(x, 1.0, 0, -128, 127),
+    "an edit of `data`": rounded_in_its_data,
+    "an edit without grad": rounded_without_grad,
+}
+
+
+@pytest.mark.parametrize("quantize", QUANTIZERS.values(), ids=QUANTIZERS)
+@pytest.mark.parametrize("sign", [torch.sign, lambda x: x.detach().sign()], ids=["sign", "detached sign"])
+@pytest.mark.parametrize("calls", [1, 2], ids=["one call", "a second call for the sign"])
+def test_a_straight_through_estimator_hides_no_slope(quantize, sign, calls):
+    """The loss is `quantize(w).sum()`, whose gradient is 1 though its value does not move."""
+    model = Weights([0.25, 1.25])
+
+    def loss():
+        x = quantize(model.w)
+        return (magnitude(x) * sign(x if calls == 1 else quantize(model.w))).sum()
+
+    assert_skips(model, loss)
+
+
+@pytest.mark.parametrize("name", ["a detached error", "a detached copy", "in place", "torch's own"])
+def test_a_kink_behind_a_straight_through_estimator(name):
+    model, quantize = Weights([0.25, 1.25]), QUANTIZERS[name]
+    assert_repairs(
+        model, lambda: magnitude(quantize(model.w)).sum(), lambda: quantize(model.w).abs().sum(), "convention"
+    )
+
+
 def network_with_a_zero_head():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 8), nn.ReLU(inplace=True), nn.Dropout(0.2), nn.Linear(8, 2))
