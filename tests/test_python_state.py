@@ -16,7 +16,9 @@ import numpy as np
 import pytest
 import torch
 from harness import NAN, Guarded, Weights, reversed_by, unseen
+from scipy.sparse import csr_array
 from torch import nn
+from torch.quasirandom import SobolEngine
 from torchmetrics import CatMetric, SumMetric
 
 from gradguard import GuardedOptimizer, is_replaying
@@ -111,6 +113,8 @@ STATES = {
     "a namespace": (lambda: SimpleNamespace(total=0.0), add_to_total),
     "a library's container": (lambda: UserDict({0: 1.0}), overwrite),
     "a library's dataclass": (lambda: StatsProfile(0.0, {}), add_to_a_field),
+    "a library's sampler": (lambda: SobolEngine(1), lambda engine, _: 1 + float(engine.draw())),
+    "a library's matrix": (lambda: csr_array(np.ones(3)), overwrite),
     "a metric that lists its inputs": (lambda: CatMetric(nan_strategy="disable"), call_a_metric),
     "a metric that is reset": (lambda: CatMetric(nan_strategy="disable"), close_a_window),
     "a metric's own list": (MetricWithHistory, lambda metric, v: call_a_metric(metric, v) + append(metric.history, v)),

@@ -1,8 +1,4 @@
-"""Tell the user's code from libraries', and find the global variables and class attributes that it names.
-
-A library's objects are not rewound, unless they hold only data: the files, sockets and threads that they stand for
-would not go back with them.
-"""
+"""Tell the user's code from libraries', and find the global variables and class attributes that it names."""
 
 from __future__ import annotations
 

@@ -20,8 +20,9 @@ from gradguard import _torch
 from gradguard.state.metrics import declared_states, is_metric
 from gradguard.state.python import pieces
 from gradguard.state.python.code import UserCode, framework_attributes, is_a_wrapper
+from gradguard.state.python.library_objects import ATOMS
 from gradguard.state.python.pieces import Change, Place
-from gradguard.state.python.search import ATOMS, OUTSIDE, Search, place_of_a_root
+from gradguard.state.python.search import OUTSIDE, Search, place_of_a_root
 from gradguard.state.python.snapshot import Namespace, PythonState, holds_tensors
 from gradguard.tensors import is_dense
 

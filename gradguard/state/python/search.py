@@ -7,7 +7,6 @@ import array
 import threading
 from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Iterable, Iterator
-from dataclasses import is_dataclass
 from functools import lru_cache, partial
 from itertools import islice, repeat
 from queue import Queue
@@ -15,7 +14,6 @@ from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespac
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -23,7 +21,8 @@ from torch.utils.data import DataLoader, Dataset
 
 from gradguard import _torch
 from gradguard.state.python import pieces
-from gradguard.state.python.code import framework_attributes, is_a_frameworks, is_a_wrapper, is_local
+from gradguard.state.python.code import framework_attributes, is_a_wrapper
+from gradguard.state.python.library_objects import ATOMS, data_objects_in, is_all_attributes
 from gradguard.state.python.pieces import Piece, Place
 from gradguard.state.python.snapshot import PythonState
 from gradguard.tensors import flattened, is_dense
@@ -31,7 +30,6 @@ from gradguard.tensors import flattened, is_dense
 if TYPE_CHECKING:
     from gradguard.state.python.finder import Finder
 
-ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), torch.dtype, torch.device, torch.Size, object})
 _CONTAINERS = (SimpleNamespace, argparse.Namespace, UserDict, UserList, ChainMap)
 _NEVER_REWOUND = (Dataset, DataLoader, threading.Thread, BaseException)
 _SHARED_WITH_THREADS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Thread)
@@ -62,6 +60,7 @@ class Search:
         self._is_thorough = is_thorough
         self._is_learning = is_learning
         self._seen: dict[Any, Any] = {}
+        self._plain_data: dict[int, Any] = {}
         self._pending = deque[tuple[Any, Place]]()
         self._state = state
 
@@ -106,10 +105,12 @@ class Search:
                 self._state.found.append(pieces.Stamp(value, place))
         elif issubclass(kind, LRScheduler):
             self._scheduler(value, place)
-        elif self._code.defines(kind) or _holds_only_data(kind):
+        elif self._code.defines(kind) or issubclass(kind, _CONTAINERS):
             self._object(value, place)
         elif issubclass(kind, Iterator):
             self._state.found.append(pieces.Stamp(value, place))
+        elif self._is_thorough or place in self._written:
+            self._library_object(value, place)
 
     def _follow(self, named: Iterable[tuple[Any, Any]], place: Place) -> None:
         for name, value in named:
@@ -230,22 +231,23 @@ class Search:
         if place is OUTSIDE:
             place = place_of_a_root(value)
         if type(attributes) is dict and hasattr(value, "__dict__"):
-            ignored = frozenset[str]() if _holds_only_data(kind) else self._code.foreign_attributes(kind)
+            ignored = frozenset[str]() if issubclass(kind, _CONTAINERS) else self._code.foreign_attributes(kind)
             self._attributes(attributes, place, ignored)
         for name in _slots_of(kind):
             self._variable(pieces.Attribute(value, Place(place, name, place.is_on_module), name))
         self._pending.append((kind, OUTSIDE))
 
+    def _library_object(self, value: Any, place: Place) -> None:
+        """Most are settings, which steps only read. So one counts once a step has been seen to write to it."""
+        kind: Any = type(value)
+        if is_all_attributes(kind) and id(value) not in self._plain_data:
+            self._plain_data |= data_objects_in(value)
+        if id(value) in self._plain_data and is_all_attributes(kind):
+            self._attributes(vars(value), place, frozenset())
+
     def _attributes(self, attributes: dict[str, Any], place: Place, ignored: frozenset[str]) -> None:
         self._state.found.append(pieces.Attributes(attributes, place, ignored))
         self._follow(((name, attributes[name]) for name in attributes if name not in ignored), place)
-
-
-@lru_cache(maxsize=1024)
-def _holds_only_data(kind: type) -> bool:
-    """Whether it is a container or a record, such as a model's configuration, though a library may define it."""
-    is_a_record = is_dataclass(kind) and not (is_local(kind.__module__) or is_a_frameworks(kind.__module__))
-    return is_a_record or issubclass(kind, _CONTAINERS)
 
 
 @lru_cache(maxsize=1024)
