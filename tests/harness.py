@@ -1,7 +1,6 @@
 """Small ways to run a loss under the guard, and without it."""
 
 import random
-import threading
 from dataclasses import dataclass
 from unittest.mock import Mock
 
@@ -43,7 +42,7 @@ class ShuffledSums(torch.autograd.Function):
 
 def unseen(function):
     """The same function, but the guard can neither see nor rewind its state, as with a C extension's."""
-    return Mock(side_effect=function, handle=threading.Lock())
+    return Mock(side_effect=function)
 
 
 def recorder():

@@ -9,7 +9,6 @@ import sys
 from collections import OrderedDict, UserDict, deque
 from dataclasses import dataclass, field
 from functools import partial
-from pstats import StatsProfile
 from types import SimpleNamespace
 
 import numpy as np
@@ -67,11 +66,6 @@ def evict_the_oldest(cache, value):
     return old
 
 
-def add_to_a_field(record, value):
-    record.total_tt += value
-    return record.total_tt
-
-
 def call_a_metric(metric, value):
     metric(value)
     return float(metric.compute().sum())
@@ -112,7 +106,6 @@ STATES = {
     "slots": (Slotted, add_to_total),
     "a namespace": (lambda: SimpleNamespace(total=0.0), add_to_total),
     "a library's container": (lambda: UserDict({0: 1.0}), overwrite),
-    "a library's dataclass": (lambda: StatsProfile(0.0, {}), add_to_a_field),
     "a library's sampler": (lambda: SobolEngine(1), lambda engine, _: 1 + float(engine.draw())),
     "a library's matrix": (lambda: csr_array(np.ones(3)), overwrite),
     "a metric that lists its inputs": (lambda: CatMetric(nan_strategy="disable"), call_a_metric),

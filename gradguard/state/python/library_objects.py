@@ -5,6 +5,7 @@ A file, a socket, a thread or a native simulator would not go back with the attr
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 from enum import Enum
 from functools import lru_cache
@@ -52,6 +53,7 @@ def data_objects_in(root: Any) -> dict[int, Any]:
 
 @lru_cache(maxsize=1024)
 def is_all_attributes(kind: Any) -> bool:
-    """Whether an instance is no more than its `__dict__`. A framework's objects are the loop's to look after."""
-    is_managed = kind is not SobolEngine and any(is_a_frameworks(each.__module__) for each in kind.__mro__)
+    """Whether an instance is no more than its `__dict__`. Python's and a framework's objects are theirs to manage."""
+    is_a_frameworks_own = kind is not SobolEngine and any(is_a_frameworks(each.__module__) for each in kind.__mro__)
+    is_managed = is_a_frameworks_own or str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
     return bool(kind.__dictoffset__) and kind.__basicsize__ <= _Plain.__basicsize__ and not is_managed
