@@ -7,6 +7,7 @@ from typing import Any
 from gradguard.state.python import withdrawal
 from gradguard.state.python.code import is_a_frameworks
 from gradguard.state.python.finder import Depth, Finder
+from gradguard.state.python.pieces import Change
 from gradguard.state.python.snapshot import PythonState, undo
 
 
@@ -20,6 +21,7 @@ class HooksState:
 
     def __init__(self) -> None:
         self._saved: PythonState | None = None
+        self._bad_starts: list[Change] = []
 
     @property
     def is_saved(self) -> bool:
@@ -32,4 +34,11 @@ class HooksState:
         """Call once the hooks have seen the step's last batch."""
         saved, self._saved = self._saved, None
         if saved is not None:
-            undo(filter(withdrawal.brings_a_bad_value, saved.changes()))
+            changes = saved.changes()
+            undo(filter(withdrawal.brings_a_bad_value, changes))
+            self._bad_starts = [*filter(withdrawal.starts_with_a_nan, changes)]
+
+    def take_back_bad_starts(self) -> None:
+        """Call just before the hooks run again. Until then other code may read the NaN, and not expect None."""
+        starts, self._bad_starts = self._bad_starts, []
+        undo(each for each in starts if each.after.again().value is each.after.value)

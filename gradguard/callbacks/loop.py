@@ -44,7 +44,8 @@ class LightningLoop(Loop):
         self._published: list[dict[str, Any]] = []
         self._logs_before_hooks: list[Saved] = []
         self._hooks_log: bool | None = None
-        self._hooks_state = HooksState() if has_users_batch_end_hook(trainer) else None
+        self._intervenes = not guard.policy.only_observes
+        self._hooks_state = HooksState() if self._intervenes and has_users_batch_end_hook(trainer) else None
         # Patches that healthy steps do without.
         self._until_batch_end, self._while_hooks_log = ExitStack(), ExitStack()
         self._copies_batches: bool | None = None  # unknown until a step has shown whether it edits its batch
@@ -196,6 +197,7 @@ class LightningLoop(Loop):
         """Call after each batch. If it is a bad one, the user's hooks are to keep nothing of it."""
         if (state := self._hooks_state) is None:
             return
+        state.take_back_bad_starts()
         is_open = self._step is not None  # so nothing has been checked yet
         looks_bad = is_open and step.looks_bad()
         if was_undone or looks_bad:
@@ -208,7 +210,7 @@ class LightningLoop(Loop):
             self._after_batch(None)
 
     def _shielded(self) -> AbstractContextManager[None]:
-        return self._step.shielded() if self._step else nullcontext()
+        return self._step.shielded() if self._step and self._intervenes else nullcontext()
 
     def _validate(self, plain: Callable[[], Any]) -> Any:
         with self._shielded():

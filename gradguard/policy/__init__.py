@@ -197,6 +197,12 @@ class Policy(Section):
     def _reproducers_on_or_off(cls, value: Any) -> Any:
         return as_switch(value, on={}, off={"keep": 0})
 
+    @property
+    def only_observes(self) -> bool:
+        """Whether the run must be the unguarded one, bad steps included."""
+        own = (each.actions for each in self.modules.values() if each.actions)
+        return all(actions == ("observe",) for actions in (self.actions, *own))
+
     def for_module(self, path: str | None) -> Policy:
         """The policy in effect for a culprit in this module."""
         parts, policy = (path or "").split("."), self

@@ -109,3 +109,29 @@ def test_a_skipped_batch_leaves_no_nan_in_a_callbacks_averages(make, size, kinds
     assert [each.action for each in guard.incidents] == ["skipped"]
     assert averages.buffers and all(each.isfinite().all() for each in averages.buffers)
     assert (0 < abs(averages.loss) < 100, averages.batches) == (True, len(kinds))
+
+
+class StartsAtNone(L.Callback):
+    def __init__(self):
+        self.average, self.losses = None, []
+
+    def on_train_batch_start(self, trainer, module, batch, index):
+        assert (self.average is None) == (index == 0)
+
+    def on_train_batch_end(self, trainer, module, outputs, *_):
+        self.losses.append(loss := outputs["loss"].item())
+        self.average = loss if self.average is None else (self.average + loss) / 2
+
+
+def test_an_average_whose_first_batch_is_skipped_starts_with_the_second():
+    fit(Task(), batches("x.."), callback := StartsAtNone(), GradGuard())
+    assert callback.average == sum(callback.losses[1:]) / 2
+
+
+def test_a_policy_that_only_observes_hides_nothing_from_a_callback():
+    def kept(*guard):
+        torch.manual_seed(0)
+        fit(Task(), batches("..x."), averages := Averages(), *guard, accumulate_grad_batches=2)
+        return averages.loss, averages.buffers
+
+    torch.testing.assert_close(kept(GradGuard("observe")), kept(), equal_nan=True)

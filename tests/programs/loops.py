@@ -1,5 +1,6 @@
 """Runs a program under the guard, and records each step for the oracle."""
 
+import threading
 from collections import defaultdict
 from functools import cache
 from unittest.mock import patch
@@ -23,6 +24,8 @@ class Recorder:
         self.trainee = trainee
         self.guard = guard
         self.records = []
+        self._lock = threading.Lock()
+        """Keeps the guard away, which takes the NaNs of a bad step out of a callback's own objects."""
         self.labels = defaultdict(set)
         """By rule. A step that a swap mends has no incident, and goes by the labels of earlier ones."""
 

@@ -95,6 +95,12 @@ def brings_a_bad_value(change: Change) -> bool:
     return any(were_finite or _has_nan(each) for each in new)
 
 
+def starts_with_a_nan(change: Change) -> bool:
+    """As an average does that begins at None, if its first batch is bad."""
+    before, after = change
+    return isinstance(before, Item) and before.value is None and not _is_finite(after.value)
+
+
 def _is_a_filled_list(piece: Piece) -> bool:
     return isinstance(piece, Contents | Tail) and bool(piece.value)
 
