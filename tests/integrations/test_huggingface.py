@@ -119,6 +119,21 @@ def test_a_forward_pass_that_raises_on_a_nan_is_skipped_and_a_replay_logs_nothin
     assert_same(trainer, by_hand(batches, {1, 3}, 2, **settings))
 
 
+def test_the_log_history_holds_the_values_of_the_repaired_pass():
+    def logged(fewest, train):
+        class WithAnEmptyMean(Trainer):
+            def compute_loss(self, model, inputs, **options):
+                loss, mask = super().compute_loss(model, inputs, **options), torch.zeros(1) + self.state.global_step % 2
+                extra = (loss * mask).sum() / mask.sum().clamp(min=fewest)
+                self.log({"extra": extra.item()})
+                return loss + extra
+
+        train(trainer := trainer_for(llama(), texts("..."), cls=WithAnEmptyMean))
+        return [each["extra"] for each in trainer.state.log_history if "extra" in each]
+
+    assert logged(0, guarded) == logged(1, trained) == [0, pytest.approx(4, abs=3), 0]
+
+
 def test_a_nan_in_a_gradient_that_is_only_clipped_is_found():
     def trainer_with(model):
         return trainer_for(model, texts(".r."), optimizer=torch.optim.SGD(model.lm_head.parameters(), lr=0.1))

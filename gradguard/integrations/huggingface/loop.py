@@ -170,6 +170,7 @@ class TrainerLoop(Loop):
             if step.check():
                 *earlier, last = step.window.losses
                 self._totals.count_instead(each for each in earlier if each is not None)
+                self._totals.log_instead([logs for each in self._microbatches for logs in each.replayed_logs])
                 return last
         except StepSkipped:
             self._is_refused = True

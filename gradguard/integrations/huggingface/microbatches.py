@@ -36,6 +36,8 @@ class Microbatch:
         """`items` is `num_items_in_batch`, which counts over the whole window."""
         self.position = {name: vars(trainer)[name] for name in _POSITION if name in vars(trainer)}
         self.inputs, self.recorded = inputs, RecordedBatch(inputs, copy)
+        self.replayed_logs: list[dict[str, Any]] = []
+        """What the latest replay would have logged."""
 
     def obstacle(self) -> str | None:
         return None if self.recorded.intact else _EDITED
@@ -52,11 +54,16 @@ class Microbatch:
                 stack.enter_context(patched(self._trainer, name, value))
             stack.callback(setattr, accelerator, "sync_gradients", accelerator.sync_gradients)
             accelerator.sync_gradients = self.is_last
-            stack.enter_context(patched(self._trainer, "log", lambda *_, **__: None))  # the first pass has logged
+            self.replayed_logs = []
+            stack.enter_context(patched(self._trainer, "log", self._hold_back))
             # FSDP2 would keep what it holds back out of sight, where a replay that fails would leave it.
             if not (self.is_last or accelerator.is_fsdp2 or accelerator.gradient_state.plugin_kwargs.get(_SYNCS_EACH)):
                 stack.enter_context(accelerator.no_sync(self._model))
             return self.run(batch, items)
+
+    def _hold_back(self, logs: dict[str, Any], *_: Any, **__: Any) -> None:
+        """The first pass has logged, and trackers take nothing back."""
+        self.replayed_logs.append(dict(logs))
 
 
 class GeneratedMicrobatch(Microbatch):

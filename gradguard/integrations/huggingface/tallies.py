@@ -25,6 +25,12 @@ class RunningTotals:
         for loss in losses:
             self._trainer._tr_loss += loss
 
+    def log_instead(self, logs: list[dict[str, Any]]) -> None:
+        """Put these values in the entries that the step has made, if they pair up."""
+        if len(logs) == len(self.logs):
+            for entry, values in zip(self.logs, logs, strict=True):
+                entry.update({name: values[name] for name in (values.keys() & entry.keys()) - {"step"}})
+
     def withdraw_step(self) -> None:
         trainer = self._trainer
         self.count_instead(())
