@@ -93,6 +93,8 @@ STATES = {
     "a large tensor's data": (lambda: torch.ones(2**17), through_data),
     "an array": (lambda: np.ones(3), overwrite),
     "a large array": (lambda: np.ones(2**17), overwrite),
+    "an array of lists": (lambda: np.array([[1.0], []], object), lambda queues, v: append(queues[0], v)),
+    "a subclass of arrays": (lambda: np.ma.ones(3), overwrite),
     "a list": (lambda: [1.0], append),
     "a long list": (lambda: [1.0] * 5000, append),
     "a long ring": (lambda: [1.0] * 5000, overwrite),

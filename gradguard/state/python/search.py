@@ -91,7 +91,7 @@ class Search:
             self._pending += (value.__self__, place), (value.__func__, place)
         elif kind is partial:
             self._follow({"func": value.func, "args": value.args, **value.keywords}.items(), place)
-        elif kind is np.ndarray:
+        elif issubclass(kind, np.ndarray) and not issubclass(kind, np.memmap):  # others may write to a file
             self._array(value, place)
         elif kind in (array.array, bytearray):
             if self._may_copy_an_array(memoryview(value).nbytes, place):
@@ -184,8 +184,10 @@ class Search:
         return bool(weights and self._optimized) and id(weights[0]) not in self._optimized
 
     def _array(self, values: np.ndarray, place: Place) -> None:
-        if values.flags.writeable and not values.dtype.hasobject and self._may_copy_an_array(values.nbytes, place):
+        if values.flags.writeable and self._may_copy_an_array(values.nbytes, place):
             self._state.found.append(pieces.ArrayCopy(values, place))
+        if values.dtype == object and self._looks_into(values.size, _FEW, place):
+            self._follow(zip(repeat(None), islice(values.flat, _MOST_OBJECTS)), place)
 
     def _may_copy_an_array(self, size: int, place: Place) -> bool:
         return size <= (_THOROUGH_BYTES if self._is_thorough else _SMALL_BYTES) or self._is_worth_a_copy(size, place)
@@ -198,10 +200,13 @@ class Search:
         is_a_dict = isinstance(container, dict)
         if not isinstance(container, tuple):
             self._state.found.append(self._copy_of(container, place))
-        is_few = length <= (_FEW_ON_A_MODULE if place.is_on_module or is_a_dict else _FEW)
-        if is_few or self._is_thorough or Place(place, None, place.is_on_module) in self._written:
+        few = _FEW_ON_A_MODULE if place.is_on_module or is_a_dict else _FEW
+        if self._looks_into(length, few, place):
             items = [*islice(dict.values(container) if is_a_dict else container, _MOST_OBJECTS)]
-            self._follow(zip(container if is_a_dict and is_few else repeat(None), items, strict=False), place)
+            self._follow(zip(container if is_a_dict and length <= few else repeat(None), items, strict=False), place)
+
+    def _looks_into(self, length: int, few: int, place: Place) -> bool:
+        return length <= few or self._is_thorough or Place(place, None, place.is_on_module) in self._written
 
     def _copy_of(self, container: Any, place: Place) -> Piece:
         limit = _THOROUGH_LENGTH if self._is_thorough else _WRITTEN_LENGTH if place in self._written else _SHORT
