@@ -7,7 +7,7 @@ import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import fit, unseen
+from harness import Guarded, fit, unseen
 from tasks import actions, batches
 from torch import nn
 
@@ -141,3 +141,11 @@ def test_the_grid_sample_patch_breaks_neither_compile_nor_vmap_nor_script():
     assert inspect.isbuiltin(torch.grid_sampler)
     torch.compiler.reset()
     assert torch.compile(sample, backend="aot_eager", fullgraph=True)(image, grid).equal(expected)
+
+
+def test_a_compiled_function_in_a_variable_is_replayed_eagerly():
+    """Torch's wrapper has the function's `__module__`, but its globals are no state of the user's to rewind."""
+    model, backend, batch = Head(False, 0.0), Counting("aot_eager"), same_size("r")[0]
+    compiled = torch.compile(Head.forward, backend=backend)
+    outcome = Guarded(model).step(lambda: compiled(model, batch["x"], batch["gain"]))
+    assert (outcome.incident.action, backend.compilations, backend.runs) == ("repaired", 1, 1)

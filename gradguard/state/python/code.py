@@ -41,7 +41,10 @@ class UserCode:
 
     def defines(self, value: Any) -> bool:
         """Takes a function, a class or a module."""
-        name = value.__name__ if isinstance(value, ModuleType) else value.__module__
+        if isinstance(value, FunctionType):  # a library's decorator gives its wrapper the user's `__module__`
+            name = value.__globals__.get("__name__")
+        else:
+            name = value.__name__ if isinstance(value, ModuleType) else value.__module__
         return is_local(name) or _package_of(name) in self._packages
 
     def is_running(self, frame: FrameType) -> bool:
