@@ -38,10 +38,18 @@ def after_a_skip(changes: list[Change]) -> list[Change]:
 def poisoned(changes: list[Change]) -> list[Change]:
     """Those that leave a non-finite value for later steps to read, as in a running mean or a queue of features.
 
-    All other carried tensors then go back with them, so that a queue's features keep their labels.
+    All other carried tensors then go back with them, so that a queue's features keep their labels. So do the numbers
+    that a module keeps beside those tensors, such as the queue's pointer.
     """
     found = [each for each in changes if brings_a_bad_value(each)]
-    return [*found, *filter(_carries_tensors, changes)] if found else []
+    if not found:
+        return []
+    carried = [*filter(_carries_tensors, changes)]
+    homes = {each.before.place.parent for each in carried if each.before.place.is_on_module}
+    numbers = [
+        each for each in changes if type(each.before.value) in (int, float) and each.before.place.parent in homes
+    ]
+    return [*found, *carried, *numbers]
 
 
 def after_a_rollback(changes: list[Change]) -> list[Change]:
