@@ -6,8 +6,8 @@ only if no kernel on the way could tell the difference, as those of `nanmean`, `
 
 A number that Python reads cannot be followed, and a NaN sends it down the wrong side of any threshold. In a replay it
 gets the masked value at once, unless the function that reads it tests for NaN. A first pass must take the course that
-it would unguarded, so there only text gets that value. In a loop with no replays, so does a number that
-only goes to a log, or that decides nothing and is read from a loss, whose step is therefore bound to fail.
+it would unguarded, so there only text that decides nothing gets that value. In a loop with no replays, so does a
+number that only goes to a log, or that decides nothing and is read from a loss, whose step is therefore bound to fail.
 """
 
 from __future__ import annotations
@@ -96,8 +96,10 @@ class MaskedNaNs:
         return _name_of(function) if self.can_be_replayed and not self._may_be_lent(function) else None
 
     def _may_be_lent(self, function: Callable[..., Any]) -> bool:
-        if self.step_has_failed or _name_of(function) in ("format", "repr"):
+        if self.step_has_failed:
             return True
+        if _name_of(function) in ("format", "repr"):
+            return fate_of_this_read() is not Fate.DECIDES  # as in `if "nan" in str(loss)`
         if self.can_be_replayed:
             return False
         fate = fate_of_this_read()

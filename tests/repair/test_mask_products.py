@@ -76,6 +76,7 @@ HANDLED = {
     "a comparison": lambda terms, w: terms[terms == terms].mean(),
     "fmax": lambda terms, w: torch.fmax(terms, w - 9).sum(),
     "a branch": lambda terms, w: w.sum() if terms.sum().isnan() else terms.sum(),
+    "a branch on its text": lambda terms, w: w.sum() if "nan" in str(terms.sum()) else terms.sum(),
     "a branch on a number": lambda terms, w: w.sum() if math.isnan(terms.sum().item()) else terms.sum(),
 }
 
