@@ -70,7 +70,11 @@ def leaf_of(node: Node) -> Tensor | None:
 
 def leaves_behind(values: Iterable[Any]) -> Iterator[Tensor]:
     """The tensors that a backward pass from these would give a gradient."""
-    seen = dict.fromkeys(each.grad_fn for each in values if isinstance(each, Tensor))
+    return leaves_below(each.grad_fn for each in values if isinstance(each, Tensor))
+
+
+def leaves_below(nodes: Iterable[Node | None]) -> Iterator[Tensor]:
+    seen = dict.fromkeys(nodes)
     pending = [*filter(None, seen)]
     while pending:
         node = pending.pop()

@@ -36,7 +36,13 @@ class Backward:
             if findings.errors or findings.is_steered or self._is_left_as_written()
             else set(filter(self._may_be_singular, self.nodes_at(MEND)))
         )
-        return nodes if nodes and all_finite([r for r in self.request.roots if isinstance(r, Tensor)]) else set()
+        if not (nodes and all_finite([root for root in self.request.roots if isinstance(root, Tensor)])):
+            return set()
+        exposure = self._run.scene.exposure
+        if self._run.is_replay:
+            exposure.note(nodes)
+        is_bound_to_fail = self._run.is_replay or findings.entries or exposure.covers(nodes)
+        return nodes if is_bound_to_fail else set()
 
     def _is_left_as_written(self) -> bool:
         """A first pass's inner gradient may feed a `sign`, which would leave the step finite without any mend."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from gradguard.diagnosis.graph import Call, Tape
 from gradguard.diagnosis.interception import Interceptor
 from gradguard.diagnosis.trace import Trace
 from gradguard.incident import Site
+from gradguard.repair.exposure import Exposure
 from gradguard.repair.findings import Findings
 from gradguard.repair.mending import Inert
 from gradguard.repair.permissions import Permissions
@@ -42,6 +44,10 @@ class Scene:
     """What rules have learnt in this run that is no part of a plan, under keys of their own. Alike on all ranks."""
     pasts: dict[Site, Past] = field(default_factory=dict)
     """Of the operands of each ordering that this rank has traced."""
+
+    @cached_property
+    def exposure(self) -> Exposure:
+        return Exposure(self.model)
 
 
 @dataclass

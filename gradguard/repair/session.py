@@ -303,6 +303,7 @@ class Session:
         self, trace: Trace, survey: Survey, mending: MendingPass | None, request: BackwardCall, call: Call, result: Any
     ) -> None:
         carriers, births = survey.carriers(), survey.births()
+        self._run.scene.exposure.note(births)
         named = by_call(self._tape, births)
         calls = ((node, self._tape.calls[node]) for node in carriers if node in self._tape.calls)
         self.findings.carriers |= {
