@@ -26,6 +26,7 @@ from gradguard.diagnosis.orderings import (
     NAN_TESTS,
     ORDERING_CALLS,
     RANKINGS,
+    RANKINGS_WITHOUT_NANS,
     STATISTICS,
     bins_a_bad_value,
     classes_among,
@@ -46,7 +47,7 @@ WATCHED_CALLS = ORDERING_CALLS | DISCRETIZERS | NAN_TESTS | STATISTICS | READS
 _LARGEST_STATISTIC = 1 << 16
 _MOST_UNREAD = 256
 _KEEP_DATA = REARRANGEMENTS | ASSEMBLIES | family("interpolate grid_sample")
-_HIDE_NANS_IN_FLOATS = RANKINGS | family("sign sgn histc unique")
+_HIDE_NANS_IN_FLOATS = RANKINGS | family("sign sgn fmin fmax histc unique")
 
 
 @dataclass(frozen=True)
@@ -135,9 +136,8 @@ class ChoiceWatch:
         if site is not None:
             past, values = self._pasts.get(site, _UNKNOWN), bad_values(floats_in(heard.tensors))
             nans = [each.tensor for each in values if each.has_nan]
-            is_own = not (
-                past.is_computed or op in CONTESTS or op in BINNINGS or any(each.isnan().all() for each in nans)
-            )
+            meets_others = (op in CONTESTS or op in BINNINGS) and op not in RANKINGS_WITHOUT_NANS
+            is_own = not (past.is_computed or meets_others or any(each.isnan().all() for each in nans))
             meets_nan = _has_a_literal_nan(heard) or (bool(nans) and not is_own)
             if any(each.has_infinity for each in values):
                 meets_overflow = self._has_overflowed and (past.is_shrunk or op in DISCRETIZERS)

@@ -12,12 +12,14 @@ from torch import Tensor
 from gradguard.diagnosis.operations import family
 from gradguard.tensors import flattened
 
-RANKINGS = family("sort topk kthvalue median quantile")
+RANKINGS_WITHOUT_NANS = family("nanmedian nanquantile")
+"""They leave out a NaN on purpose, but rank an infinity."""
+RANKINGS = RANKINGS_WITHOUT_NANS | family("sort msort topk kthvalue median quantile")
 """Even their float results hide a NaN."""
 CONTESTS = RANKINGS | family("argsort argmin argmax min max")
 """They compare one tensor's elements with each other."""
 ORDERINGS = CONTESTS | family("""lt le gt ge less greater less_equal greater_equal amin amax minimum maximum clamp clip
-    clamp_min clamp_max sign sgn bucketize""")
+    clamp_min clamp_max fmin fmax sign sgn bucketize""")
 ORDERING_CALLS = ORDERINGS | {f"{op}_" for op in ORDERINGS}
 """With their in-place forms."""
 _MATCHES = family("eq ne isclose isin")
@@ -36,14 +38,14 @@ NAN_TESTS = _PREDICATES | _MATCHES | family("nan_to_num nan_to_num_ nansum nanme
 STATISTICS = family("sum mean norm vector_norm max min amax amin quantile")
 """Each can turn one infinity in the data into the scale of all of it."""
 
-BINNINGS = family("bucketize searchsorted histc")
-"""They put a bad value in a bin with finite ones, whose count it then changes."""
+BINNINGS = family("bucketize searchsorted histc unique")
+"""They put a bad value in a bin, and so change a bin's count or the number of bins."""
 
 _FLOORS = family("clamp clip clamp_min")
 _COMPARISONS = family("lt le gt ge")
 _SHRINKING = family("log log1p log2 log10 sqrt logsumexp")
 _SCALING = family("mul div sub mean")
-_WITH_A_COUNT = family("topk kthvalue quantile")
+_WITH_A_COUNT = family("topk kthvalue quantile nanquantile")
 _ALONG_THE_LAST = family("sort argsort topk kthvalue")
 
 
@@ -80,7 +82,7 @@ def shrinks(op: str, results: list[Tensor]) -> bool:
 
 def has_a_nan_among_rivals(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether a NaN competes with finite numbers in this contest. A row of nothing but NaN displaces none."""
-    return _competes(Tensor.isnan, op, args, kwargs)
+    return op not in RANKINGS_WITHOUT_NANS and _competes(Tensor.isnan, op, args, kwargs)
 
 
 def has_an_infinite_winner(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -139,6 +139,8 @@ X = torch.linspace(0.5, 2, 12).view(4, 3)
 RULES_FOR_OUTLIERS = {
     "a median": lambda e: e <= 3 * e.median(),
     "a row's mean": lambda e: e <= 2 * e.mean(1, keepdim=True),
+    "a cap that ignores NaN": lambda e: torch.fmin(e.nan_to_num(), e.mean()) < 9,
+    "a number of classes": lambda e: torch.tensor(e.unique().numel() > 3),
     "a z-score": lambda e: ((e - e.mean()) / e.std()).abs() < 3,
     "a softmax": lambda e: e.softmax(1) < 0.99,
     "a number": lambda e: e < 2 * e.mean().item(),
@@ -250,6 +252,22 @@ CONTESTS = {
 @pytest.mark.parametrize(("has_closure", "missing"), [(True, INF), (False, INF), (False, NAN)])
 def test_nor_may_an_infinite_label_win_a_contest_or_fill_a_bin(rule, has_closure, missing):
     assert_never_repaired(rule, has_closure, missing)
+
+
+@pytest.mark.parametrize("has_closure", [True, False])
+@pytest.mark.parametrize("middle", [torch.nanmedian, partial(torch.nanquantile, q=0.4)], ids=["median", "quantile"])
+def test_a_median_that_leaves_out_nan_still_ranks_an_infinity(middle, has_closure):
+    model, known = Weights([1.5] * 7), torch.tensor([1.0, 2, 3, 4])
+    with_infinities, with_nans = (torch.cat([known, torch.full((3,), missing)]) for missing in (INF, NAN))
+
+    def loss(labels):
+        return (model.w.mean() - labels / middle(labels)).square()[:4].mean()
+
+    expected = plain_gradient(model, lambda: (model.w.mean() - known / middle(known)).square().mean())
+    step = stepper(model, has_closure)
+    assert [step(lambda: loss(with_infinities)) for _ in range(3)] == [None] * 3
+    torch.testing.assert_close([step(lambda: loss(with_nans)) for _ in range(4)][-1], expected)
+    assert step(lambda: loss(with_infinities)) is None
 
 
 def balanced_by_class(w, labels, count):
