@@ -28,6 +28,8 @@ class History:
         self.place_of: dict[Site, str] = {}
         """The input or the line whose bad value each swap mends."""
         self.fingerprints: dict[Site, str] = {}
+        self.exposed_weights: set[str] = set()
+        """The names of those that faults have been seen to reach."""
         self.counts = Counts()
         self.is_compiled = False
         """Then first passes run as they are, since a function mode would recompile them, and swaps mend in replays."""

@@ -17,9 +17,10 @@ from gradguard.diagnosis.graph import leaves_below
 class Exposure:
     """By name, since a step may replace its weights."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, names: set[str]) -> None:
+        """It adds to `names`, which outlast a resume."""
         self._model = model
-        self._names: set[str] = set()
+        self._names = names
 
     def note(self, faults: Iterable[Node]) -> None:
         """Call with the nodes at which a failed step's gradient went bad."""

@@ -44,10 +44,11 @@ class Scene:
     """What rules have learnt in this run that is no part of a plan, under keys of their own. Alike on all ranks."""
     pasts: dict[Site, Past] = field(default_factory=dict)
     """Of the operands of each ordering that this rank has traced."""
+    exposed_weights: set[str] = field(default_factory=set)
 
     @cached_property
     def exposure(self) -> Exposure:
-        return Exposure(self.model)
+        return Exposure(self.model, self.exposed_weights)
 
 
 @dataclass
