@@ -50,7 +50,7 @@ class MadeUpLabels:
         if op in _MASKINGS and any(map(self._is_a_mask, operands)):
             for each in outputs:  # which may be the operand itself
                 self._casts.pop(each.untyped_storage(), None)
-        elif op in _COUNTS:
+        elif op in _COUNTS and not (op in CONTESTS and len(operands) > 1):  # `min(a, b)` works by element
             return cast
         else:
             self.add(cast, outputs)

@@ -287,6 +287,7 @@ COUNTS = {
 MASKED_COUNTS = {
     "a selection": lambda classes, known: classes[known].bincount(minlength=3),
     "a product": lambda classes, known: (torch.nn.functional.one_hot(classes, 3) * known[..., None]).sum((0, 1)),
+    "a cap first": lambda classes, known: torch.min(classes, torch.full_like(classes, 2))[known].bincount(minlength=3),
     "a fill": lambda classes, known: classes.clone().masked_fill_(~known, 3).flatten().bincount(),
 }
 
