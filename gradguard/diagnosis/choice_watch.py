@@ -34,6 +34,7 @@ from gradguard.diagnosis.orderings import (
     has_a_floor_beyond_underflow,
     has_an_infinite_winner,
     may_decide,
+    scales_an_infinity_back,
     shrinks,
     tests_for_bad_values,
 )
@@ -117,6 +118,7 @@ class ChoiceWatch:
         self._choices = choices
         self._statistics = statistics
         self._has_overflowed = False
+        self._has_scaled_it_back = False
 
     def needs_a_trace(self) -> bool:
         return self._choices.steering is not None or self._statistics.have_a_false_infinity()
@@ -126,6 +128,9 @@ class ChoiceWatch:
         if not self._has_overflowed:
             faults = (fault_in_value(invocation, each.tensor) for each in bad_values(outputs))
             self._has_overflowed = "overflow" in faults
+        if self._has_overflowed and not self._has_scaled_it_back:
+            op = invocation.site.op.rstrip("_")
+            self._has_scaled_it_back = scales_an_infinity_back(op, invocation.args, outputs)
 
     def overhear(self, heard: Heard) -> Callable[[Any], None]:
         """Call before an op runs, and give its result to what this returns."""
@@ -140,7 +145,8 @@ class ChoiceWatch:
             is_own = not (past.is_computed or meets_others or any(each.isnan().all() for each in nans))
             meets_nan = _has_a_literal_nan(heard) or (bool(nans) and not is_own)
             if any(each.has_infinity for each in values):
-                meets_overflow = self._has_overflowed and (past.is_shrunk or op in DISCRETIZERS)
+                is_shrunk = past.is_shrunk or self._has_scaled_it_back
+                meets_overflow = self._has_overflowed and (is_shrunk or op in DISCRETIZERS)
                 meets_infinity = _may_be_misled_by_an_infinity(op, heard, past)
         if self._has_overflowed and tests_for_bad_values(op, heard.args) and meets_a_bad_value(heard):
             site, meets_overflow = call_site(heard.op), True

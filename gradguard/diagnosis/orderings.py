@@ -45,6 +45,7 @@ _FLOORS = family("clamp clip clamp_min")
 _COMPARISONS = family("lt le gt ge")
 _SHRINKING = family("log log1p log2 log10 sqrt logsumexp")
 _SCALING = family("mul div sub mean")
+_HUGE_FACTOR = 1e6
 _WITH_A_COUNT = family("topk kthvalue quantile nanquantile")
 _ALONG_THE_LAST = family("sort argsort topk kthvalue")
 
@@ -78,6 +79,16 @@ def tests_for_bad_values(op: str, arguments: Any) -> bool:
 def shrinks(op: str, results: list[Tensor]) -> bool:
     """Whether what overflowed before this op is no longer beyond every bound. In float16 it never was by much."""
     return op in _SHRINKING or (op in _SCALING and any(each.dtype is torch.float16 for each in results))
+
+
+def scales_an_infinity_back(op: str, operands: Any, results: list[Tensor]) -> bool:
+    """Whether it meets a factor so small that a true product may be modest, as in `exp(90) / exp(82)`."""
+    if op not in ("mul", "div") or not results or not (infinite := results[0].isinf()).any():
+        return False
+    numbers = (each for each in flattened(operands) if isinstance(each, Tensor | float))
+    sizes = (torch.as_tensor(each, device=infinite.device).abs() for each in numbers)
+    extremes = (size < 1 / _HUGE_FACTOR if op == "mul" else (size > _HUGE_FACTOR) & size.isfinite() for size in sizes)
+    return any((infinite & each).any() for each in extremes)
 
 
 def has_a_nan_among_rivals(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -33,6 +33,7 @@ from gradguard.diagnosis.orderings import (
     has_a_floor_beyond_underflow,
     has_a_nan_among_rivals,
     has_an_infinite_winner,
+    scales_an_infinity_back,
     shrinks,
     tests_for_bad_values,
 )
@@ -88,7 +89,8 @@ class Steering:
             and (stand_ins or self._meets_an_overflow(bad_inputs))
         ):
             self._choices.add(invocation.site, [each for each in outputs if not is_dense_float(each)])
-        if stand_ins or (shrinks(op, floats) and self._meets_an_overflow(bad_inputs)):
+        is_shrunk = bad_inputs and (shrinks(op, floats) or scales_an_infinity_back(op, invocation.args, floats))
+        if stand_ins or (is_shrunk and self._meets_an_overflow(bad_inputs)):
             self.distrust(floats)
         elif bad_inputs and op not in _SELECTIONS:
             self.distrust([each for each in floats if _has_swallowed_numbers(op, bad_inputs, each)])

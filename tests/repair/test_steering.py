@@ -221,6 +221,18 @@ def test_a_swap_leaves_an_overflow_under_a_cap_to_a_wider_type():
     torch.testing.assert_close(guarded.step(lambda: loss([True, True], torch.tensor([0.5, 100]))).gradient, expected)
 
 
+def test_an_overflow_that_a_quotient_brings_back_under_a_cap_is_not_discarded():
+    model = Weights([82.0, 90.0])
+    guarded = Guarded(model)
+
+    def loss(shift):
+        return (model.w[1].exp() / (model.w[0] - shift).exp()).clamp(max=1e8).log()
+
+    assert guarded.step(lambda: loss(82)).gradient.tolist() == [0, 0]
+    for each in (guarded, Guarded(model)):
+        torch.testing.assert_close(each.step(lambda: loss(0)).gradient, torch.tensor([-1.0, 1.0]))
+
+
 def test_a_threshold_on_the_data_and_a_metric_cost_no_replay():
     model = Weights([1.5, 1.0])
     guarded = Guarded(model)
