@@ -49,7 +49,7 @@ class RecordedBatch:
     Tensors are only referenced unless `clone` is set, so an edit in place spoils the record. See `was_edited`.
     """
 
-    __slots__ = ("_is_clone", "_tensors", "_versions", "batch")
+    __slots__ = ("_is_clone", "_tensors", "_tracked", "_versions", "batch")
 
     def __init__(self, batch: Any, clone: bool) -> None:
         self._is_clone, kind = clone, type(batch)
@@ -63,6 +63,8 @@ class RecordedBatch:
             self._tensors = []
             self.batch = _rebuilt(batch, self._noted)
         self._versions = _torch.versions(self._tensors)
+        self._tracked = {each: each.is_leaf and each.grad is None for each in self._tensors if each.requires_grad}
+        """Those that arrived with `requires_grad`, and whether each was a leaf with no gradient yet."""
 
     def _noted(self, leaf: Tensor | np.ndarray) -> Tensor | np.ndarray:
         if isinstance(leaf, Tensor):
@@ -77,7 +79,17 @@ class RecordedBatch:
         return self._is_clone or not self.was_edited()
 
     def fresh_copy(self) -> Any:
-        return _rebuilt(self.batch, _cloned)
+        return _rebuilt(self.batch, self._as_it_arrived)
+
+    def _as_it_arrived(self, leaf: Tensor | np.ndarray) -> Tensor | np.ndarray:
+        """A step may ask for an input's gradient, as an attack does, and each pass would add to that."""
+        if not isinstance(leaf, Tensor) or not leaf.requires_grad:
+            return _cloned(leaf)
+        if leaf not in self._tracked:
+            return leaf.detach().clone()
+        if self._tracked[leaf] and not isinstance(leaf, nn.Parameter):
+            leaf.grad = None
+        return leaf
 
 
 def _cloned(leaf: Tensor | np.ndarray) -> Tensor | np.ndarray:

@@ -86,6 +86,6 @@ class WideValues:
         for tensor in (each() for each in self._tensors):
             if tensor is not None and self.is_wide(tensor):
                 tensor.data = read(tensor).detach().to(self.nominal(tensor))
-                if isinstance(tensor, nn.Parameter) and tensor.grad is not None:
+                if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
                     tensor.grad = tensor.grad.to(tensor.dtype)
         self._tensors.clear()

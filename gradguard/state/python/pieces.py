@@ -278,11 +278,8 @@ class LeafGradient(Piece):
         return type(self)(self.owner, self.place, self.is_copied)
 
     def again_if_changed(self) -> Self:
-        return (
-            self
-            if self._holds(self.owner.grad, _version_of(self.owner.grad))
-            else type(self)(self.owner, self.place, True)
-        )
+        gradient = _gradient_of(self.owner)
+        return self if self._holds(gradient, _version_of(gradient)) else type(self)(self.owner, self.place, True)
 
     def can_undo(self, change: Change) -> bool:
         """A step that clears the gradient first has no use for the old one."""
@@ -299,7 +296,7 @@ class LeafGradient(Piece):
             self.owner.grad = self._copy.to(self.owner.device, copy=True)
 
     def _read(self) -> Any:
-        gradient = self.owner.grad
+        gradient = _gradient_of(self.owner)
         self._tensor: Callable[[], Tensor | None] = _no_tensor if gradient is None else weakref.ref(gradient)
         self._copy = kept(gradient.detach()) if gradient is not None and self.is_copied else None
         return _version_of(gradient)
@@ -309,6 +306,28 @@ class LeafGradient(Piece):
 
     def _holds(self, gradient: Tensor | None, version: int | None) -> bool:
         return version == self.value and gradient is self._tensor() and (gradient is None) == (version is None)
+
+
+class LateGradient(LeafGradient):
+    """Of a tensor that the step may yet ask a gradient for, as an attack does for its input."""
+
+    __slots__ = ("_requires_grad",)
+
+    def again_if_changed(self) -> Self:
+        is_the_same = self._requires_grad == _asks_for_a_gradient(self.owner)
+        return super().again_if_changed() if is_the_same else type(self)(self.owner, self.place, True)
+
+    def restore(self) -> None:
+        if self.owner.is_leaf:
+            self.owner.requires_grad = self._requires_grad
+            super().restore()
+
+    def _read(self) -> Any:
+        self._requires_grad = _asks_for_a_gradient(self.owner)
+        return super()._read()
+
+    def _differs_from(self, later: Self) -> bool:
+        return self._requires_grad != later._requires_grad or super()._differs_from(later)
 
 
 class Trainable(Piece):
@@ -424,6 +443,15 @@ class Hooks(Piece):
 
 def _no_tensor() -> None:
     return None
+
+
+def _gradient_of(tensor: Tensor) -> Tensor | None:
+    """An edit in place can make a leaf part of a graph, and torch then warns of a look at its gradient."""
+    return tensor.grad if tensor.is_leaf else None
+
+
+def _asks_for_a_gradient(tensor: Tensor) -> bool:
+    return tensor.requires_grad and tensor.is_leaf
 
 
 def _version_of(gradient: Tensor | None) -> int | None:

@@ -152,6 +152,8 @@ class Search:
             return
         if tensor.requires_grad:
             self.add_gradient_of(tensor, Place(place, "grad", place.is_on_module))
+        elif type(tensor) is Tensor and tensor.is_floating_point():
+            self._state.found.append(pieces.LateGradient(tensor, Place(place, "grad", place.is_on_module), True))
         if tensor.data_ptr() in self._weights_memory:  # another name for a weight, which an optimizer may move
             return
         is_near = place.is_on_module and type(tensor) is Tensor  # a frozen weight is rarely written
