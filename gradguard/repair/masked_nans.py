@@ -24,12 +24,14 @@ from torch import Tensor, UntypedStorage
 from gradguard import _torch
 from gradguard.diagnosis.graph import Call
 from gradguard.diagnosis.invocation import Heard
-from gradguard.diagnosis.own_checks import TESTS_FOR_NAN, callers_nan_test
+from gradguard.diagnosis.own_checks import callers_nan_test
 from gradguard.diagnosis.python_reads import Fate, fate_of_this_read, this_read_is_of_a_loss
 from gradguard.diagnosis.sites import calling_frame
 from gradguard.tensors import flattened, floats_in, is_dense, is_dense_float, mapped
 
 _READS = frozenset({"python_float", "format", "repr", "tolist", "numpy", "array"})
+_MEANS = "torchmetrics.aggregation"
+"""Its metrics drop a NaN."""
 _ULPS = 16
 
 
@@ -68,8 +70,8 @@ class MaskedNaNs:
             return function
         if heard.op in _READS:
             return partial(self.read, function)
-        if heard.op in TESTS_FOR_NAN and str(calling_frame().f_globals.get("__name__")).startswith("torchmetrics."):
-            return lambda tensor: function(self.as_masked(tensor))  # or a mean of losses would leave this one out
+        if self.step_has_failed and heard.target is None and calling_frame().f_globals.get("__name__") == _MEANS:
+            return partial(self._on_lent_values, function)  # or a mean of losses would leave this one out
 
         @wraps(function)
         def followed(*args: Any, **kwargs: Any) -> Any:
@@ -77,6 +79,20 @@ class MaskedNaNs:
                 return function(*args, **kwargs)
 
         return followed
+
+    def _on_lent_values(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """They are copies that keep their graph, so the originals stay NaN until backward."""
+
+        def lent(value: Any) -> Any:
+            if not (is_dense_float(value) and self.products_in(value)):
+                return value
+            copy = value.clone()
+            copy.data.copy_(self.as_masked(value))
+            return copy
+
+        with _torch.without_function_modes():
+            args, kwargs = mapped(lent, (args, kwargs))
+        return function(*args, **kwargs)
 
     def read(self, function: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Run a call that hands a tensor's values to Python."""

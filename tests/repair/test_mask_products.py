@@ -230,6 +230,21 @@ def number_in(value):
     return value.item()
 
 
+@pytest.mark.filterwarnings("ignore:Encountered `nan`")
+def test_a_metric_that_computes_its_own_masked_error_never_keeps_a_nan():
+    model = Weights([1.0, 1.0])
+    model.mean = torchmetrics.MeanMetric()
+    guarded = Guarded(model)
+
+    def step(loss):
+        guarded.step(lambda: (model.mean.update(second_error(model.w).detach()), loss(model.w))[1])
+        return model.mean.compute(), model.mean.weight
+
+    assert step(second_error) == (64, 1)
+    assert step(torch.sum) == (64, 1)  # a healthy step, whose NaN the metric drops
+
+
+@pytest.mark.filterwarnings("ignore:Encountered `nan`")
 def test_a_metric_of_the_masked_loss_gets_its_true_value():
     model = Weights([1.0, 1.0])
     model.mean = torchmetrics.MeanMetric()
