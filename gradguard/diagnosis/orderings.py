@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradguard.diagnosis.operations import family
-from gradguard.tensors import flattened
+from gradguard.tensors import flattened, is_dense_float
 
 RANKINGS_WITHOUT_NANS = family("nanmedian nanquantile")
 """They leave out a NaN on purpose, but rank an infinity."""
@@ -85,7 +85,7 @@ def scales_an_infinity_back(op: str, operands: Any, results: list[Tensor]) -> bo
     """Whether it meets a factor so small that a true product may be modest, as in `exp(90) / exp(82)`."""
     if op not in ("mul", "div") or not results or not (infinite := results[0].isinf()).any():
         return False
-    numbers = (each for each in flattened(operands) if isinstance(each, Tensor | float))
+    numbers = (each for each in flattened(operands) if is_dense_float(each) or isinstance(each, float))
     sizes = (torch.as_tensor(each, device=infinite.device).abs() for each in numbers)
     extremes = (size < 1 / _HUGE_FACTOR if op == "mul" else (size > _HUGE_FACTOR) & size.isfinite() for size in sizes)
     return any((infinite & each).any() for each in extremes)
