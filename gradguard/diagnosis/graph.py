@@ -17,6 +17,7 @@ from torch.autograd.graph import Node
 
 from gradguard import _torch
 from gradguard._torch import BackwardCall, Edge
+from gradguard.diagnosis.quick_sites import Callers
 from gradguard.diagnosis.recording import Entry
 from gradguard.incident import Fidelity, Site
 from gradguard.tensors import non_finite
@@ -36,6 +37,8 @@ class Call:
     """Whether it multiplied a NaN by the zero of a 0/1 mask."""
     entry: Entry | None = None
     """How to evaluate it again, if a rule may need that."""
+    callers: Callers | None = None
+    """Known in a loop with no replays."""
 
 
 class Tape:

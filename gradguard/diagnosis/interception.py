@@ -59,6 +59,8 @@ class Interceptor(TorchFunctionMode):
     """Runs `item`, which is no op, for a rule that has a say in the number."""
     see_item: Callable[[Tensor, Any], None] | None = None
     """Gets the tensor and that number."""
+    see_gradient: Callable[[Tensor | None], None] | None = None
+    """Gets each `grad` that the step's code reads."""
 
     def __init__(self, handler: Handler, ops: frozenset[str] | None) -> None:
         """The handler gets the calls of these ops, or with None of all."""
@@ -88,8 +90,10 @@ class Interceptor(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not is_dynamo_compiling() and not self._busy:
-            op = _op_of(function)
+            op = op_of(function)
             is_an_item = op is None and function is Tensor.item
+            if op is None and self.see_gradient and reads_a_gradient(function) and self.is_listening():
+                self.see_gradient(function(*args))
             if self.adapter and self.is_listening():
                 function = self.adapter.adapted(op, function)
             if is_an_item and self.is_listening():
@@ -202,8 +206,12 @@ def _needs_gradient(inputs: tuple[Any, ...]) -> bool:
     return torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in inputs)
 
 
+def reads_a_gradient(function: Any) -> bool:
+    return getattr(function, "__self__", None) is Tensor.grad and function.__name__ == "__get__"
+
+
 @lru_cache(maxsize=4096)
-def _op_of(function: Any) -> str | None:
+def op_of(function: Any) -> str | None:
     """None for what is no op."""
     name = _op_name(function)
     return None if name in _METADATA or function in _BACKWARD_PASSES else name

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
-from gradguard.diagnosis.operations import SUMS, family
+from gradguard.diagnosis.operations import SUMS, family, only_copies_a_shape
 from gradguard.diagnosis.orderings import BINNINGS, CONTESTS
 from gradguard.incident import Site
 from gradguard.tensors import is_zero_one
@@ -21,7 +21,7 @@ _COUNTS = (
     SUMS
     | CONTESTS
     | BINNINGS
-    | family("""bincount unique unique_consecutive count_nonzero nonzero mode amin amax
+    | family("""bincount unique_consecutive count_nonzero nonzero mode amin amax
     std var scatter_reduce index_reduce""")
 )
 
@@ -45,7 +45,7 @@ class MadeUpLabels:
     def counted_by(self, op: str, operands: list[Tensor], outputs: list[Tensor]) -> Site | None:
         """Pass the labels among a call's operands on to its results. If it counts them, return their cast."""
         cast = self.cast_among(operands)
-        if cast is None or op.endswith("_like") or op.startswith("new_"):
+        if cast is None or only_copies_a_shape(op):
             return None
         if op in _MASKINGS and any(map(self._is_a_mask, operands)):
             for each in outputs:  # which may be the operand itself

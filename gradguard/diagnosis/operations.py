@@ -31,6 +31,11 @@ SUMS = family("sum mean cumsum trace index_add scatter_add")
 CONTRACTIONS = family("matmul mm bmm mv dot inner tensordot einsum")
 
 
+def only_copies_a_shape(op: str) -> bool:
+    """As `zeros_like` and `new_ones` do, which read no value."""
+    return op.endswith("_like") or op.startswith("new_")
+
+
 @dataclass(frozen=True)
 class Operation:
     function: Callable[..., Any]

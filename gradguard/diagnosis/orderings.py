@@ -32,8 +32,8 @@ DISCRETIZERS = (
     | family("searchsorted count_nonzero nonzero argwhere any all logical_and logical_or logical_not histc unique")
 )
 """The other common ways to make a label, an index or a count of a float. A trace goes by the result's type instead."""
-_PREDICATES = family("isnan isinf isposinf isneginf isfinite")
-NAN_TESTS = _PREDICATES | _MATCHES | family("nan_to_num nan_to_num_ nansum nanmean")
+PREDICATES = family("isnan isinf isposinf isneginf isfinite")
+NAN_TESTS = PREDICATES | _MATCHES | family("nan_to_num nan_to_num_ nansum nanmean")
 """They are written for missing data and poles, and drop what has merely overflowed too."""
 STATISTICS = family("sum mean norm vector_norm max min amax amin quantile")
 """Each can turn one infinity in the data into the scale of all of it."""
@@ -67,7 +67,7 @@ def classes_among(op: str, results: list[Tensor]) -> list[Tensor]:
 
 def asks_for_nan(op: str, args: tuple[Any, ...]) -> bool:
     """On purpose, as `x != x` does."""
-    return op in _PREDICATES or (op in _MATCHES and len(args) > 1 and args[0] is args[1])
+    return op in PREDICATES or (op in _MATCHES and len(args) > 1 and args[0] is args[1])
 
 
 def tests_for_bad_values(op: str, arguments: Any) -> bool:

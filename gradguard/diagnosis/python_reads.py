@@ -57,6 +57,12 @@ def fate_of_this_read(may_be_tested: bool = False) -> Fate:
     return _fate_in(frames, search, is_the_read=True) if frames else Fate.SHOWN  # a trainer's own read
 
 
+def fate_past_warnings() -> Fate:
+    """The same for the result of any torch call, where an `if` that only prints or logs decides nothing."""
+    frames = _frames_of_this_read()
+    return _fate_in(frames, _SearchPastWarnings) if frames else Fate.SHOWN
+
+
 def this_read_is_of_a_loss() -> bool:
     """Whether the tensor itself goes on to a backward pass, as `loss` does after `total += loss.item()`."""
     frames = _frames_of_this_read()
@@ -209,6 +215,14 @@ class _SearchPastTests(_Search):
         parent = self._tree.parents[node]
         is_tested = isinstance(parent, ast.Call) and _name_of(parent.func).lstrip(".") in TESTS_FOR_NAN
         return Fate.SHOWN if is_tested else super().fate_of(node)
+
+
+class _SearchPastWarnings(_Search):
+    def fate_of(self, node: ast.AST) -> Fate:
+        match self._tree.parents[node]:
+            case ast.If(body=body, orelse=others) if all(map(self._is_a_log, body + others)):
+                return Fate.SHOWN
+        return super().fate_of(node)
 
 
 class _SearchForATensor(_Search):

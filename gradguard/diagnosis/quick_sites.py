@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from types import FrameType
 
@@ -13,6 +14,10 @@ from gradguard.diagnosis.sites import Context
 from gradguard.incident import Site
 
 _MOST_CODES = 8192
+
+Function = tuple[str, str]
+"""Its file and its name."""
+Lines = tuple[tuple[str, int, str], ...]
 
 
 class _Code:
@@ -62,3 +67,22 @@ class QuickContext(Context):
     def _lines(self) -> list[tuple[str, int, str]]:  # type: ignore[override]
         shown = ((each, offset) for each, offset in self._frames if each.is_shown)
         return [(each.code.co_filename, each.site("", offset).line, each.code.co_name) for each, offset in shown]
+
+
+@dataclass(slots=True)
+class Callers:
+    """How a loop has come to a call."""
+
+    context: QuickContext
+    is_training: bool
+    """The model's mode."""
+
+    def within(self, functions: Container[Function]) -> Lines:
+        """From the call out to the innermost of these functions."""
+        lines = self.context._lines
+        last = next((depth for depth, (file, _, name) in enumerate(lines) if (file, name) in functions), len(lines))
+        return tuple(lines[: last + 1])
+
+
+def running_functions() -> set[Function]:
+    return {(file, name) for file, _, name in QuickContext("", {})._lines}

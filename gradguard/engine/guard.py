@@ -66,7 +66,6 @@ class Guard:
             is_sharded,
             ranks.rank,
             deliveries or Deliveries(),
-            exposed_weights=history.exposed_weights,
         )
         self.sample_budget = SampleBudget(policy.samples)
         history.is_compiled = any(ranks.gather(history.is_compiled or _torch.has_compiled_parts(model)))

@@ -28,11 +28,11 @@ class History:
         self.place_of: dict[Site, str] = {}
         """The input or the line whose bad value each swap mends."""
         self.fingerprints: dict[Site, str] = {}
-        self.exposed_weights: set[str] = set()
-        """The names of those that faults have been seen to reach."""
         self.counts = Counts()
         self.is_compiled = False
-        """Then first passes run as they are, since a function mode would recompile them, and swaps mend in replays."""
+        """A function mode would recompile such code."""
+        self.tests_gradients = False
+        """Whether the step's own code looks for NaNs in its gradients, and so may clean them."""
         self.seen = Counter[tuple[str, str]]()
         """Incidents by place and action."""
         self.reproducers = 0
@@ -48,6 +48,11 @@ class History:
         self._repeats: deque[tuple[int, Incident]] = deque(maxlen=_MAX_REPEATS)
         self._shared: dict[object, tuple[Culprit, ...]] = {}
         self._serial = 0
+
+    @property
+    def mends_in_replays(self) -> bool:
+        """Whether first passes must run as they are, with no swap at hand."""
+        return self.is_compiled or self.tests_gradients
 
     def incidents(self, latest_repeats: int = _MAX_REPEATS) -> tuple[Incident, ...]:
         """Each site's first incidents, and the latest of the rest."""

@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gradguard.diagnosis.culprits import merged
+from gradguard.diagnosis.quick_sites import running_functions
 from gradguard.engine.look import Look
 from gradguard.engine.rescue import Rescue, Result
 from gradguard.engine.waiting import Wait
 from gradguard.incident import GRADIENTS, LOSS, warn_of
+from gradguard.repair.exposure import Exposure
 from gradguard.repair.findings import is_mended_and_steered
 from gradguard.repair.open_session import OpenFindings, rules_that_need_a_replay
 from gradguard.repair.plan import NOTHING, Plan, Use
@@ -31,11 +33,16 @@ class Inquest(Rescue):
     wait: Wait
     passes: Sequence[OpenFindings]
     """This rank's."""
+    exposure: Exposure
+    """What has spoiled them."""
     may_overflow: bool
     """Whether the step has any value that the loss scale can push out of range."""
 
     def run(self, look: Look, obstacle: str | None, lacked_swaps: bool) -> Result:
         if obstacle := self._ranks.first(obstacle):
+            if obstacle is Reason.TESTS_GRADIENTS:  # each fault must show again that it gets past the tests
+                self._scene.exposure.routes.clear()
+                self.wait.begin()
             return Result(obstacle)
         if error := self._ranks.attempt(lambda: self._examine(look)):
             warn_of(error)
@@ -44,7 +51,12 @@ class Inquest(Rescue):
 
     def _examine(self, look: Look) -> None:
         result, wait, scaler = self._result, self.wait, self._loop.scaler
-        by_rank, may_overflow = zip(*self._ranks.gather((self.passes, self.may_overflow)), strict=True)
+        self.exposure.loop = running_functions()
+        own = self.passes, self.may_overflow, self.exposure
+        by_rank, may_overflow, exposures = zip(*self._ranks.gather(own), strict=True)
+        is_a_new_route = any(each.routes - self._scene.exposure.routes for each in exposures)
+        for each in exposures:
+            self._scene.exposure.update(each)
         passes = [each for own in by_rank for each in own]
         is_traced = any(each.is_traced for each in passes)
         result.overflows = look.is_scaled and look.symptoms == (GRADIENTS,) and any(may_overflow)
@@ -56,12 +68,12 @@ class Inquest(Rescue):
         elif result.overflows and scaler is not None:
             (wait.after_a_proven_overflow if is_traced else wait.after_an_overflow)(scaler.get_scale())
         elif is_traced:
-            self._name(look, Replay([], list(by_rank), look.symptoms, True), passes)
+            self._name(look, Replay([], list(by_rank), look.symptoms, True), passes, is_a_new_route)
         else:
             wait.after_a_bad_loss() if look.symptoms == (LOSS,) else wait.begin()
             result.reason = _NOT_TRACED.format(wait.length) if wait.is_on else Reason.ONLY_THE_LOSS
 
-    def _name(self, look: Look, seen: Replay, passes: list[OpenFindings]) -> None:
+    def _name(self, look: Look, seen: Replay, passes: list[OpenFindings], is_a_new_route: bool) -> None:
         result, wait, is_only_the_loss = self._result, self.wait, look.symptoms == (LOSS,)
         result.culprits = merged(each.unmended for each in passes)
         result.path = next((each.path for each in passes if each.path), ())
@@ -76,10 +88,11 @@ class Inquest(Rescue):
         proposed = self._proposal(hopeful, left_out) if self._accepted and self._is_allowed() else NOTHING
         if proposed:
             proposed |= Plan.of(_FOLLOW, proposed.calls.union(*(each.met_infinities for each in passes)))
-        is_refuted = not proposed and LOSS not in look.symptoms
+        was_left_alone = is_a_new_route and not plan.calls.isdisjoint(inquiry.carriers)
+        is_refuted = not (proposed or was_left_alone) and LOSS not in look.symptoms
         failed = wait.candidates - wait.candidates.without(inquiry.carriers) if is_refuted else NOTHING
         wait.after_naming(result.culprits, proposed, failed, is_only_the_loss)
-        result.reason = _NEXT_TIME if proposed else self._why_no_rule_applies(seen)
+        result.reason = _NEXT_TIME if proposed or was_left_alone else self._why_no_rule_applies(seen)
         if not (proposed or result.culprits):
             result.reason = next((f"the trace failed: {error}" for each in passes for error in each.errors), _NOT_SEEN)
         elif self._accepted:

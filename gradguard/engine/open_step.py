@@ -103,6 +103,7 @@ class _WithoutReplays(Treatment):
             self._guard, self._loop, self._step.window, self._step.optimizer, self._step.parameters, self._step.start
         )
         inquest.wait, inquest.passes = self._step.wait, self._step.heard.findings
+        inquest.exposure = self._step.heard.exposure
         inquest.may_overflow = self._loop.scaler is not None and self._step.heard.may_overflow(self._loop.scaler)
         return inquest
 

@@ -12,6 +12,7 @@ from torch.amp import GradScaler
 
 from gradguard._torch import BackwardCall
 from gradguard.diagnosis.graph import Graph
+from gradguard.repair.exposure import Exposure
 from gradguard.repair.findings import Findings
 from gradguard.repair.open_session import OpenFindings
 from gradguard.repair.plan import NOTHING, Plan
@@ -61,10 +62,13 @@ class MendedPasses:
 
     def run(self, runner: Runner, parameters: list[Tensor], bystanders: Iterable[Method]) -> Any:
         plan, scene, alertness = self.plan, self._scene, self._alertness
+        follows_a_mend = any(each.entries for each in self._finished)
         starts_late = plan.can_start_late and not (
-            alertness.expects_a_fault or alertness.needs_whole_passes or scene.is_sharded
+            follows_a_mend or alertness.expects_a_fault or alertness.needs_whole_passes or scene.is_sharded
         )
         running = self._running = (Sentry if starts_late else Session)(plan, scene, parameters)
+        if follows_a_mend and isinstance(running, Session):
+            running.listen_for_tests()
         try:
             return running.run(runner, bystanders)
         finally:
@@ -95,6 +99,7 @@ class HeardPasses(MendedPasses):
         self.plan, self._running = NOTHING, None
         self.losses: list[Loss] = []
         self.findings: list[OpenFindings] = []
+        self.exposure = Exposure()
         self.last_roots: tuple[Tensor, ...] = ()
         self._marks = 0, 0
 

@@ -51,6 +51,7 @@ class Result:
     overflows: bool = False
     """The gradients, repaired or not, overflow only at the loss scale. The scaler will withhold the step."""
     is_compiled: bool = False
+    tests_gradients: bool = False
     is_lost: bool = False
     """The first pass's gradients could not be put back, so the step must not be taken."""
     is_transient: bool = False
@@ -348,6 +349,7 @@ class Rescue:
         self._refusals += [refusal for each in replay.findings for refusal in each.refusals]
         result.path = result.path or next((each.path for each in replay.findings if each.path), ())
         result.is_compiled |= any(each.is_compiled for each in replay.findings)
+        result.tests_gradients |= any(each.tests_gradients for each in replay.findings)
         self._first = replace(self._first, is_compiled=result.is_compiled)
         return replay
 

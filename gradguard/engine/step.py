@@ -26,7 +26,7 @@ from gradguard.engine.rescue import Result
 from gradguard.engine.treatment import Treatment
 from gradguard.incident import GRADIENTS, LOSS, Incident, is_the_guards_own, warn_of
 from gradguard.ops import all_finite
-from gradguard.repair.findings import Findings
+from gradguard.repair.findings import Findings, is_mended_and_tested
 from gradguard.repair.plan import NOTHING
 from gradguard.replays.reasons import Reason
 from gradguard.state.gradients import gradients_of
@@ -114,8 +114,7 @@ class GuardedStep:
         if self.window.was_rebuilt:
             self.obstacle = Reason.REBUILT
         guard.history.counts.guard_seconds += perf_counter() - began
-        # A function mode would recompile compiled code, so there swaps mend in replays.
-        if not plan.entries or guard.alertness.is_idle or guard.history.is_compiled:
+        if not plan.entries or guard.alertness.is_idle or guard.history.mends_in_replays:
             return runner()
         self.passes = self.passes or MendedPasses(plan, guard.scene, guard.alertness)
         return self.passes.run(runner, self.parameters, self.loop.bystanders(record))
@@ -180,6 +179,8 @@ class GuardedStep:
             measure = is_first and (guard.spikes is not None or guard.feed.wants_sample)
             audit = is_first and self.number >= guard.decider.next_look and guard.decider.wants_audit(self.number)
             findings = self.passes.take_findings() if self.passes else ()
+            if findings and is_mended_and_tested(findings):
+                self.refuse(Reason.TESTS_GRADIENTS)
             self.window.end_passes()
             look = self._scan(measure, audit, factor)
             if self._is_refused:

@@ -80,6 +80,7 @@ class Treatment:
         else:
             found = rescue.run(look, obstacle, lacked_swaps)
         history.is_compiled |= found.is_compiled
+        history.tests_gradients |= found.tests_gradients or found.reason is Reason.TESTS_GRADIENTS
         outcome.is_withheld = found.overflows and (found.repair is not None or not look.is_unproven)
         if outcome.is_withheld:
             guard.overflowing.add(self._step.optimizer)

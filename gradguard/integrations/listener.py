@@ -34,6 +34,7 @@ from gradguard.engine.passes import HeardPasses
 from gradguard.incident import GuardWarning, warn_of
 from gradguard.integrations.request import claimed
 from gradguard.patching import patched
+from gradguard.repair.exposure import StepFaults
 from gradguard.repair.open_session import OpenFindings, OpenSession
 from gradguard.repair.plan import Plan
 from gradguard.repair.scene import Scene
@@ -77,7 +78,7 @@ class _Ear(Interceptor):
             with eager, self.rerouting(), _torch.function_mode_underneath(self):
                 yield
         finally:
-            self.is_open = False
+            self.is_open, self.see_gradient = False, None
 
     def is_listening(self) -> bool:
         if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_capturing():
@@ -163,6 +164,9 @@ class Listener:
         """Also when the loop is collected. That can be in the middle of an op, where the ear cannot be taken off."""
         if self._session is not None:
             self._end_session()
+        if (loop := self._served()) and StepFaults in self._carried:
+            with self._ear.paused():
+                loop.passes.exposure.update(self._carried[StepFaults].exposure())
         self._served, self._wanted = lambda: None, None
         self._choices = self._choices.for_the_next_step()
         self._carried = {Choices: self._choices}

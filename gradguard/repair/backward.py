@@ -38,11 +38,7 @@ class Backward:
         )
         if not (nodes and all_finite([root for root in self.request.roots if isinstance(root, Tensor)])):
             return set()
-        exposure = self._run.scene.exposure
-        if self._run.is_replay:
-            exposure.note(nodes)
-        is_bound_to_fail = self._run.is_replay or findings.entries or exposure.covers(nodes)
-        return nodes if is_bound_to_fail else set()
+        return self._run.exposed({node: self._run.tape.calls[node] for node in nodes})
 
     def _is_left_as_written(self) -> bool:
         """A first pass's inner gradient may feed a `sign`, which would leave the step finite without any mend."""

@@ -1,35 +1,113 @@
-"""Remember which weights a fault has been seen to endanger, so that a swap mends no step that would not have failed.
+"""For a loop with no replays: which faults have been seen to spoil a step, and so may be mended within the pass.
 
-Two heads may share a faulty line, while one of them cleans its own gradient, in a hook or after backward. That cannot
-be seen from within the pass. So a fault that leads to new weights is left as written, to show whether it fails.
+A line may have other callers whose NaNs do no harm: a validation, an estimate of Fisher information, a second head
+that cleans its own gradient. A pass cannot see what will follow it. So a fault that comes by a new route is left as
+written, to show whether its step fails.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
-from torch import nn
+from torch import Tensor, nn
 from torch.autograd.graph import Node
 
-from gradguard.diagnosis.graph import leaves_below
+from gradguard.diagnosis.graph import Call, leaves_below
+from gradguard.diagnosis.quick_sites import Function, Lines
+from gradguard.incident import Site
+from gradguard.ops import all_finite
 
 
+@dataclass
 class Exposure:
+    """Plain data, which the ranks pool."""
+
+    loop: set[Function] = field(default_factory=set)
+    """The functions around the optimizer's step. Their own callers are no part of a route."""
+    routes: set[Hashable] = field(default_factory=set)
+    tests_gradients: bool = False
+    """Only then can two faults that come from one line of the loop fare differently."""
+    harmless_tests: set[Site] = field(default_factory=set)
+    """Those that were made after a fault, and left its gradients bad."""
+
+    def update(self, other: Exposure) -> None:
+        self.loop |= other.loop
+        self.routes |= other.routes
+        self.tests_gradients |= other.tests_gradients
+        self.harmless_tests |= other.harmless_tests
+
+    def among(self, faults: Mapping[Node, Call], model: nn.Module) -> set[Node]:
+        """Those of these nodes that are known to spoil the step."""
+        groups = self.routes_of(faults, model, in_full=self.tests_gradients)
+        return {node for nodes, routes in groups if routes <= self.routes for node in nodes}
+
+    def routes_of(
+        self, faults: Mapping[Node, Call], model: nn.Module, in_full: bool
+    ) -> Iterator[tuple[list[Node], set[Hashable]]]:
+        """For each group that has the same callers: the loop's own line, and in full each way on to a weight.
+
+        The model's mode counts too, since one line may serve both training and validation.
+        """
+        groups = defaultdict[tuple[Site, Lines, bool], list[Node]](list)
+        for node, call in faults.items():
+            if call.callers is not None:
+                groups[call.site, call.callers.within(self.loop), call.callers.is_training].append(node)
+        for (site, lines, is_training), nodes in groups.items():
+            routes: set[Hashable] = {(lines[-1:], is_training)}
+            if in_full:  # as a set, the lines are alike at all depths of a recursion
+                routes |= {(site, frozenset(lines), name) for name in (None, *_weights_below(nodes, model))}
+            yield nodes, routes
+
+
+@dataclass
+class _Fault:
+    routes: set[Hashable]
+    tests: set[Site]
+    spoiled: list[Tensor]
+    """The weights that it left with a bad gradient. None of them, once one has been cleaned."""
+
+
+class StepFaults:
+    """Those of one traced step, and what the user's code has done about each."""
+
+    def __init__(self) -> None:
+        self._faults: list[_Fault] = []
+        self._has_a_test = False
+
+    def add(self, nodes: Iterable[Node], routes: set[Hashable], tests: set[Site]) -> None:
+        """Call right after the backward pass, with the tests that its hooks have made."""
+        weights = (each for each in leaves_below(nodes) if isinstance(each, nn.Parameter))
+        self._faults.append(_Fault(routes, set(tests), [*filter(_has_a_bad_gradient, weights)]))
+
+    def see_test(self, site: Site) -> None:
+        self._has_a_test = True
+        for fault in self._faults:
+            fault.tests.add(site)
+
+    def review(self) -> None:
+        """Call before each further backward pass, which may spoil the same gradients again."""
+        for fault in self._faults:
+            if not all(map(_has_a_bad_gradient, fault.spoiled)):
+                fault.spoiled = []
+
+    def exposure(self) -> Exposure:
+        """Call at the step. A bad gradient that was zeroed with no test has gone elsewhere first, as under SAM."""
+        self.review()
+        found = Exposure(tests_gradients=self._has_a_test)
+        for fault in self._faults:
+            if fault.spoiled or not fault.tests:
+                found.routes |= fault.routes
+                found.harmless_tests |= fault.tests
+        return found
+
+
+def _has_a_bad_gradient(weight: Tensor) -> bool:
+    return weight.grad is not None and not all_finite(weight.grad)
+
+
+def _weights_below(nodes: list[Node], model: nn.Module) -> list[str]:
     """By name, since a step may replace its weights."""
-
-    def __init__(self, model: nn.Module, names: set[str]) -> None:
-        """It adds to `names`, which outlast a resume."""
-        self._model = model
-        self._names = names
-
-    def note(self, faults: Iterable[Node]) -> None:
-        """Call with the nodes at which a failed step's gradient went bad."""
-        self._names |= self._weights_below(faults)
-
-    def covers(self, faults: Iterable[Node]) -> bool:
-        """Whether each weight that these lead to is known to have no protection."""
-        return self._weights_below(faults) <= self._names
-
-    def _weights_below(self, nodes: Iterable[Node]) -> set[str]:
-        leaves = set(map(id, leaves_below(nodes)))
-        return {name for name, weight in self._model.named_parameters() if id(weight) in leaves} if leaves else set()
+    leaves = set(map(id, leaves_below(nodes)))
+    return [name for name, weight in model.named_parameters() if id(weight) in leaves]

@@ -30,6 +30,8 @@ class Findings:
     """A non-finite value has made a choice that the gradient depends on, so nothing more may be mended."""
     may_be_steered: bool = False
     """An untraced pass cannot tell, and leaves the step to a traced one."""
+    tests_gradients: bool = False
+    """The step's own code has tested gradients that a swap may have mended, and might have cleaned their NaNs."""
     left_out: tuple[tuple[int, int, int], ...] = ()
     """The samples that the pass ran without, each as its rank, its batch's position in the window, and its row."""
     batch_size: int = 0
@@ -66,7 +68,7 @@ class Findings:
     @property
     def matter(self) -> bool:
         """Of a first pass."""
-        return bool(self.entries or self.errors or self.is_steered)
+        return bool(self.entries or self.errors or self.is_steered or self.tests_gradients)
 
     def taken(self) -> Findings:
         """A copy of what a first pass has found so far, which starts afresh."""
@@ -84,3 +86,8 @@ class Findings:
 def is_mended_and_steered(passes: Sequence[Findings]) -> bool:
     """Whether a swap has made a step finite in which a non-finite value made a choice, before or afterwards."""
     return any(each.entries for each in passes) and any(each.is_steered for each in passes)
+
+
+def is_mended_and_tested(passes: Sequence[Findings]) -> bool:
+    """Whether a swap has hidden a NaN from the step's own test of its gradients."""
+    return any(each.entries for each in passes) and any(each.tests_gradients for each in passes)

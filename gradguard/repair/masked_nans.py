@@ -24,6 +24,7 @@ from torch import Tensor, UntypedStorage
 from gradguard import _torch
 from gradguard.diagnosis.graph import Call
 from gradguard.diagnosis.invocation import Heard
+from gradguard.diagnosis.operations import only_copies_a_shape
 from gradguard.diagnosis.own_checks import callers_nan_test
 from gradguard.diagnosis.python_reads import Fate, fate_of_this_read, this_read_is_of_a_loss
 from gradguard.diagnosis.sites import calling_frame
@@ -203,7 +204,7 @@ class _Follower(_torch.TorchDispatchMode):
 def _reads_values(op: Any) -> bool:
     name = op.overloadpacket.__name__
     only_aliases = op.is_view or torch.Tag.inplace_view in op.tags or name == "_unsafe_view"
-    return not (only_aliases or name.endswith("_like") or name.startswith("new_"))
+    return not (only_aliases or only_copies_a_shape(name))
 
 
 def _results(op: Any, args: Any, kwargs: dict[str, Any], returned: Any) -> list[Any]:

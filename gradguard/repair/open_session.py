@@ -19,13 +19,14 @@ from gradguard.diagnosis.graph import Call, Graph, leaf_of
 from gradguard.diagnosis.interception import Interceptor
 from gradguard.diagnosis.invocation import Invocation, is_pointwise
 from gradguard.diagnosis.open_trace import OpenTrace, ScaledSurvey
-from gradguard.diagnosis.quick_sites import QuickContext
+from gradguard.diagnosis.quick_sites import Callers, QuickContext
 from gradguard.diagnosis.sites import Context, call_site
 from gradguard.diagnosis.survey import Survey
 from gradguard.diagnosis.trace import Trace
 from gradguard.incident import Culprit, Frame, Site
 from gradguard.ops import all_finite
 from gradguard.repair import node_notes
+from gradguard.repair.exposure import StepFaults
 from gradguard.repair.findings import Findings
 from gradguard.repair.mending import MendingPass
 from gradguard.repair.node_notes import Note
@@ -72,6 +73,8 @@ class OpenSession(Session):
         self._trace, self._patches = trace, ExitStack()
         self._callers: tuple[Frame, ...] = ()
         self._scale: Tensor | None = None
+        self._faults = self._run.lasting(StepFaults)
+        self._tests_by_hooks: set[Site] = set()
         self._is_loading, self._saw_bad_values = True, False
         with self._contained():
             for hooks in self._hooks.values():
@@ -90,7 +93,7 @@ class OpenSession(Session):
         for holder in (self._run.mended, self._hooks, self._losses, self._route, self._unmended):
             holder.clear()
         self._trace = self._run.trace = self._refused = self._steering = self._pasts = self._watch = None
-        self.interceptor.see_item = self._choices.on_branch = None
+        self.interceptor.see_item = self._choices.on_branch = self._tests.on_test = None
         return self.findings
 
     def _trimmed(self, culprits: list[Culprit]) -> list[Culprit]:
@@ -131,7 +134,7 @@ class OpenSession(Session):
         self._is_loading = False
         if not all_finite(outputs):
             return self._record(self._afterwards(seen), result)
-        call = Call(seen.site, self._run.scene.permissions.here(seen.site))
+        call = self._call_at(seen.site, context)
         if is_constant:  # the rules must know which zeros were computed, and so are no mask
             invocation = self._afterwards(seen)
             for hooks in self._hooks.values():
@@ -141,6 +144,17 @@ class OpenSession(Session):
         may_be_singular = not is_edit and (op.endswith(".apply") or (op not in _SMOOTH and is_pointwise(op)))
         operands = Operands(seen) if may_be_singular else None  # type: ignore[arg-type]
         node_notes.leave_on(outputs, Note(call, self._trace, operands, first_node=seen.first_node))
+
+    def _call_at(self, site: Site, context: QuickContext | None = None) -> Call:
+        call = super()._call_at(site)
+        call.callers = Callers(context or QuickContext(site.op, {}), self._run.scene.model.training)
+        return call
+
+    def _note_test(self, site: Site) -> None:
+        self._tests_by_hooks.add(site)
+        self._faults.see_test(site)
+        if self._tests.follows_a_mend and site not in self._run.scene.exposure.harmless_tests:
+            self.findings.tests_gradients = True
 
     def _afterwards(self, seen: _Glimpse) -> Invocation:
         """An operand that the op has overwritten was finite, or the call would have had a close look."""
@@ -170,6 +184,8 @@ class OpenSession(Session):
         self._scale, graph, notes = scale, None, dict[Node, Note]()
         if not self.interceptor.recomputing:
             with self._contained():
+                self._faults.review()
+                self._tests_by_hooks.clear()
                 graph = _GraphWithLeaves(request, parameters)
                 self._choices.see_graph(graph.nodes)
                 notes = node_notes.of(graph, are_needed_again=request.keep_graph)
@@ -199,7 +215,7 @@ class OpenSession(Session):
 
     def _only_watched(self, request: BackwardCall, graph: Graph, notes: dict[Node, Note]) -> Any:
         with (survey := self._survey(graph)).watching():
-            result = request.run()
+            result = self._watched(request)
         if self._trace is not None and (self._saw_bad_values or not survey.is_clean):
             with self._contained():
                 node_notes.read(notes, self._run)
@@ -218,6 +234,10 @@ class OpenSession(Session):
             return
         self._callers = Context(None, {}).stack()
         super()._note_survey(trace, survey, mending, request, call, result)
+        carriers = survey.carriers()
+        faults = {node: each for node, each in self._tape.calls.items() if node in carriers or each.is_mask_product}
+        for nodes, routes in self._run.scene.exposure.routes_of(faults, self._run.scene.model, in_full=True):
+            self._faults.add(nodes, routes, self._tests_by_hooks)
         self.findings.has_a_fault |= any(each in survey.born for each in survey.births().keys() - survey.overflowed)
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from gradguard.diagnosis.choice_watch import Past
 from gradguard.diagnosis.culprits import Birth
@@ -44,11 +44,7 @@ class Scene:
     """What rules have learnt in this run that is no part of a plan, under keys of their own. Alike on all ranks."""
     pasts: dict[Site, Past] = field(default_factory=dict)
     """Of the operands of each ordering that this rank has traced."""
-    exposed_weights: set[str] = field(default_factory=set)
-
-    @cached_property
-    def exposure(self) -> Exposure:
-        return Exposure(self.model, self.exposed_weights)
+    exposure: Exposure = field(default_factory=Exposure)
 
 
 @dataclass
@@ -75,6 +71,10 @@ class Pass:
     @property
     def hears_all(self) -> bool:
         return self.trace is not None or self.plan.heard_ops is None
+
+    def exposed(self, faults: dict[Node, Call]) -> set[Node]:
+        """Those of these faulty nodes that may be mended. Where there are replays, `GradientTests` alone decides."""
+        return set(faults) if self.can_be_replayed else self.scene.exposure.among(faults, self.scene.model)
 
     def lasting(self, kind: type[_Knowledge]) -> _Knowledge:
         """The one instance of this class among what is carried."""

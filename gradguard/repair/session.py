@@ -18,6 +18,7 @@ from gradguard.diagnosis import raised
 from gradguard.diagnosis.choice_watch import WATCHED_CALLS, ChoiceWatch, PastSurvey, Statistics
 from gradguard.diagnosis.choices import Choices
 from gradguard.diagnosis.culprits import Birth, by_call, merged, name_culprits
+from gradguard.diagnosis.gradient_tests import GradientTests, HookCalls
 from gradguard.diagnosis.graph import Call, Graph, leaf_of, made_since
 from gradguard.diagnosis.interception import Interceptor
 from gradguard.diagnosis.invocation import Heard, Invocation
@@ -82,6 +83,8 @@ class Session:
         if not self.can_be_replayed:
             self._choices.begin_between_passes()
         self.interceptor.see_item = self.see_item
+        self._tests = self._run.lasting(GradientTests)
+        self._tests.on_test = self._note_test
         self._steering = Steering(trace, self._choices) if trace else None
         self._pasts = PastSurvey(scene.pasts) if trace and plan else None
         self._watch = None if trace else ChoiceWatch(scene.pasts, self._choices, statistics or Statistics())
@@ -131,7 +134,8 @@ class Session:
         if run.trace:
             run.trace.outermost = None  # a frame keeps its callers' variables alive
         run.trace = self._refused = self._own_checks = self._steering = self._pasts = self._watch = None
-        self.interceptor.see_item = self._choices.on_branch = None
+        self.interceptor.see_item = self.interceptor.see_gradient = None
+        self._choices.on_branch = self._tests.on_test = None
 
     def _note_giving_up(self, trace: Trace) -> None:
         if self._own_checks and self._own_checks.refused is not None:
@@ -145,6 +149,13 @@ class Session:
         return [] if value is None else [value]
 
     def call(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = self._overheard(op, function, args, kwargs)
+        if self._tests.has_a_gradient and not self.interceptor.recomputing:
+            with self._contained(), self._unseen():
+                self._tests.see(op, (args, kwargs), result)
+        return result
+
+    def _overheard(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_watched = (op in WATCHED_CALLS or self._choices) and not self.interceptor.recomputing
         watch = self._watch if is_watched else None
         if not (self._hears_all or watch) or self.findings.errors:
@@ -174,6 +185,8 @@ class Session:
     def see_item(self, tensor: Tensor, value: Any) -> None:
         with self._contained():
             self._choices.see_item(tensor, value)
+            if self._tests.has_a_gradient:
+                self._tests.see("item", tensor, value)
         if self._choices:
             self.interceptor.hear_all()
 
@@ -224,7 +237,7 @@ class Session:
             self._record(invocation, result)
 
     def _record(self, invocation: Invocation, result: Any) -> None:
-        call = Call(invocation.site, self._run.scene.permissions.here(invocation.site))
+        call = self._call_at(invocation.site)
         for hooks in self._hooks.values():
             hooks.after_call(call, invocation, result)
         if not self.interceptor.recomputing:
@@ -238,6 +251,16 @@ class Session:
                 self._own_checks.see(invocation, result)
             if self._steering:
                 self._steering.see(invocation, result)
+
+    def _call_at(self, site: Site) -> Call:
+        return Call(site, self._run.scene.permissions.here(site))
+
+    def listen_for_tests(self) -> None:
+        """Of the gradients, from now on."""
+        self._tests.listen_to(self.interceptor)
+
+    def _note_test(self, site: Site) -> None:
+        self.findings.tests_gradients = True
 
     def _note_steering(self) -> None:
         """As a backward pass begins, or Python branches. Any other choice after the last pass is for a log."""
@@ -254,7 +277,7 @@ class Session:
 
     def backward(self, request: BackwardCall) -> Any:
         run, site = self._run, call_site("autograd.grad")
-        call = Call(site, run.scene.permissions.here(site))
+        call = self._call_at(site)
         if self.interceptor.recomputing or (call.under_checkpoint and not request.accumulate_grad):
             return request.run()  # a block must compute the same values each time it runs
         with self._contained():
@@ -275,7 +298,8 @@ class Session:
                 if run.is_replay:
                     self.findings.epsilon = max(self.findings.epsilon, graph.epsilon)
         with mending.hooked() if mending else nullcontext(), survey.watching() if survey else nullcontext():
-            result = request.run()
+            self._tests.follows_a_mend |= mending is not None
+            result = self._watched(request) if self._tests.follows_a_mend or run.trace else request.run()
         with self._contained():
             if mending:
                 note_mends(run, mending)
@@ -287,6 +311,18 @@ class Session:
                 self._tape.add(call, floats_in(result), lambda node: node not in graph.nodes)
             if survey and run.trace and graph and graph.targets:
                 self._note_survey(run.trace, survey, mending, request, call, result)
+        return result
+
+    def _watched(self, request: BackwardCall) -> Any:
+        """Runs it, and hears any test of its gradients: in a hook, or afterwards."""
+        with HookCalls(self._tests, self.interceptor) as hook_calls:
+            result = request.run()
+        if hook_calls.error:
+            self.give_up(hook_calls.error)
+        with self._contained():
+            self.listen_for_tests()
+            if not request.accumulate_grad:
+                self._tests.follow(result)
         return result
 
     def _note_inner_gradients(self, request: BackwardCall, gradients: list[Tensor]) -> None:
@@ -303,7 +339,6 @@ class Session:
         self, trace: Trace, survey: Survey, mending: MendingPass | None, request: BackwardCall, call: Call, result: Any
     ) -> None:
         carriers, births = survey.carriers(), survey.births()
-        self._run.scene.exposure.note(births)
         named = by_call(self._tape, births)
         calls = ((node, self._tape.calls[node]) for node in carriers if node in self._tape.calls)
         self.findings.carriers |= {

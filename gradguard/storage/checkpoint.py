@@ -41,7 +41,7 @@ def to_state(history: History) -> dict[str, Any]:
         **({"cursor": asdict(history.cursor)} if history.cursor else {}),
         "incidents": [*map(incident_log.to_record, incidents)],
         **({"log_folders": history.log_folders} if history.log_folders else {}),
-        **({"exposed_weights": sorted(history.exposed_weights)} if history.exposed_weights else {}),
+        **({"tests_gradients": True} if history.tests_gradients else {}),
         **({"recent_norms": norms} if norms else {}),
         **({"lr_factor": history.lr_factor} if history.lr_factor != 1 else {}),
     }
@@ -86,7 +86,7 @@ def from_state(state: dict[str, Any]) -> History:
     counts.by_place.update({place: Counter(own) for place, own in state["by_place"].items()})
     counts.guard_seconds, counts.total_seconds = state["seconds"]
     history.is_compiled, history.reproducers = state["is_compiled"], state["reproducers"]
-    history.exposed_weights = set(state.get("exposed_weights", ()))
+    history.tests_gradients = state.get("tests_gradients", False)
     history.lr_factor = state.get("lr_factor", 1.0)
     for index, norms in state.get("recent_norms", ()):
         history.recent_norms[index].extend(norms)

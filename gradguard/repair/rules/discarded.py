@@ -108,6 +108,8 @@ class _MaskProducts(Hooks):
         if not (self.run.can_be_replayed or torch.is_grad_enabled()):
             return  # a score's NaN must stay one for Python, where its comparisons are followed
         if not self.run.interceptor.recomputing:
+            if result.grad_fn is not None and not self.run.exposed({result.grad_fn: call}):
+                return
             self._mended_sites.discard(call.site)
             self.run.interceptor.read_item = self._nans.read
             self._nans.start(Product(call, unwanted), result)
