@@ -422,3 +422,16 @@ def test_a_packed_array_has_seen_a_repaired_batch_once_and_a_skipped_one_never(m
     for x in (REPAIRABLE, HOPELESS):
         guarded.step(lambda x=x: (model.seen.append(1), (x * model.w).sqrt()[1])[1])
     assert list(model.seen) == [1]
+
+
+def test_with_no_closure_a_modules_count_goes_back_with_its_sum():
+    model = torch.nn.Linear(2, 1)
+    model.total, model.count = torch.zeros(2), 0
+    optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), 0.1), model)
+    for value in (1.0, torch.nan, 3.0):
+        x = torch.full((2,), value)
+        model.total, model.count = model.total + x, model.count + 1
+        optimizer.zero_grad()
+        model(x).sum().backward()
+        optimizer.step()
+    assert (model.total.tolist(), model.count) == ([4.0, 4.0], 2)

@@ -17,7 +17,7 @@ from gradguard.engine.giving_up import stamp_of
 from gradguard.engine.scan import Scanner
 from gradguard.ops import all_finite
 from gradguard.state.edited_weights import Checksums
-from gradguard.state.python.pieces import LeafGradient
+from gradguard.state.python.leaf_gradients import LeafGradient
 from gradguard.state.python.snapshot import PythonState, redo
 from gradguard.state.random_streams import RandomStreams
 from gradguard.state.snapshots import Snapshot

@@ -19,7 +19,7 @@ from torch import Tensor, UntypedStorage
 
 from gradguard.diagnosis.choices import Choices, dense_in
 from gradguard.diagnosis.invocation import BadValue, Invocation, is_pointwise
-from gradguard.diagnosis.operations import ASSEMBLIES, REARRANGEMENTS
+from gradguard.diagnosis.operations import ASSEMBLIES, REARRANGEMENTS, only_copies_a_shape
 from gradguard.diagnosis.orderings import (
     BINNINGS,
     CONTESTS,
@@ -129,7 +129,7 @@ class Steering:
 
 def _makes_a_label(op: str, invocation: Invocation) -> bool:
     """Whether a result that is no float comes of the operands' values, and not of their shape or a test for NaN."""
-    return not (op.endswith("_like") or op.startswith("new_") or asks_for_nan(op, invocation.args))
+    return not (only_copies_a_shape(op) or asks_for_nan(op, invocation.args))
 
 
 def _has_swallowed_numbers(op: str, operands: list[BadValue], result: Tensor) -> bool:

@@ -35,7 +35,7 @@ class UserCode:
 
     def adopt(self, step: Any) -> None:
         """Take the package that defines a step for the user's, since a project may be installed."""
-        package = _package_of(getattr(step, "__module__", None))
+        package = package_of(getattr(step, "__module__", None))
         if package not in _FRAMEWORKS and package not in sys.stdlib_module_names:
             self._packages.add(package)
 
@@ -45,11 +45,11 @@ class UserCode:
             name = value.__globals__.get("__name__")
         else:
             name = value.__name__ if isinstance(value, ModuleType) else value.__module__
-        return is_local(name) or _package_of(name) in self._packages
+        return is_local(name) or package_of(name) in self._packages
 
     def is_running(self, frame: FrameType) -> bool:
         name = frame.f_globals.get("__name__")
-        return is_local(name) or _package_of(name) in self._packages
+        return is_local(name) or package_of(name) in self._packages
 
     def is_stateless(self, value: Any) -> bool:
         """Whether it is a function that names no variable and holds none, as most losses and activations are."""
@@ -123,13 +123,13 @@ def framework_attributes(module: Any) -> frozenset[str]:
 
 @lru_cache(maxsize=1024)
 def _framework_attributes_of(kind: type) -> frozenset[str]:
-    bases = (each for each in kind.__mro__ if _package_of(each.__module__) in _FRAMEWORKS - {"torch", "gradguard"})
+    bases = (each for each in kind.__mro__ if package_of(each.__module__) in _FRAMEWORKS - {"torch", "gradguard"})
     methods = {name for name in dir(kind) if isinstance(inspect.getattr_static(kind, name, None), FunctionType)}
     return _MODULE_TABLES | methods | (_attributes_set_by(tuple(bases)) - {"_hparams", "training"})
 
 
 def is_a_frameworks(module: str | None) -> bool:
-    return _package_of(module) in _FRAMEWORKS
+    return package_of(module) in _FRAMEWORKS
 
 
 def is_a_wrapper(module: nn.Module) -> bool:
@@ -181,14 +181,14 @@ def _operands(code: CodeType, instructions: tuple[str, ...]) -> frozenset[str]:
     return frozenset(own).union(*(_operands(each, instructions) for each in code.co_consts if type(each) is CodeType))
 
 
-def _package_of(module: str | None) -> str:
+def package_of(module: str | None) -> str:
     return str(module).partition(".")[0]
 
 
 @lru_cache(maxsize=4096)
 def is_local(module: str | None) -> bool:
     """Whether a module of this name is neither installed nor part of Python."""
-    package = _package_of(module)
+    package = package_of(module)
     if package in _FRAMEWORKS or package in sys.stdlib_module_names:
         return False
     file = getattr(sys.modules.get(package), "__file__", None) or getattr(sys.modules.get(module or ""), "__file__", "")

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.quasirandom import SobolEngine
 
-from gradguard.state.python.code import is_a_frameworks
+from gradguard.state.python.code import is_a_frameworks, package_of
 from gradguard.state.python.pieces import STREAMS
 
 ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), torch.dtype, torch.device, torch.Size, object})
@@ -55,5 +55,5 @@ def data_objects_in(root: Any) -> dict[int, Any]:
 def is_all_attributes(kind: Any) -> bool:
     """Whether an instance is no more than its `__dict__`. Python's and a framework's objects are theirs to manage."""
     is_a_frameworks_own = kind is not SobolEngine and any(is_a_frameworks(each.__module__) for each in kind.__mro__)
-    is_managed = is_a_frameworks_own or str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
+    is_managed = is_a_frameworks_own or package_of(kind.__module__) in sys.stdlib_module_names
     return bool(kind.__dictoffset__) and kind.__basicsize__ <= _Plain.__basicsize__ and not is_managed

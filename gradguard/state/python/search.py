@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader, Dataset
 from gradguard import _torch
 from gradguard.state.python import pieces
 from gradguard.state.python.code import framework_attributes, is_a_wrapper
+from gradguard.state.python.leaf_gradients import LateGradient, LeafGradient
 from gradguard.state.python.library_objects import ATOMS, data_objects_in, is_all_attributes
 from gradguard.state.python.pieces import Piece, Place
 from gradguard.state.python.snapshot import PythonState
@@ -153,7 +154,7 @@ class Search:
         if tensor.requires_grad:
             self.add_gradient_of(tensor, Place(place, "grad", place.is_on_module))
         elif type(tensor) is Tensor and tensor.is_floating_point():
-            self._state.found.append(pieces.LateGradient(tensor, Place(place, "grad", place.is_on_module), True))
+            self._state.found.append(LateGradient(tensor, Place(place, "grad", place.is_on_module), True))
         if tensor.data_ptr() in self._weights_memory:  # another name for a weight, which an optimizer may move
             return
         is_near = place.is_on_module and type(tensor) is Tensor  # a frozen weight is rarely written
@@ -166,7 +167,7 @@ class Search:
 
     def add_gradient_of(self, leaf: Tensor, place: Place) -> None:
         is_copied = leaf.nbytes <= _SMALL_BYTES or place in self._missed
-        self._state.found.append(pieces.LeafGradient(leaf, place, is_copied))
+        self._state.found.append(LeafGradient(leaf, place, is_copied))
 
     def _optimizer(self, optimizer: Optimizer, place: Place) -> None:
         """One that the pass steps by itself, as for a Lagrange multiplier, has state to put back."""

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from gradguard import _torch
 from gradguard.ops import all_finite
+from gradguard.state.python.leaf_gradients import LeafGradient
 from gradguard.state.python.pieces import (
     MISSING,
     ArrayCopy,
     Change,
     Contents,
     Item,
-    LeafGradient,
     Piece,
     Stream,
     Tail,
