@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
+from gradguard.repair.wide.as_written import swallowed_by_a_mask, with_hidden_rows_lowered, with_own_epsilon
 from gradguard.repair.wide.decisions import round_like_a_cast
 from gradguard.repair.wide.kinds import Kind, Op
 from gradguard.repair.wide.limits import BOUNDED, CLAMPS, lifted, rounded_bounds, takes_a_mask, with_masks_lifted
@@ -137,11 +138,14 @@ class Arithmetic:
 
     def _run_wide(self, op: Op, width: torch.dtype, written: Any) -> Any:
         operands = op.operands
+        op = with_hidden_rows_lowered(with_own_epsilon(op, self._values.nominal), self._values.nominal)
         if self._shaker and op.args and is_dense_float(op.args[0]):
             first = self._shaker.shaken_operand(op.name, op.args[0], self.count)
             op = op if first is op.args[0] else op.with_arguments((first, *op.args[1:]), op.kwargs)
         if takes_a_mask(op.name) and torch.float16 in map(self._values.nominal, operands):
             op = op.with_arguments(*with_masks_lifted(op.name, (op.args, op.kwargs), op.target, width))
+        with _torch.without_dispatch_modes():
+            swallowed = swallowed_by_a_mask(op)
         try:
             with nullcontext() if op.kind is Kind.FUNCTION else _torch.without_autocast():
                 result = op.run()
@@ -150,6 +154,11 @@ class Arithmetic:
         except (RuntimeError, TypeError) as error:
             raise _Refused from error
         self._adopt(op, operands, floats_in(result), written)
+        if swallowed is not None:
+            with _torch.without_dispatch_modes():
+                rounded = result.detach().clone()
+                round_like_a_cast(rounded, self._values.nominal(result), None)
+                result.data.copy_(rounded.where(swallowed, result.data))
         return result
 
     def _adopt(self, op: Op, operands: list[Tensor], results: list[Tensor], written: Any) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from gradguard.diagnosis.invocation import is_pointwise
+from gradguard.diagnosis.operations import only_copies_a_shape
 from gradguard.tensors import flattened, is_dense_float, mapped
 
 
@@ -87,7 +88,7 @@ def kind_of(op: str) -> Kind:
         return Kind.SCRIPT
     if op.endswith(".apply"):
         return Kind.FUNCTION
-    if op in _FRESH or op.endswith("_like") or op.startswith("new_"):
+    if op in _FRESH or only_copies_a_shape(op):
         return Kind.FRESH
     if op in _CASTS:
         return Kind.CAST
