@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage
 
 from gradguard.diagnosis.evidence import Evidence
 from gradguard.diagnosis.invocation import Invocation, is_pointwise
+from gradguard.diagnosis.operations import only_copies_a_shape
 from gradguard.diagnosis.sites import Context
 from gradguard.incident import Site
 from gradguard.tensors import flattened, is_dense, is_dense_float
@@ -21,7 +22,9 @@ _LOGARITHMS = frozenset({"log", "log2", "log10", "xlogy"})
 _POSITIVE = frozenset({"exp", "exp2", "sigmoid", "expit", "softmax", "softmin", "softplus", "erfc", "ndtr"})
 _PRODUCTS = frozenset({"mul", "rmul", "multiply", "div", "divide", "pow", "square"})
 _RUNNING_PRODUCTS = frozenset({"prod", "cumprod"})
+_DETERMINANTS = frozenset({"det", "linalg_det"})
 _CASTS = frozenset({"to", "type", "type_as", "half", "bfloat16", "float"})
+_MAY_UNDERFLOW = _POSITIVE | _PRODUCTS | _RUNNING_PRODUCTS | _DETERMINANTS | _CASTS
 _MOST_NAMED = 4
 
 
@@ -49,8 +52,8 @@ class Underflows:
     def add(self, invocation: Invocation, outputs: list[Tensor], describe: Callable[[Tensor], Underflow]) -> None:
         """`describe` gets the mask of the elements that underflowed in this call."""
         name, operands = _name(invocation), self._operands(invocation)
-        may_underflow = any(name in kind for kind in (_POSITIVE, _PRODUCTS, _RUNNING_PRODUCTS, _CASTS))
-        if not (operands or may_underflow) or name.endswith("_like") or name.startswith("new_"):
+        may_underflow = name in _MAY_UNDERFLOW
+        if not (operands or may_underflow) or only_copies_a_shape(name):
             return
         read = {each.untyped_storage() for each in invocation.inputs}
         for output in outputs if invocation.target is None else [invocation.target]:
@@ -58,7 +61,8 @@ class Underflows:
             if is_view or not (tiny := _is_tiny(output)).any():
                 continue
             found = [each for operand, known in operands if _passes_on(name, operand, tiny) for each in known]
-            if may_underflow and (born := tiny & _is_truly_nonzero(name, invocation, output)).any():
+            call = invocation.function, invocation.args, invocation.kwargs
+            if (born := tiny & is_truly_nonzero(name, *call, output)).any():
                 found.append(describe(born))
             if found:
                 self._in[output.untyped_storage()] = list(dict.fromkeys(found))[-_MOST_NAMED:]
@@ -66,7 +70,7 @@ class Underflows:
     def _operands(self, invocation: Invocation) -> list[tuple[Tensor, list[Underflow]]]:
         """Those that hold an underflow, as they were before the call."""
         found = []
-        for operand in filter(is_dense_float, _arguments(invocation) if self._in else []):
+        for operand in filter(is_dense_float, _arguments(invocation.args, invocation.kwargs) if self._in else []):
             owner = invocation.target if operand is invocation.target_before else operand
             if owner is not None and (known := self._in.get(owner.untyped_storage())):
                 found.append((operand, known))
@@ -74,11 +78,15 @@ class Underflows:
 
 
 def _name(invocation: Invocation) -> str:
-    return invocation.site.op.rstrip("_").removeprefix("special_")
+    return _plain(invocation.site.op)
 
 
-def _arguments(invocation: Invocation) -> list[Any]:
-    return flattened((invocation.args, {key: value for key, value in invocation.kwargs.items() if key != "out"}))
+def _plain(op: str) -> str:
+    return op.rstrip("_").removeprefix("special_")
+
+
+def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    return flattened((args, {key: value for key, value in kwargs.items() if key != "out"}))
 
 
 def _is_tiny(tensor: Tensor) -> Tensor:
@@ -91,16 +99,21 @@ def _passes_on(name: str, operand: Tensor, tiny: Tensor) -> bool:
     return bool((_is_tiny(operand) & tiny if is_aligned else _is_tiny(operand)).any())
 
 
-def _is_truly_nonzero(name: str, invocation: Invocation, output: Tensor) -> Tensor | bool:
+def is_truly_nonzero(
+    op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], output: Tensor
+) -> Tensor | bool:
     """Where exact arithmetic would not give zero, from operands that have not underflowed themselves."""
-    values = [each for each in _arguments(invocation) if is_dense(each) or type(each) in (int, float)]
-    if not values or invocation.kwargs.get("rounding_mode"):
+    name = _plain(op)
+    values = [each for each in _arguments(args, kwargs) if is_dense(each) or type(each) in (int, float)]
+    if name not in _MAY_UNDERFLOW or not values or kwargs.get("rounding_mode"):
         return False
     if name in _PRODUCTS:
         return reduce(torch.logical_and, (_is_ordinary(each).to(output.device) for each in values))
     first = values[0]
-    if name in _RUNNING_PRODUCTS and invocation.args and invocation.args[0] is first and "out" not in invocation.kwargs:
-        return invocation.function(_is_ordinary(first).to(first.dtype), *invocation.args[1:], **invocation.kwargs) != 0
+    if name in _RUNNING_PRODUCTS and args and args[0] is first and "out" not in kwargs:
+        return function(_is_ordinary(first).to(first.dtype), *args[1:], **kwargs) != 0
+    if name in _DETERMINANTS:
+        return torch.linalg.slogdet(first).logabsdet.isfinite()
     if not is_dense(first) or first.shape != output.shape:
         return False
     return (first.isfinite() if name in _POSITIVE else _is_ordinary(first)).to(output.device)

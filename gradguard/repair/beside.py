@@ -21,7 +21,7 @@ from gradguard.diagnosis.invocation import is_pointwise
 from gradguard.diagnosis.recording import Entry, Recording, Value
 from gradguard.ops import all_finite
 from gradguard.repair.double import widened
-from gradguard.repair.reevaluation import Evaluation, Excerpt, NotRepeatable
+from gradguard.repair.reevaluation import Evaluation, Excerpt, NotRepeatable, WithoutUnderflow
 from gradguard.repair.rounding import FiniteTerms, Jitter
 from gradguard.state.random_streams import RandomStreams
 from gradguard.tensors import floats_in
@@ -37,6 +37,7 @@ _NEGLIGIBLE = 1e-3
 _AGREES = "the slope is undefined at the point, but the gradients on both sides of it agree on a value other than zero"
 _UNBOUNDED = "a zero slope hides an infinite one: the gradient grows without bound towards the point"
 _ONE_SIDED = "a zero slope hides an infinite one, and the loss is not defined on both sides of the point"
+_UNDERFLOWED = "the operand is on the singular point only because it has underflowed, as it does in float64 too"
 _UNTESTED = "the slope cannot be tested beside its point, since some code on the way cannot be run again"
 
 
@@ -67,6 +68,8 @@ class Beside:
             for stops_at_layers in (True, False):
                 try:
                     before = Excerpt(entry.operands, entry.edits, stops_at_layers)
+                    if _rests_on_an_underflow(entry, before):
+                        return _UNDERFLOWED
                     if not self._operand_moves(entry, before):
                         return None
                 except NotRepeatable:
@@ -179,6 +182,22 @@ class Beside:
         if len(real) != len(twins):
             raise NotRepeatable
         return sorted(twins, key=_torch.node_number)[sorted(real, key=_torch.node_number).index(node)]
+
+
+def _rests_on_an_underflow(entry: Entry, before: Excerpt) -> bool:
+    """Whether a number too small for float64 would show in the result, as in the 300th root of a long product."""
+    if entry.op.rstrip("_") == "sqrt":  # the commonest, and the root of such a number is still negligible
+        return False
+    lifted = WithoutUnderflow(before)
+    for each in before.calls:
+        lifted.run(each)
+    if not lifted.met_an_underflow:
+        return False
+    plain = Evaluation(before, 0, has_grad=False)
+    for each in before.calls:
+        plain.run(each)
+    pairs = zip(floats_in(lifted.run(entry)), floats_in(plain.run(entry)), strict=True)
+    return any(((first - second).abs() > torch.finfo(torch.float32).tiny).any() for first, second in pairs)
 
 
 def _ways_to_move(entry: Entry, excerpt: Excerpt) -> list[frozenset[Entry]]:

@@ -5,15 +5,16 @@ No hook and no `autograd.Function` of the user's runs, and nothing of the real p
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradguard.diagnosis.recording import Entry, Value
+from gradguard.diagnosis.underflows import is_truly_nonzero
 from gradguard.repair.double import widened
-from gradguard.tensors import Noise, flattened, in_double, is_dense_float, mapped
+from gradguard.tensors import Noise, flattened, floats_in, in_double, is_dense_float, mapped
 
 _NARROWING = frozenset({"float", "half", "bfloat16"})
 
@@ -146,11 +147,14 @@ class Evaluation:
         if entry.streams is not None:
             entry.streams.restore()
         with torch.set_grad_enabled(self._has_grad and entry.has_grad):
-            results = flattened(function(*args, **kwargs))
+            results = self._results_of(entry.op, function, args, kwargs)
         if entry.op == "requires_grad_" and results[0].requires_grad and results[0].is_leaf:
             self.leaves.append(results[0])
         self._results[entry] = results
         return results
+
+    def _results_of(self, op: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> list[Any]:
+        return flattened(function(*args, **kwargs))
 
     def _argument(self, argument: Any) -> Any:
         return self[argument] if isinstance(argument, Value) else in_double(argument)
@@ -173,6 +177,26 @@ class Evaluation:
         self.leaves.append(copy.requires_grad_())
         with torch.enable_grad():
             return copy.clone()  # which a call may edit in place
+
+
+class WithoutUnderflow(Evaluation):
+    """At the real point, with the least normal number for each result that is smaller but not truly zero."""
+
+    def __init__(self, excerpt: Excerpt) -> None:
+        super().__init__(excerpt, 0, has_grad=False)
+        self.met_an_underflow = False
+
+    def _results_of(self, op: str, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> list[Any]:
+        before = (args[0].clone(), *args[1:]) if op.endswith("_") and is_dense_float(args[0]) else args
+        results = flattened(function(*args, **kwargs))
+        for result in floats_in(results):
+            least = torch.finfo(result.dtype).tiny
+            is_tiny = result.abs() < least
+            is_lost = is_tiny & ((result != 0) | is_truly_nonzero(op, function, before, kwargs, result))
+            if is_lost.any():
+                self.met_an_underflow = True
+                result.masked_fill_(is_lost, least)
+        return results
 
 
 def _direction(tensor: Tensor, seed: int) -> Tensor:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Guarded, Weights, assert_repairs, assert_skips, plain_gradient
+from harness import Guarded, Weights, assert_repairs, assert_skips, plain_gradient, stepper
 from repair.later_steps import AfterARepair, in_both_loops
 from torch import nn
 
@@ -227,3 +227,34 @@ def test_a_factor_of_data_that_has_underflowed_is_no_true_zero():
     expected = plain_gradient(wide, lambda: loss(wide.w)).float()
     gradient = Guarded(model).step(lambda: loss(model.w)).gradient
     assert gradient is None or torch.allclose(gradient, expected, rtol=1e-2)
+
+
+def product_in_a_loop(factors):
+    total = factors[0].clone()
+    for each in factors[1:]:
+        total = total * each
+    return total
+
+
+PRODUCTS = [torch.prod, product_in_a_loop, lambda x: x.cumprod(0)[-1], lambda x: x.diag().det()]
+PRODUCTS += [lambda x: x.log().sum().exp()]
+
+
+@in_both_loops
+@pytest.mark.parametrize("product", PRODUCTS, ids=["prod", "a loop", "cumprod", "det", "exp"])
+def test_a_geometric_mean_whose_product_underflows_in_float64_too(product, has_closure):
+    model = Weights([0.5] * 40)
+
+    def loss(scale):
+        return product(model.w * scale) ** (1 / 40) + model.w.sum()
+
+    step = stepper(model, has_closure)
+    assert [step(lambda: loss(1e-9)) for _ in range(4)] == [None] * 4
+
+
+@in_both_loops
+def test_the_root_of_a_kernel_that_has_underflowed_is_still_negligible(has_closure):
+    model, far = Weights([0.5, 1.0]), torch.tensor([0.0, 50.0])
+    run = AfterARepair(model, loss := lambda: ((-(model.w + far).square()).exp() ** 0.5).sum(), has_closure)
+    expected = plain_gradient(model, lambda: (-(model.w + far).square() / 2).exp().sum())
+    torch.testing.assert_close(run.step(loss), expected)
