@@ -66,6 +66,8 @@ class GradientTests:
 
     def _comes_of_a_gradient(self, tensor: Tensor, in_backward: bool) -> bool:
         """The engine hands gradients to hooks unheard, and a sparse or sharded one has no memory to know it by."""
+        if tensor.requires_grad and tensor.is_leaf:  # a weight, even if SAM has just added a gradient to it
+            return False
         may_be_one = _is_inexact(tensor) and (not tensor.requires_grad or (in_backward and torch.is_grad_enabled()))
         if not is_dense(tensor):
             return may_be_one

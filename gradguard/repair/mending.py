@@ -110,7 +110,8 @@ class MendingPass:
         """After an error the pass goes on unmended, and the scan finds what is left."""
         if self.error is None or node in self._running:
             try:
-                return hook(node, *gradients)
+                with _torch.without_function_modes():
+                    return hook(node, *gradients)
             except Exception as error:
                 self.error = error
         return None
