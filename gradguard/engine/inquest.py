@@ -42,6 +42,7 @@ class Inquest(Rescue):
         if obstacle := self._ranks.first(obstacle):
             if obstacle is Reason.TESTS_GRADIENTS:  # each fault must show again that it gets past the tests
                 self._scene.exposure.routes.clear()
+                self._scene.exposure.tests_gradients = True
                 self.wait.begin()
             return Result(obstacle)
         if error := self._ranks.attempt(lambda: self._examine(look)):

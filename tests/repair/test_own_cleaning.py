@@ -182,6 +182,22 @@ def test_cleaning_that_begins_later_costs_one_step(has_closure):
     assert run.earn_a_swap(False) is not None
 
 
+@both_loops
+def test_a_rare_side_task_costs_one_step_in_all(has_closure):
+    def passes(model, is_the_side_task):
+        if is_the_side_task:
+            afterwards(replace_nans)(model, lambda output: by_index(output, BAD))
+        else:
+            by_index(predict(model), BAD).backward()
+        return torch.zeros(())
+
+    run = Run(passes, has_closure)
+    run.earn_a_swap(False)
+    assert run.step(True) is None
+    assert run.earn_a_swap(False) is not None
+    assert run.step(True).equal(unguarded(passes, True))
+
+
 def warn_of_nans(model, _):
     for name, weight in model[:2].named_parameters():
         if weight.grad.isnan().any():
