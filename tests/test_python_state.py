@@ -435,3 +435,51 @@ def test_with_no_closure_a_modules_count_goes_back_with_its_sum():
         model(x).sum().backward()
         optimizer.step()
     assert (model.total.tolist(), model.count) == ([4.0, 4.0], 2)
+
+
+def by_a_helper(bank, value):
+    rows = bank[:2]
+    before = float(rows[0])
+    np.copyto(rows, value)
+    return before
+
+
+def only_if_needed(bank, value):
+    before = float(bank[0])
+    if before != value:
+        bank[0] = value
+    return before
+
+
+def through_a_tensor(bank, value):
+    before = float(bank[0])
+    torch.from_numpy(bank)[0] = value
+    return before
+
+
+def through_an_array(bank, value):
+    before = float(bank[0])
+    bank.numpy()[0] = value
+    return before
+
+
+@pytest.mark.parametrize("write", [by_a_helper, only_if_needed, through_a_tensor, through_an_array])
+def test_a_write_through_numpy_that_a_replay_repeats_in_vain_costs_one_step(write):
+    bank = torch.ones(2**17) if write is through_an_array else np.ones(2**17)
+    kinds = [HEALTHY] * 5 + [REPAIRABLE] * 2
+    found, guarded = gradients_of(kinds, lambda _, value: write(bank, value) if value > 6 else 1.0)
+    assert found[5] is None
+    assert "writes to `bank`" in guarded.optimizer.incidents[0].reason
+    torch.testing.assert_close(found[6], torch.full((2,), 7 * 0.5**0.5))
+
+
+def test_an_edited_copy_of_a_large_array_prevents_no_repair():
+    data = np.ones(2**17)
+
+    def first_of(rows, value):
+        rows = rows.copy()
+        rows[0] = value
+        return float(rows[0])
+
+    kinds, use = [HEALTHY] * 5 + [REPAIRABLE], lambda _, value: first_of(data, value)
+    torch.testing.assert_close(gradients_of(kinds, use)[0], by_hand(kinds, use))

@@ -166,6 +166,7 @@ class LightningLoop(Loop):
         return kwargs, batch
 
     def _forget_step(self) -> None:
+        self._copies_batches = self._copies_batches or self.state.finder.may_write_unseen
         for arguments in self._arguments:
             for batch in arguments.records:
                 self._copies_batches = self._copies_batches or batch.was_edited()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any, Protocol
@@ -23,6 +23,7 @@ from gradguard.repair.scene import Scene
 from gradguard.repair.session import Session
 from gradguard.replays.side_effects import SideEffectAhead, stopped_before_side_effects
 from gradguard.state.batches import named_tensors
+from gradguard.state.python.array_writes import ArrayWrites
 from gradguard.state.python.stray_writes import StrayWrites
 from gradguard.state.replaying import in_a_replay, replaying
 from gradguard.state.window import Loss, Rerun, Window, as_loss
@@ -79,6 +80,8 @@ class Replayer:
     scaler: GradScaler | None
     count: int = 0
     stray_writes: StrayWrites = field(default_factory=lambda: StrayWrites(tuple, tuple))
+    array_writes: ArrayWrites | None = None
+    """For the next replay alone, since each runs the same lines."""
 
     @cached_property
     def batches(self) -> list[Any]:
@@ -116,6 +119,7 @@ class Replayer:
         losses, self.scene.grids.alarm = [], False
         self.count += 1
         self.stray_writes.begin_replay()
+        watch, self.array_writes = self.array_writes, None
         with self._scaled(real), replaying(), _torch.compiled_code_runs_eagerly(in_a_replay):
             for index, rerun in enumerate(self.window.reruns(self.loop.rerun, sync=real)):
                 edited, trace, errors = EditedPass(rerun, plan, self.scene, index), None, []
@@ -127,7 +131,7 @@ class Replayer:
                 session.findings.errors += errors
                 findings.append(session.findings)
                 try:
-                    with self.window.python.replaying(index):
+                    with self.window.python.replaying(index), watch.watching() if watch else nullcontext():
                         losses.append(as_loss(session.run(partial(self.stray_writes.run, edited.ready.run))))
                 except Exception as error:
                     # Other ranks may be waiting in a collective, which only a changed batch has been tried for.

@@ -67,8 +67,9 @@ class RecordedBatch:
         """Those that arrived with `requires_grad`, and whether each was a leaf with no gradient yet."""
 
     def _noted(self, leaf: Tensor | np.ndarray) -> Tensor | np.ndarray:
-        if isinstance(leaf, Tensor):
-            self._tensors.append(leaf)
+        if not isinstance(leaf, Tensor):
+            return leaf.copy()  # an array has no version to show an edit by
+        self._tensors.append(leaf)
         return _cloned(leaf) if self._is_clone else leaf
 
     def was_edited(self) -> bool:

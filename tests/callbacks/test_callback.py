@@ -132,6 +132,30 @@ def test_batch_shapes(pack, unpack, path):
     assert (guard.incidents[1].culprits[0].input, guard.incidents[1].culprits[0].samples) == (path, (2,))
 
 
+def through_data(x):
+    x.data[x > 0] = 0
+
+
+def through_numpy(x):
+    np.minimum(x.numpy(), 0, out=x.numpy())
+
+
+@pytest.mark.parametrize("edit", [through_data, through_numpy])
+def test_a_batch_that_is_edited_with_no_sign_is_replayed_as_it_came(edit):
+    class Edits(Task):
+        edits = staticmethod(edit)
+
+        def loss(self, x, gain):
+            before = x.clone()
+            if not gain.all():
+                self.edits(x)
+            return super().loss(before, gain)
+
+    guarded = fit(Edits(), batches("....r"), guard := GradGuard()).lightning_module
+    torch.testing.assert_close(guarded.state_dict(), fit(Edits(by_hand=True), batches("....r")).model.state_dict())
+    assert actions(guard) == [(4, "repaired")]
+
+
 def test_a_batch_first_edited_on_the_bad_step_is_not_replayed():
     class Edits(Task):
         def loss(self, x, gain):

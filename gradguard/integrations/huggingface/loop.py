@@ -190,9 +190,8 @@ class TrainerLoop(Loop):
         try:
             return step.take((lambda: None) if self._is_refused else partial(plain, *args, **kwargs))
         finally:
-            self._copies_batches = self._copies_batches or any(
-                each.recorded.was_edited() for each in self._microbatches
-            )
+            was_edited = any(each.recorded.was_edited() for each in self._microbatches)
+            self._copies_batches = self._copies_batches or self.state.finder.may_write_unseen or was_edited
             self._step, self._microbatches, self._has_stepped = None, [], True
             self._items.forget()
             if step.was_undone:

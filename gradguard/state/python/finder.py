@@ -22,12 +22,14 @@ from gradguard.state.python import pieces
 from gradguard.state.python.code import UserCode, framework_attributes, is_a_wrapper
 from gradguard.state.python.library_objects import ATOMS
 from gradguard.state.python.pieces import Change, Place
+from gradguard.state.python.reach import names_any
 from gradguard.state.python.search import OUTSIDE, Search, place_of_a_root
 from gradguard.state.python.snapshot import Namespace, PythonState, holds_tensors
 from gradguard.tensors import is_dense
 
 _SETTINGS = frozenset({"_hparams", "_hparams_initial", "config"})
 """Nearly every model has such an attribute, and nearly no step writes to it. It counts once one has."""
+_WRITE_UNSEEN = frozenset({"np", "numpy", "data"})
 _FROZEN = Place(None, "requires_grad", False)
 _STRAY = Place(None, "a tensor that the step writes", False)
 
@@ -59,6 +61,8 @@ class Finder:
         self.optimized: dict[int, Tensor] = {}
         """The weights whose values and gradients the loop looks after, by `id`."""
         self._optimized_list: list[Tensor] = []
+        self.may_write_unseen = False
+        """Whether the step's code uses NumPy or `.data`, whose writes leave a tensor's version as it was."""
         self.survey_model()
 
     def leave_to_the_loop(self, parameters: list[Tensor]) -> None:
@@ -140,6 +144,8 @@ class Finder:
             if type(value := attributes.get(name)) not in ATOMS:
                 values.append((value, place))
         roots = () if modules_only else (*roots, *self._roots, *(self.distant if is_thorough else ()))
+        if depth is _LEARNING and not self.may_write_unseen:
+            self.may_write_unseen = names_any(_WRITE_UNSEEN, (*self._modules, *roots), self.code)
         if values or roots or self._unoptimized:
             search = Search(self, state, is_thorough, depth is _LEARNING)
             for weight, place in self._unoptimized:

@@ -23,6 +23,12 @@ def functions_behind(starts: Iterable[Any], code: UserCode) -> Iterator[Function
         pending += _leads_of(value, code)
 
 
+def names_any(names: frozenset[str], starts: Iterable[Any], code: UserCode) -> bool:
+    """Whether one of those functions has a global or an attribute of such a name."""
+    bodies = (each for function in functions_behind(starts, code) for each in with_inner_code(function.__code__))
+    return any(not names.isdisjoint(each.co_names) for each in bodies)
+
+
 def _leads_of(value: Any, code: UserCode) -> Iterator[Any]:
     if isinstance(value, partial):
         yield from (value.func, *value.args, *value.keywords.values())

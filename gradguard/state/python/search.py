@@ -187,8 +187,10 @@ class Search:
         return bool(weights and self._optimized) and id(weights[0]) not in self._optimized
 
     def _array(self, values: np.ndarray, place: Place) -> None:
-        if values.flags.writeable and self._may_copy_an_array(values.nbytes, place):
-            self._state.found.append(pieces.ArrayCopy(values, place))
+        if values.flags.writeable:
+            self._state.arrays.append((values, place))
+            if self._may_copy_an_array(values.nbytes, place):
+                self._state.found.append(pieces.ArrayCopy(values, place))
         if values.dtype == object and self._looks_into(values.size, _FEW, place):
             self._follow(zip(repeat(None), islice(values.flat, _MOST_OBJECTS)), place)
 

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from gradguard.state.python.code import set_by_signal_handlers
-from gradguard.state.python.pieces import Attributes, Change, Contents, Item, Piece, Place, TensorCopy
+from gradguard.state.python.pieces import ArrayCopy, Attributes, Change, Contents, Item, Piece, Place, TensorCopy
 
 _DATA_SET_BYTES = 2**26
 
@@ -27,6 +28,8 @@ class PythonState:
         self._copies = copies
         self.uncopied: list[Piece] = []
         """Stamps of what ordinary snapshots hold no copy of, so that a write to it is noticed."""
+        self.arrays: list[tuple[np.ndarray, Place]] = []
+        """All that can be written, copied or not."""
         self.schedulers: list[Any] = []
         """Those of the loop's optimizers. They are no part of this state, since their optimizers are not."""
 
@@ -67,6 +70,17 @@ class PythonState:
 
     def copied_tensors(self) -> Iterator[Tensor]:
         return (each.owner for each in self.found if isinstance(each, TensorCopy))
+
+    def has_a_copy_of(self, values: np.ndarray | Tensor) -> bool:
+        return id(values) in self._copied
+
+    @cached_property
+    def _copied(self) -> set[int]:
+        return {id(each.owner) for each in self.found if isinstance(each, TensorCopy | ArrayCopy)}
+
+    def memories(self) -> list[tuple[np.ndarray | Tensor, Place]]:
+        """The arrays, and the tensors that ordinary snapshots hold no copy of."""
+        return [*self.arrays, *((each.owner, each.place) for each in self.uncopied if isinstance(each.owner, Tensor))]
 
     def tensors_to_check(self) -> dict[Tensor, Place]:
         """Those in which an edit through `.data` would leave no trace. A huge one outside a module is a data set."""
