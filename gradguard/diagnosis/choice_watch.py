@@ -157,7 +157,7 @@ class ChoiceWatch:
             self._choices.see(op, (heard.args, heard.kwargs), results)
             self._statistics.add(op, result)
             if site:
-                self._choices.made_up_labels.add(site, classes_among(op, outputs))
+                self._choices.made_up_labels.add(site, classes_among(op, outputs, meets_nan))
             if site and (meets_overflow or (meets_infinity and op not in CONTESTS)):
                 self._choices.add(site, outputs)
             elif site and (meets_nan or meets_infinity):

@@ -1,7 +1,8 @@
-"""Follow the classes that a cast makes of missing labels, until they are masked or counted.
+"""Follow the classes that are made of missing labels, until they are masked or counted.
 
-`y.long()` gives an arbitrary integer for a NaN. That concerns its own element alone, as `y > 0` does, and a mask may
-still remove it. Once it is counted with the real classes, as for class weights, it changes what they are worth.
+`y.long()` gives an arbitrary integer for a NaN, and `argmax` gives 0 for a row of them. That concerns its own element
+alone, as `y > 0` does, and a mask may still remove it. Once it is counted with the real classes, as for class weights
+or an expert's capacity, it changes what they are worth.
 """
 
 from __future__ import annotations

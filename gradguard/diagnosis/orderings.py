@@ -58,9 +58,9 @@ def may_decide(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     return op in ORDERING_CALLS or (op in DISCRETIZERS and not asks_for_nan(op, args))
 
 
-def classes_among(op: str, results: list[Tensor]) -> list[Tensor]:
-    """The integers that this call has cast its operand to."""
-    if op not in _CASTS and op not in _INTEGER_CASTS:
+def classes_among(op: str, results: list[Tensor], meets_a_nan: bool) -> list[Tensor]:
+    """The integers that this call has made of a bad value: by a cast, or as the winner among nothing but NaNs."""
+    if not (op in _CASTS or op in _INTEGER_CASTS or (op in CONTESTS and meets_a_nan)):
         return []
     return [each for each in results if not (each.is_floating_point() or each.is_complex() or each.dtype is torch.bool)]
 

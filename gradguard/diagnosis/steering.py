@@ -67,7 +67,8 @@ class Steering:
         self._choices.see(op, (invocation.args, invocation.kwargs), results)
         outputs = dense_in(results)
         if bad_inputs:
-            self._choices.made_up_labels.add(invocation.site, classes_among(op, outputs))
+            classes = classes_among(op, outputs, any(each.has_nan for each in bad_inputs))
+            self._choices.made_up_labels.add(invocation.site, classes)
         floats = [each for each in outputs if each.is_floating_point()]
         stand_ins = [each for each in bad_inputs if self._stands_in(each, invocation, outputs)]
         orders_a_nan = op in ORDERINGS and any(map(math.isnan, invocation.bad_literals))

@@ -320,6 +320,26 @@ def test_a_class_that_a_cast_makes_of_a_missing_label_must_be_masked_before_a_co
     assert steps(count) == [None] * 4
 
 
+WINNERS = {"argmax": lambda y: y.argmax(1), "min": lambda y: (-y).min(1)[1], "topk": lambda y: y.topk(1)[1][:, 0]}
+
+
+@pytest.mark.parametrize("has_closure", [True, False])
+@pytest.mark.parametrize("winner", WINNERS.values(), ids=WINNERS)
+def test_so_must_the_winner_among_a_row_of_missing_labels(winner, has_closure):
+    model, soft = Weights([1.5, 1.0, 0.5]), torch.tensor([[NAN] * 3, [0.8, 0.1, 0.1], [0.2, 0.7, 0.1], [0, 1, 0]])
+    known = soft[:, 0].isfinite()
+
+    def loss(counted, labels=soft):
+        classes = winner(labels)
+        sizes = classes[counted].bincount(minlength=3).clamp(min=1)
+        return ((model.w * X - labels).square().sum(1) / sizes[classes])[known].sum()
+
+    expected, step = plain_gradient(model, lambda: loss(known, soft.nan_to_num())), stepper(model, has_closure)
+    assert [step(lambda: loss(slice(4))) for _ in range(4)] == [None] * 4
+    torch.testing.assert_close([step(lambda: loss(known)) for _ in range(4)][-1], expected)
+    assert [step(lambda: loss(slice(4))) for _ in range(4)] == [None] * 4
+
+
 @pytest.mark.filterwarnings("ignore:.*exactly zero gradient")
 @pytest.mark.parametrize("has_closure", [True, False])
 def test_a_mask_that_loses_its_contest_prevents_no_repair(has_closure):
