@@ -4,7 +4,7 @@ import logging
 
 import pytest
 import torch
-from harness import NAN, Weights, stepper
+from harness import NAN, Guarded, Weights, stepper
 from torch import nn
 
 X = torch.tensor([1.0, 2.0])
@@ -137,3 +137,21 @@ def test_a_weight_that_the_user_sets_to_minus_infinity_is_no_damage():
         if index == 5:
             model.w.data[2] = -torch.inf
         assert step(lambda: model.w.softmax(0)[0]) is not None
+
+
+def test_a_queue_of_labels_keeps_their_gaps():
+    model = Weights([1.0, 1.0])
+    model.register_buffer("queue", torch.zeros(4))
+    guarded = Guarded(model)
+    for first in (1.0, 2.0, 3.0):
+        labels = torch.tensor([first, NAN])
+
+        def closure(labels=labels):
+            model.zero_grad()
+            model.queue = torch.cat([labels, model.queue])[:4]
+            (loss := model.w[0] * labels[0]).backward()
+            return loss
+
+        guarded.optimizer.step(closure)
+    assert not guarded.optimizer.incidents
+    torch.testing.assert_close(model.queue, torch.tensor([3, NAN, 2, NAN]), equal_nan=True)

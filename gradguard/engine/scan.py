@@ -6,6 +6,7 @@ import math
 from collections import deque
 from collections.abc import Hashable, Iterable
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ from gradguard.ops import all_finite
 from gradguard.ops.magnitude import scan_with_sizes
 from gradguard.repair.scene import Scene
 from gradguard.state.gradients import gradients_of
-from gradguard.state.placeholders import Placeholders
+from gradguard.state.placeholders import Placeholders, holds_only_data
 from gradguard.state.snapshots import SavedBuffer, Snapshot
 from gradguard.state.window import Loss
 from gradguard.tensors import flattened
@@ -84,12 +85,15 @@ class Scanner:
             self.placeholders.note(each)
 
     def symptoms(
-        self, losses: list[Loss], parameters: list[Tensor], start: Snapshot, is_as_written: bool = False
+        self, losses: list[Loss], parameters: list[Tensor], start: Snapshot, batches: list[Any] | None = None
     ) -> tuple[str, ...]:
-        """The closer look. It may wait for the device many times. A step is as written if no swap has acted on it."""
+        """The closer look. It may wait for the device many times. Give `batches` if no swap has acted on the step."""
         found = [LOSS] * (not _finite(losses))
         found += [GRADIENTS] * (self._grids.alarm or not _finite(gradients_of(parameters)))
-        spoiled = self.spoiled_buffers(start, step_is_healthy=is_as_written and not found)
+        is_healthy = batches is not None and not found
+        spoiled = self.spoiled_buffers(start, is_healthy)
+        if is_healthy and batches:
+            spoiled = [each for each in spoiled if not holds_only_data(each, batches)]
         return (*found, *(f"buffer {each.name_in(self._model)}" for each in spoiled))
 
     def spoiled_buffers(self, start: Snapshot, step_is_healthy: bool) -> list[SavedBuffer]:

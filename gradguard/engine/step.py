@@ -247,7 +247,8 @@ class GuardedStep:
         guard, scaler = self.guard, self.loop.scaler
         try:
             if look.saw_huge_values:
-                look.symptoms = guard.scanner.symptoms(self.window.losses, self.parameters, self.start, not look.sites)
+                batches = None if look.sites else self.loop.batches()
+                look.symptoms = guard.scanner.symptoms(self.window.losses, self.parameters, self.start, batches)
             if guard.ranks.are_apart and look.symptoms and GRADIENTS not in look.symptoms:
                 # The others may have this gradient too, and will step by it.
                 Snapshot(guard.scanner.spoiled_buffers(self.start, LOSS not in look.symptoms)).restore()

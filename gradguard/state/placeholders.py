@@ -11,15 +11,18 @@ import inspect
 import linecache
 import traceback
 from collections.abc import Hashable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gradguard._torch import local_part
+from gradguard.state.batches import named_tensors
 from gradguard.state.literals import Kinds, literals_by_name
 from gradguard.state.python.code import is_a_frameworks
 from gradguard.state.records import is_a_record
 from gradguard.state.snapshots import SavedBuffer
+from gradguard.tensors import is_dense_float
 
 
 class Placeholders:
@@ -58,6 +61,19 @@ class Placeholders:
         classes = {each for module in self._model.modules() for each in type(module).__mro__}
         methods = (each for kind in classes for each in vars(kind).values() if inspect.isfunction(each))
         return (each.__code__.co_filename for each in methods if not _is_plumbing(each.__module__))
+
+
+def holds_only_data(saved: SavedBuffer, batches: list[Any]) -> bool:
+    """Whether the step has merely moved some of its batch into this buffer, gaps and all, as into a queue of labels."""
+    now, before = saved.current, saved.value
+    if now is None or before is None or not is_dense_float(now) or now.is_complex():
+        return False
+    gaps = _kinds_in(now)
+    tensors = (each for _, each in named_tensors(batches) if is_dense_float(each) and not each.is_complex())
+    sources = [each for each in tensors if _kinds_in(each) & gaps and not each.is_set_to(now)]
+    new = now[now.isfinite() & ~torch.isin(now, before.to(now))].detach()
+    is_data = (torch.isin(new, each.to(now)) for each in sources)
+    return bool(new.numel()) and any(each.all() for each in is_data)
 
 
 def _callers_files() -> Iterator[str]:
