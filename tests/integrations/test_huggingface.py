@@ -77,6 +77,21 @@ def test_a_replay_draws_the_same_dropout():
     assert_same(trainer, trained(trainer_for(llama(True, 0.3), texts("..r..."), gradient_accumulation_steps=2)))
 
 
+def test_a_replay_reads_the_count_of_tokens_that_its_batch_did():
+    def run(by_hand):
+        model, settings = llama(by_hand), {"gradient_accumulation_steps": 2, "include_num_input_tokens_seen": "all"}
+        trainer = trainer_for(model, texts("..r."), **settings)
+
+        def warm_up(module, inputs, output):
+            return output * (1 + trainer.state.num_input_tokens_seen / 100)
+
+        model.lm_head.register_forward_hook(warm_up)
+        return trainer
+
+    assert actions(guarded(trainer := run(by_hand=False))) == [(1, "repaired")]
+    assert_same(trainer, trained(run(by_hand=True)))
+
+
 def test_a_log_that_falls_on_a_skipped_step_holds_the_steps_before_it():
     trainer = trainer_for(llama(), texts("..x"), logging_steps=3)
     guarded(trainer)

@@ -35,6 +35,7 @@ class Microbatch:
         self.items, self.is_last = items, trainer.accelerator.sync_gradients
         """`items` is `num_items_in_batch`, which counts over the whole window."""
         self.position = {name: vars(trainer)[name] for name in _POSITION if name in vars(trainer)}
+        self._tokens_seen = trainer.state.num_input_tokens_seen
         self.inputs, self.recorded = inputs, RecordedBatch(inputs, copy)
         self.replayed_logs: list[dict[str, Any]] = []
         """What the latest replay would have logged."""
@@ -52,6 +53,7 @@ class Microbatch:
         with ExitStack() as stack:
             for name, value in self.position.items():
                 stack.enter_context(patched(self._trainer, name, value))
+            stack.enter_context(patched(self._trainer.state, "num_input_tokens_seen", self._tokens_seen))
             stack.callback(setattr, accelerator, "sync_gradients", accelerator.sync_gradients)
             accelerator.sync_gradients = self.is_last
             self.replayed_logs = []
