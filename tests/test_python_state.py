@@ -4,6 +4,7 @@ import array
 import itertools
 import queue
 import random
+import shelve
 import signal
 import sys
 from collections import OrderedDict, UserDict, deque
@@ -11,10 +12,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
 
+import networkx as nx
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from harness import NAN, Guarded, Weights, reversed_by, unseen
+from scipy import stats
 from scipy.sparse import csr_array
 from torch import nn
 from torch.quasirandom import SobolEngine
@@ -86,6 +90,17 @@ class MetricWithHistory(SumMetric):
 
 
 # Each is some state, and a function that writes a number to it and returns what it read there.
+def overwrite_a_cell(table, value):
+    before = table.loc[0, "last"]
+    table.loc[0, "last"] = value
+    return before
+
+
+def add_a_row(table, value):
+    table.loc[len(table)] = value
+    return table["last"].sum()
+
+
 STATES = {
     "a tensor": (lambda: torch.ones(3), overwrite),
     "a large tensor": (lambda: torch.ones(2**17), overwrite),
@@ -110,6 +125,10 @@ STATES = {
     "a library's container": (lambda: UserDict({0: 1.0}), overwrite),
     "a library's sampler": (lambda: SobolEngine(1), lambda engine, _: 1 + float(engine.draw())),
     "a library's matrix": (lambda: csr_array(np.ones(3)), overwrite),
+    "a table": (lambda: pd.DataFrame({"last": [1.0]}), overwrite_a_cell),
+    "a table that grows": (lambda: pd.DataFrame({"last": [1.0]}), add_a_row),
+    "a series": (lambda: pd.Series([1.0]), overwrite),
+    "a graph": (lambda: nx.Graph([(0, 1, {0: 1.0})]), lambda graph, v: overwrite(graph[0][1], v)),
     "a metric that lists its inputs": (lambda: CatMetric(nan_strategy="disable"), call_a_metric),
     "a metric that is reset": (lambda: CatMetric(nan_strategy="disable"), close_a_window),
     "a metric's own list": (MetricWithHistory, lambda metric, v: call_a_metric(metric, v) + append(metric.history, v)),
@@ -483,3 +502,47 @@ def test_an_edited_copy_of_a_large_array_prevents_no_repair():
 
     kinds, use = [HEALTHY] * 5 + [REPAIRABLE], lambda _, value: first_of(data, value)
     torch.testing.assert_close(gradients_of(kinds, use)[0], by_hand(kinds, use))
+
+
+def test_a_sparse_tensor_has_seen_a_repaired_batch_once():
+    def run(edges):
+        return lambda *_: float(edges.mul_(2).sum())
+
+    kinds = [HEALTHY, REPAIRABLE, HEALTHY]
+    found, _ = gradients_of(kinds, run(torch.eye(2).to_sparse()))
+    torch.testing.assert_close(found, by_hand(kinds, run(torch.eye(2).to_sparse())))
+
+
+@pytest.mark.parametrize("is_read", [True, False])
+@pytest.mark.parametrize("kind", ["memmap", "shelf"])
+def test_a_file_that_the_step_writes_causes_a_skip_if_it_is_read_too(kind, is_read, tmp_path):
+    def only_write(store, value):
+        store[key] = value
+        return 1.0
+
+    def write_and_read(store, value):
+        before = float(store[key])
+        return before * only_write(store, value)
+
+    with shelve.open(tmp_path / "shelf") as shelf:
+        store, key = (shelf, "last") if kind == "shelf" else (np.memmap(tmp_path / "bank", "f4", "w+", shape=1), 0)
+        store[key], use = 1.0, write_and_read if is_read else only_write
+        found, guarded = gradients_of([HEALTHY, REPAIRABLE], lambda _, value: use(store, value))
+    assert (found[1] is None, "writes to `store`" in guarded.optimizer.incidents[0].reason) == (is_read, is_read)
+
+
+def test_a_table_that_is_first_written_on_a_bad_step_costs_that_step():
+    table, kinds = pd.DataFrame({"last": [1.0]}), [HEALTHY] * 5 + [REPAIRABLE] * 2
+    found, _ = gradients_of(kinds, lambda _, value: overwrite_a_cell(table, value) if value > 6 else 1.0)
+    assert found[5] is None
+    torch.testing.assert_close(found[6], torch.full((2,), 7 * 0.5**0.5))
+
+
+def test_a_librarys_distribution_has_drawn_once_for_a_repaired_batch():
+    def run():
+        distribution = stats.uniform()
+        distribution.random_state = np.random.default_rng(0)
+        return lambda *_: 1 + distribution.rvs()
+
+    kinds = [HEALTHY, REPAIRABLE, HEALTHY]
+    torch.testing.assert_close(gradients_of(kinds, run())[0], by_hand(kinds, run()))

@@ -159,7 +159,7 @@ class Rescue:
         self.bookmark = Bookmark(self._window, self._parameters, self._loop.optimizers(), self._replayer.scaler)
         self.bookmark.gradients.spoil()
         self._replayer.stray_writes = self.bookmark.stray_writes
-        self._replayer.array_writes = self.bookmark.array_writes
+        self._replayer.source_writes = self.bookmark.source_writes
         return self.bookmark
 
     def _go_back(self) -> None:

@@ -23,7 +23,7 @@ from gradguard.repair.scene import Scene
 from gradguard.repair.session import Session
 from gradguard.replays.side_effects import SideEffectAhead, stopped_before_side_effects
 from gradguard.state.batches import named_tensors
-from gradguard.state.python.array_writes import ArrayWrites
+from gradguard.state.python.source_writes import SourceWrites
 from gradguard.state.python.stray_writes import StrayWrites
 from gradguard.state.replaying import in_a_replay, replaying
 from gradguard.state.window import Loss, Rerun, Window, as_loss
@@ -80,7 +80,7 @@ class Replayer:
     scaler: GradScaler | None
     count: int = 0
     stray_writes: StrayWrites = field(default_factory=lambda: StrayWrites(tuple, tuple))
-    array_writes: ArrayWrites | None = None
+    source_writes: SourceWrites | None = None
     """For the next replay alone, since each runs the same lines."""
 
     @cached_property
@@ -119,7 +119,7 @@ class Replayer:
         losses, self.scene.grids.alarm = [], False
         self.count += 1
         self.stray_writes.begin_replay()
-        watch, self.array_writes = self.array_writes, None
+        watch, self.source_writes = self.source_writes, None
         with self._scaled(real), replaying(), _torch.compiled_code_runs_eagerly(in_a_replay):
             for index, rerun in enumerate(self.window.reruns(self.loop.rerun, sync=real)):
                 edited, trace, errors = EditedPass(rerun, plan, self.scene, index), None, []

@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 from gradguard import _torch
 from gradguard.state.edited_weights import Checksums
 from gradguard.state.gradients import SavedGradients
-from gradguard.state.python.array_writes import ArrayWrites
 from gradguard.state.python.finder import Depth
 from gradguard.state.python.pieces import Place
+from gradguard.state.python.source_writes import SourceWrites
 from gradguard.state.python.stray_writes import StrayWrites
 from gradguard.state.random_streams import LIBRARIES, RandomStreams
 from gradguard.state.window import Window
@@ -48,7 +48,7 @@ class Bookmark:
         self.stray_writes = StrayWrites(self._saved_tensors, self._uncopied_tensors)
         uncopied = [each for each in self._python.memories() if not window.python.has_a_copy_of(each[0])]
         has_arrays = bool(self._python.arrays) or state.finder.may_write_unseen
-        self.array_writes = ArrayWrites(uncopied if has_arrays else (), state.finder.code)
+        self.source_writes = SourceWrites(uncopied if has_arrays else [], self._python.stores, state.finder.code)
         self._copied_weights = {*state.edited_weights}
         self._groups = [(each.param_groups, [*each.param_groups]) for each in optimizers]
 
@@ -69,7 +69,7 @@ class Bookmark:
         finder.learn_from(changes)
         self._lost += [each.before.place for each in changes]
         self._learn_uncopied_writes()
-        for place in self.array_writes.found:
+        for place in self.source_writes.found():
             finder.learn(place)
             self._lost.append(place)
         if any(len(groups) != len(saved) for groups, saved in self._groups):

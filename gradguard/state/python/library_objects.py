@@ -5,12 +5,13 @@ A file, a socket, a thread or a native simulator would not go back with the attr
 
 from __future__ import annotations
 
+import struct
 import sys
 from collections import deque
 from enum import Enum
 from functools import lru_cache
 from itertools import islice
-from types import BuiltinFunctionType, FunctionType
+from types import BuiltinFunctionType, FunctionType, MemberDescriptorType, MethodType
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from gradguard.state.python.pieces import STREAMS
 
 ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), torch.dtype, torch.device, torch.Size, object})
 _LEAVES = (Tensor, nn.Module, np.ndarray, np.generic, np.dtype, Enum, type, FunctionType, BuiltinFunctionType, *STREAMS)
+_POINTER = struct.calcsize("P")
 _MOST_OBJECTS = 2000
 _MOST_ITEMS = 64
 """The rest of a longer container is taken to be like these."""
@@ -39,13 +41,16 @@ def data_objects_in(root: Any) -> dict[int, Any]:
     while pending:
         value = pending.pop()
         kind: Any = type(value)
-        if kind in ATOMS or issubclass(kind, _LEAVES) or id(value) in found:
+        if kind in ATOMS or issubclass(kind, _LEAVES) or is_a_frame(kind) or id(value) in found:
             continue
         found[id(value)] = value
         if issubclass(kind, dict | list | tuple | deque | set | frozenset):
             pending += islice(dict.values(value) if issubclass(kind, dict) else value, _MOST_ITEMS)
+        elif kind is MethodType:
+            pending.append(value.__self__)
         elif is_all_attributes(kind) and len(found) < _MOST_OBJECTS:
-            pending += vars(value).values()
+            pending += getattr(value, "__dict__", {}).values()
+            pending += (getattr(value, name, None) for name in slots_of(kind))
         else:
             return {}
     return found
@@ -53,7 +58,23 @@ def data_objects_in(root: Any) -> dict[int, Any]:
 
 @lru_cache(maxsize=1024)
 def is_all_attributes(kind: Any) -> bool:
-    """Whether an instance is no more than its `__dict__`. Python's and a framework's objects are theirs to manage."""
+    """Whether an instance is no more than its attributes. Python's and a framework's objects are theirs to manage."""
     is_a_frameworks_own = kind is not SobolEngine and any(is_a_frameworks(each.__module__) for each in kind.__mro__)
     is_managed = is_a_frameworks_own or package_of(kind.__module__) in sys.stdlib_module_names
-    return bool(kind.__dictoffset__) and kind.__basicsize__ <= _Plain.__basicsize__ and not is_managed
+    slots = len(slots_of(kind))
+    has_native_state = kind.__basicsize__ - slots * _POINTER > _Plain.__basicsize__
+    return bool(kind.__dictoffset__ or slots) and not (has_native_state or is_managed)
+
+
+@lru_cache(maxsize=1024)
+def slots_of(kind: Any) -> list[str]:
+    """None for a frozen dataclass, or any class that has its own say in how they are set."""
+    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
+    is_plain = kind.__setattr__ is object.__setattr__
+    return [name for name, member in members if is_plain and type(member) is MemberDescriptorType]
+
+
+def is_a_frame(kind: Any) -> bool:
+    """Without importing pandas."""
+    pandas = sys.modules.get("pandas")
+    return issubclass(kind, (getattr(pandas, "DataFrame", ()), getattr(pandas, "Series", ())))

@@ -18,7 +18,7 @@ from torch import Tensor
 from gradguard import _torch
 from gradguard.state.python.code import is_local
 from gradguard.state.random_streams import state_of
-from gradguard.tensors import flattened, kept
+from gradguard.tensors import flattened, is_dense, kept
 
 _REQUIRES_GRAD = operator.attrgetter("requires_grad")
 
@@ -264,6 +264,18 @@ class TensorCopy(Piece):
         return not (old.equal(new) or ((old == new) | ((old != old) & (new != new))).all())
 
 
+class SparseCopy(Piece):
+    __slots__ = ("_copy",)
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        self.owner.copy_(self._copy)
+
+    def _read(self) -> Any:
+        self._copy = self.owner.detach().clone()
+        return [_torch.version(self.owner)]
+
+
 class Trainable(Piece):
     """Which of a list of weights are frozen."""
 
@@ -288,6 +300,21 @@ class ArrayCopy(Piece):
 
     def _differs_from(self, later: Self) -> bool:
         return bool(self.value.tobytes() != later.value.tobytes())
+
+
+class FrameCopy(Piece):
+    """A `DataFrame` or a `Series` of pandas."""
+
+    __slots__ = ()
+
+    def restore(self) -> None:
+        self.owner.__setstate__(self.value.copy().__getstate__())  # the one public way to change its rows in place
+
+    def _read(self) -> Any:
+        return self.owner.copy()
+
+    def _differs_from(self, later: Self) -> bool:
+        return not self.value.equals(later.value)
 
 
 class PackedCopy(Piece):
@@ -346,7 +373,7 @@ class Stamp(Piece):
     def _read(self) -> Any:
         owner = self.owner
         if isinstance(owner, Tensor):
-            return [_torch.version(owner), owner.data_ptr()]
+            return [_torch.version(owner), is_dense(owner) and owner.data_ptr()]
         if isinstance(owner, Queue):  # how many items have been taken, since a thread may be filling it
             with owner.mutex:
                 return [owner.unfinished_tasks - len(owner.queue)]

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from gradguard.state.python import withdrawal
@@ -93,7 +92,7 @@ class PythonRecord:
     def copied_tensors(self) -> Iterator[Tensor]:
         return (tensor for each in self._passes for tensor in each.before.copied_tensors())
 
-    def has_a_copy_of(self, values: np.ndarray | Tensor) -> bool:
+    def has_a_copy_of(self, values: Any) -> bool:
         return any(each.before.has_a_copy_of(values) for each in self._passes)
 
     def return_to_the_end(self) -> None:

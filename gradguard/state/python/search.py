@@ -7,13 +7,14 @@ import array
 import threading
 from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Iterable, Iterator
-from functools import lru_cache, partial
+from functools import partial
 from itertools import islice, repeat
 from queue import Queue
-from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -23,7 +24,7 @@ from gradguard import _torch
 from gradguard.state.python import pieces
 from gradguard.state.python.code import framework_attributes, is_a_wrapper
 from gradguard.state.python.leaf_gradients import LateGradient, LeafGradient
-from gradguard.state.python.library_objects import ATOMS, data_objects_in, is_all_attributes
+from gradguard.state.python.library_objects import ATOMS, data_objects_in, is_a_frame, is_all_attributes, slots_of
 from gradguard.state.python.pieces import Piece, Place
 from gradguard.state.python.snapshot import PythonState
 from gradguard.tensors import flattened, is_dense
@@ -35,6 +36,8 @@ _CONTAINERS = (SimpleNamespace, argparse.Namespace, UserDict, UserList, ChainMap
 _NEVER_REWOUND = (Dataset, DataLoader, threading.Thread, BaseException)
 _SHARED_WITH_THREADS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Thread)
 
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
+
 _SMALL_BYTES, _THOROUGH_BYTES = 2**18, 2**26
 _MOST_BYTES_OUTSIDE = 2**28
 """Anything larger that is on no module is a data set, which a step may edit through a slice. It is never copied."""
@@ -43,6 +46,7 @@ _SHORT, _WRITTEN_LENGTH, _THOROUGH_LENGTH = 2**10, 2**16, 2**20
 _FEW, _FEW_ON_A_MODULE = 8, 32
 """The items of a container up to this length are looked into."""
 _MOST_OBJECTS = 5000
+_BYTES_OF_A_CELL = 8
 
 OUTSIDE = Place(None, "", False)
 
@@ -92,7 +96,9 @@ class Search:
             self._pending += (value.__self__, place), (value.__func__, place)
         elif kind is partial:
             self._follow({"func": value.func, "args": value.args, **value.keywords}.items(), place)
-        elif issubclass(kind, np.ndarray) and not issubclass(kind, np.memmap):  # others may write to a file
+        elif issubclass(kind, np.memmap):  # others may write to its file
+            self._state.stores.append((value, place))
+        elif issubclass(kind, np.ndarray):
             self._array(value, place)
         elif kind in (array.array, bytearray):
             if self._may_copy_an_array(memoryview(value).nbytes, place):
@@ -149,6 +155,8 @@ class Search:
                 self._pending.append((piece.value, piece.place))
 
     def _tensor(self, tensor: Tensor, place: Place) -> None:
+        if tensor.layout in _SPARSE and not tensor.requires_grad and not tensor.is_inference():
+            return self._sparse_tensor(tensor, place)
         if tensor.grad_fn is not None or not is_dense(tensor) or tensor.is_quantized or tensor.is_inference():
             return
         if tensor.requires_grad:
@@ -164,6 +172,13 @@ class Search:
         self._state.uncopied.append(stamp := pieces.Stamp(tensor, place))
         is_copied = self._is_learning and tensor.nbytes <= (_THOROUGH_BYTES if is_near else _SMALL_BYTES)
         self._state.found.append(pieces.TensorCopy(tensor, place) if is_copied else stamp)
+
+    def _sparse_tensor(self, tensor: Tensor, place: Place) -> None:
+        if place in self._written:
+            self._state.found.append(pieces.SparseCopy(tensor, place))
+            return
+        self._state.uncopied.append(stamp := pieces.Stamp(tensor, place))
+        self._state.found.append(stamp)
 
     def add_gradient_of(self, leaf: Tensor, place: Place) -> None:
         is_copied = leaf.nbytes <= _SMALL_BYTES or place in self._missed
@@ -243,29 +258,36 @@ class Search:
         if type(attributes) is dict and hasattr(value, "__dict__"):
             ignored = frozenset[str]() if issubclass(kind, _CONTAINERS) else self._code.foreign_attributes(kind)
             self._attributes(attributes, place, ignored)
-        for name in _slots_of(kind):
-            self._variable(pieces.Attribute(value, Place(place, name, place.is_on_module), name))
+        self._slots(value, place)
         self._pending.append((kind, OUTSIDE))
 
     def _library_object(self, value: Any, place: Place) -> None:
         """Most are settings, which steps only read. So one counts once a step has been seen to write to it."""
         kind: Any = type(value)
+        if is_a_frame(kind):
+            return self._frame(value, place)
         if is_all_attributes(kind) and id(value) not in self._plain_data:
             self._plain_data |= data_objects_in(value)
         if id(value) in self._plain_data and is_all_attributes(kind):
-            self._attributes(vars(value), place, frozenset())
+            if kind.__dictoffset__:
+                self._attributes(vars(value), place, frozenset())
+            self._slots(value, place)
+        elif hasattr(kind, "__setitem__"):
+            self._state.stores.append((value, place))
+
+    def _frame(self, frame: Any, place: Place) -> None:
+        self._state.arrays.append((frame, place))
+        if self._may_copy_an_array(frame.size * _BYTES_OF_A_CELL, place):
+            self._state.found.append(pieces.FrameCopy(frame, place))
+
+    def _slots(self, value: Any, place: Place) -> None:
+        kind: Any = type(value)
+        for name in slots_of(kind):
+            self._variable(pieces.Attribute(value, Place(place, name, place.is_on_module), name))
 
     def _attributes(self, attributes: dict[str, Any], place: Place, ignored: frozenset[str]) -> None:
         self._state.found.append(pieces.Attributes(attributes, place, ignored))
         self._follow(((name, attributes[name]) for name in attributes if name not in ignored), place)
-
-
-@lru_cache(maxsize=1024)
-def _slots_of(kind: Any) -> list[str]:
-    """None for a frozen dataclass, or any class that has its own say in how they are set."""
-    members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
-    is_plain = kind.__setattr__ is object.__setattr__
-    return [name for name, member in members if is_plain and type(member) is MemberDescriptorType]
 
 
 def place_of_a_root(value: Any) -> Place:

@@ -6,11 +6,21 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from gradguard.state.python.code import set_by_signal_handlers
-from gradguard.state.python.pieces import ArrayCopy, Attributes, Change, Contents, Item, Piece, Place, TensorCopy
+from gradguard.state.python.pieces import (
+    ArrayCopy,
+    Attributes,
+    Change,
+    Contents,
+    FrameCopy,
+    Item,
+    Piece,
+    Place,
+    TensorCopy,
+)
+from gradguard.tensors import is_dense
 
 _DATA_SET_BYTES = 2**26
 
@@ -28,8 +38,10 @@ class PythonState:
         self._copies = copies
         self.uncopied: list[Piece] = []
         """Stamps of what ordinary snapshots hold no copy of, so that a write to it is noticed."""
-        self.arrays: list[tuple[np.ndarray, Place]] = []
-        """All that can be written, copied or not."""
+        self.arrays: list[tuple[Any, Place]] = []
+        """NumPy's arrays and pandas' tables, copied or not."""
+        self.stores: list[tuple[Any, Place]] = []
+        """Objects whose items can be set and never put back, such as a file's."""
         self.schedulers: list[Any] = []
         """Those of the loop's optimizers. They are no part of this state, since their optimizers are not."""
 
@@ -71,20 +83,20 @@ class PythonState:
     def copied_tensors(self) -> Iterator[Tensor]:
         return (each.owner for each in self.found if isinstance(each, TensorCopy))
 
-    def has_a_copy_of(self, values: np.ndarray | Tensor) -> bool:
+    def has_a_copy_of(self, values: Any) -> bool:
         return id(values) in self._copied
 
     @cached_property
     def _copied(self) -> set[int]:
-        return {id(each.owner) for each in self.found if isinstance(each, TensorCopy | ArrayCopy)}
+        return {id(each.owner) for each in self.found if isinstance(each, TensorCopy | ArrayCopy | FrameCopy)}
 
-    def memories(self) -> list[tuple[np.ndarray | Tensor, Place]]:
+    def memories(self) -> list[tuple[Any, Place]]:
         """The arrays, and the tensors that ordinary snapshots hold no copy of."""
         return [*self.arrays, *((each.owner, each.place) for each in self.uncopied if isinstance(each.owner, Tensor))]
 
     def tensors_to_check(self) -> dict[Tensor, Place]:
         """Those in which an edit through `.data` would leave no trace. A huge one outside a module is a data set."""
-        stamps = (each for each in self.uncopied if isinstance(each.owner, Tensor))
+        stamps = (each for each in self.uncopied if is_dense(each.owner))
         return {
             each.owner: each.place for each in stamps if each.place.is_on_module or each.owner.nbytes <= _DATA_SET_BYTES
         }
