@@ -88,7 +88,8 @@ def test_a_replay_reads_the_count_of_tokens_that_its_batch_did():
         model.lm_head.register_forward_hook(warm_up)
         return trainer
 
-    assert actions(guarded(trainer := run(by_hand=False))) == [(1, "repaired")]
+    trainer = run(by_hand=False)
+    assert actions(guarded(trainer)) == [(1, "repaired")]
     assert_same(trainer, trained(run(by_hand=True)))
 
 
