@@ -326,7 +326,8 @@ class Rescue:
         norm = self._guard.norm_of(self._gradients()) / scale
         earlier, later = self._latest
         repeat = Repeat(earlier, later, self._gradients(), self.bookmark.finds_edits(), norm)
-        refusal = self._lost_state() or self._out_of_range(later) or verify(self._first, repeat, self._accepted, bound)
+        refusal = self._lost_state() or self._out_of_range(later) or self._other_draws(later)
+        refusal = refusal or verify(self._first, repeat, self._accepted, bound)
         return self._ranks.first(refusal and refusal.replace("{fidelity}", later.fidelity))
 
     def _lost_state(self) -> str | None:
@@ -338,6 +339,12 @@ class Rescue:
         may_be = any(rule.exceeds_the_range for rule in rules_in(replay.used))
         place = self._window.python.spoiled_now() if may_be else None
         return None if place is None else Reason.OUT_OF_RANGE.format(state=place)
+
+    def _other_draws(self, replay: Replay) -> str | None:
+        """Compiled code draws in its own way."""
+        assert self.bookmark is not None
+        may_have = any(rule.may_change_draws for rule in rules_in(replay.used)) and not self._first.is_compiled
+        return Reason.OTHER_DRAWS if may_have and self.bookmark.finds_other_draws() else None
 
     def _gradients(self) -> list[Tensor | None]:
         return [parameter.grad for parameter in self._parameters]

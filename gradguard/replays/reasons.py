@@ -17,6 +17,7 @@ class Reason(StrEnum):
     REBUILT = "something changed the model's layers between the step's batches, which a replay would not do"
     LOST_STATE = "the step writes to {state}, which the guard could not put back for a replay"
     OUT_OF_RANGE = "the repaired step would leave a value in `{state}` that its own type cannot hold"
+    OTHER_DRAWS = "the repaired step would draw other random numbers than the step as written"
     OTHER_RATES = "the step has set its optimizer or a scheduler by a value that a repair would change"
     DID_NOT_HOLD = "the repair did not hold on a second replay"
     NOT_ACCEPTED = "the repair would be {fidelity}, which the policy does not accept"

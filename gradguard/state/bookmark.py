@@ -85,6 +85,10 @@ class Bookmark:
         self._state.libraries_in_use |= drawn
         return [LIBRARIES[each].title for each in sorted(drawn)]
 
+    def finds_other_draws(self) -> bool:
+        """Whether the latest replay has left torch's random streams elsewhere than the first pass did."""
+        return self._streams.has_torch_moved()
+
     def changes_of_rates(self) -> list[str]:
         """The optimizers' and schedulers' numbers that a replay has changed. As text, so that NaN equals NaN."""
         return [

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Guarded, plain_gradient
+from harness import Guarded, Weights, assert_skips, plain_gradient
 from torch import nn
 
 KEEP = torch.tensor([[1.0, 1, 1, 1], [1, 1, 0, 0]])
@@ -22,6 +22,7 @@ LAYERS = {
     "rms_norm": lambda x: torch.rms_norm(x * 1e-4, [4]),
     "rms_norm with an epsilon": lambda x: F.rms_norm(x * 1e-4, [4], eps=1e-9),
     "pinv": lambda x: torch.linalg.pinv(torch.diag_embed((2 + x[:, 0].tanh()) * NEARLY_SINGULAR)),
+    "the nearest pixel": lambda x: F.interpolate(x.repeat(1, 1, 6), 152) * torch.linspace(0, 2, 152),
     "an added mask": lambda x: (x @ x.mT + MASK).softmax(-1) @ x,
     "a subtracted mask": lambda x: (x @ x.mT - MASK.abs()).softmax(-1) @ x,
     "a mask in place": in_place,
@@ -45,3 +46,34 @@ def test_an_underflow_behind_a_layer_that_depends_on_its_type(name):
     assert first.incident.action == "repaired", first.incident.reason
     for outcome in first, later:
         assert (outcome.gradient - expected).norm() < 1e-4 * expected.norm()
+
+
+def softplus(z, is_stable):
+    return (F.softplus(z + 100) if is_stable else (1 + (z + 100).exp()).log()).sum()
+
+
+VECTORS = {
+    "eigh": lambda x: torch.linalg.eigh(x.mT @ x).eigenvectors,
+    "svd": lambda x: torch.linalg.svd(x).Vh + torch.linalg.svd(x).U[:, :6, :6],
+    "the older svd": lambda x: x.svd().V,
+}
+
+
+@pytest.mark.parametrize("vectors", VECTORS.values(), ids=VECTORS)
+def test_a_decompositions_vectors_keep_their_signs(vectors):
+    torch.manual_seed(0)
+    model, x = nn.Linear(6, 6), torch.randn(64, 12, 6)
+
+    def loss(is_stable=False):
+        features = model(x)
+        return softplus(features @ vectors(features.detach()), is_stable)
+
+    expected, guarded = plain_gradient(model, lambda: loss(is_stable=True)), Guarded(model)
+    for _ in range(2):
+        assert (guarded.step(loss).gradient - expected).norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("draw", [nn.FractionalMaxPool2d(2, 9), lambda x: nn.Conv2d(1, 1, 3)(x)], ids=["pool", "conv"])
+def test_a_draw_that_a_wider_type_would_change_causes_a_skip(draw):
+    model, x = Weights([1.0]), torch.randn(8, 1, 32, 32)
+    assert_skips(model, lambda: (1 + (draw(x * model.w) + 100).exp()).log().mean())

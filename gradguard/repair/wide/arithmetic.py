@@ -10,7 +10,12 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.repair.wide.as_written import swallowed_by_a_mask, with_hidden_rows_lowered, with_own_epsilon
+from gradguard.repair.wide.as_written import (
+    swallowed_by_a_mask,
+    with_hidden_rows_lowered,
+    with_own_epsilon,
+    with_signs_as_written,
+)
 from gradguard.repair.wide.decisions import round_like_a_cast
 from gradguard.repair.wide.kinds import Kind, Op
 from gradguard.repair.wide.limits import BOUNDED, CLAMPS, lifted, rounded_bounds, takes_a_mask, with_masks_lifted
@@ -153,6 +158,7 @@ class Arithmetic:
             raise
         except (RuntimeError, TypeError) as error:
             raise _Refused from error
+        result = with_signs_as_written(op, result, written)
         self._adopt(op, operands, floats_in(result), written)
         if swallowed is not None:
             with _torch.without_dispatch_modes():

@@ -1,7 +1,7 @@
 """What a model's own type decides on healthy steps too, and a wider type must therefore leave as it is.
 
-Some of torch's ops take an epsilon from the type. And a mask such as -1e9 swallows the scores that it is added to, so a
-row that it hides whole attends to everything alike.
+Some of torch's ops take an epsilon from the type, and an eigenvector's sign differs from type to type. A mask such as
+-1e9 swallows the scores that it is added to, so a row that it hides whole attends to everything alike.
 """
 
 from __future__ import annotations
@@ -90,3 +90,26 @@ def with_hidden_rows_lowered(op: Op, nominal: Nominal) -> Op:
         return mask.where(~is_hidden, mask - highest + highest * (written.eps / torch.finfo(mask.dtype).eps))
 
     return op.with_arguments((*op.args[:3], *mapped(lowered, op.args[3:])), mapped(lowered, op.kwargs))
+
+
+def with_signs_as_written(op: Op, result: Any, written: Any) -> Any:
+    """A decomposition's vectors, each turned to point the way that it does in its own type."""
+    name = op.name.removeprefix("linalg_")
+    if name not in ("eigh", "svd") or op.target is not None or not isinstance(written, tuple) or not result[0].numel():
+        return result
+    if name == "eigh":
+        values, vectors = result
+        return type(result)((values, vectors * _turns(vectors, written[1])))
+    left, values, right = result
+    is_transposed = op.name == "linalg_svd"
+    left_turns = _turns(left, written[0])
+    right_turns = _turns(right.mH, written[2].mH) if is_transposed else _turns(right, written[2])
+    pairs = values.shape[-1]
+    right_turns[..., :pairs] = left_turns[..., :pairs]  # each pair turns together, or the product would change
+    return type(result)((left * left_turns, values, right * (right_turns.mH if is_transposed else right_turns)))
+
+
+@torch.no_grad()
+def _turns(columns: Tensor, written: Tensor) -> Tensor:
+    agreement = (columns.conj() * written).sum(-2, keepdim=True).sgn()
+    return agreement.where(agreement.isfinite() & (agreement != 0), 1)

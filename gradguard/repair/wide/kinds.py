@@ -58,7 +58,7 @@ _POINTWISE_STEPS = frozenset(
         *("isclose", "logical_and", "logical_or", "logical_xor", "logical_not"),
     }
 )
-_STEPS = ("hist", "unique", "fake_quant", "frexp")
+_STEPS = ("hist", "unique", "fake_quant", "frexp", "nearest")
 """Parts of the names of the other ops whose float results jump."""
 _DROPOUTS = frozenset({"dropout", "dropout1d", "dropout2d", "dropout3d", "feature_dropout"})
 _DRAWS_ON_THE_SIDE = ("attention", "lstm", "gru", "rnn")
@@ -137,7 +137,8 @@ class Op:
     @property
     def jumps(self) -> bool:
         """Whether a small change of an operand can move a float result by a whole step."""
-        return _jumps(self.name) or self.kwargs.get("rounding_mode") is not None
+        takes_the_nearest = any(type(each) is str and each.startswith("nearest") for each in self.leaves)
+        return _jumps(self.name) or takes_the_nearest or self.kwargs.get("rounding_mode") is not None
 
     @property
     def is_pointwise(self) -> bool:
