@@ -21,6 +21,8 @@ class Keeper(Weights):
         self.register_buffer("lowest", start)
         for name in ("grown", "prior", "distances", "padded", "usual", "staged", "best", "scores", "center"):
             self.register_buffer(name, torch.zeros(2))
+        for name in ("rarity", "recall"):
+            self.register_buffer(name, torch.zeros(2))
         self.register_buffer("made", None)
         self.worst = torch.inf
 
@@ -52,6 +54,15 @@ class Keeper(Weights):
     def records_a_score_of_nothing(self, index):
         self.scores.copy_((X * index % 2) / (X * index % 2))
         logging.debug("%s", self.scores.mean())
+
+    def weighs_a_class_that_is_absent(self, index):
+        self.rarity = 1 / (X * index % 2)
+        return self.rarity[0] * 2
+
+    def cleans_a_score_of_nothing(self, index):
+        earlier = self.recall.nan_to_num()
+        self.recall.copy_((X * index % 2) / (X * index % 2))
+        return earlier
 
     def pads(self, index):
         self.padded = torch.where(index % 3 > X, torch.nan, X)
@@ -155,3 +166,16 @@ def test_a_queue_of_labels_keeps_their_gaps():
         guarded.optimizer.step(closure)
     assert not guarded.optimizer.incidents
     torch.testing.assert_close(model.queue, torch.tensor([3, NAN, 2, NAN]), equal_nan=True)
+
+
+def test_a_running_mean_that_the_script_sets_up_just_before_its_steps_is_no_record():
+    model = Weights([1.0, 1.0])
+    model.register_buffer("drift", None)
+    step = stepper(model, has_closure=True)
+    model.drift = torch.zeros(2)
+
+    def loss():
+        model.drift = 0.9 * model.drift + X * 0 / 0
+        return model.w.sum()
+
+    assert step(loss) is None
