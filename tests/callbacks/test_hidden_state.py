@@ -327,3 +327,29 @@ def test_a_layer_that_a_hook_prunes_between_a_steps_batches_stays_pruned():
 
     fit(module := Pruned(), batches("..r..."), guard := GradGuard(), accumulate_grad_batches=2)
     assert (actions(guard), prune.is_pruned(module)) == ([(1, "skipped")], True)
+
+
+@pytest.mark.parametrize("makes_a_new_list", [False, True])
+def test_a_window_of_losses_that_a_hook_trims_between_batches_keeps_no_failed_one(makes_a_new_list):
+    class Smooths(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.recent = nn.Parameter(torch.zeros(2)), []
+
+        def training_step(self, labels):
+            loss = ((self.weight - labels).square() * labels.isfinite()).sum()
+            self.recent.append(loss.item())
+            return loss
+
+        def on_train_batch_end(self, *_):
+            if makes_a_new_list:
+                self.recent = self.recent[-3:]
+            else:
+                del self.recent[:-3]
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.0)
+
+    labels = torch.tensor([[1.0, 0], [2, 0], [3, 0], [4, 0], [5, NAN], [6, 0], [7, 0], [8, 0]])
+    fit(model := Smooths(), [*labels], guard := GradGuard(), accumulate_grad_batches=2)
+    assert (actions(guard), model.recent) == ([(2, "skipped")], [16, 49, 64])

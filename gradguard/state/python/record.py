@@ -156,4 +156,5 @@ class PythonRecord:
     def _spoiled_by_hooks(own: _Pass) -> list[Change]:
         """What a hook has made of a failed pass's outputs. A replay does not run the hook again."""
         changes = own.after.changes(own.before_next) if own.after and own.before_next else []
-        return [*filter(withdrawal.brings_a_bad_value, changes)]
+        bad = withdrawal.bad_values_in(own.before.changes(own.after)) if changes else set()
+        return [each for each in changes if withdrawal.brings_a_bad_value(each) or withdrawal.carries(each, bad)]

@@ -96,11 +96,26 @@ def brings_a_bad_value(change: Change) -> bool:
     if is_an_output:
         return False
     old = flattened(before.value)
-    known = set(map(id, old))
-    new = [each for each in flattened(after.value) if id(each) not in known and not _is_finite(each)]
+    new = [each for each in _added(before, after) if not _is_finite(each)]
     # Where there were infinities before, or nothing yet, new ones are a mask or a running minimum.
     were_finite = before.value is not None and all(map(_is_finite, old))
     return any(were_finite or _has_nan(each) for each in new)
+
+
+def bad_values_in(changes: list[Change]) -> set[int]:
+    """The non-finite values that these have added to lists, by `id`."""
+    lists = (each for each in changes if isinstance(each.before, Contents | Tail))
+    return {id(value) for before, after in lists for value in _added(before, after) if not _is_finite(value)}
+
+
+def _added(before: Piece, after: Piece) -> list[Any]:
+    known = set(map(id, flattened(before.value)))
+    return [each for each in flattened(after.value) if id(each) not in known]
+
+
+def carries(change: Change, values: set[int]) -> bool:
+    """Whether it leaves one of these in place, as a hook does that trims a list of recent losses."""
+    return bool(values) and not values.isdisjoint(map(id, flattened(change.after.value)))
 
 
 def starts_with_a_nan(change: Change) -> bool:
