@@ -9,7 +9,7 @@ import signal
 import sys
 from collections import OrderedDict, UserDict, deque
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import networkx as nx
@@ -546,3 +546,13 @@ def test_a_librarys_distribution_has_drawn_once_for_a_repaired_batch():
 
     kinds = [HEALTHY, REPAIRABLE, HEALTHY]
     torch.testing.assert_close(gradients_of(kinds, run())[0], by_hand(kinds, run()))
+
+
+def test_a_cached_draw_of_the_repaired_step_is_not_drawn_again():
+    def run(kinds):
+        torch.manual_seed(0)
+        projection = cache(lambda: float(torch.rand(())))
+        gradients_of(kinds, lambda *_: projection())
+        return torch.rand(2)
+
+    assert run([REPAIRABLE]).equal(run([HEALTHY]))

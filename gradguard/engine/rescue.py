@@ -74,6 +74,8 @@ class Rescue:
         """The latest replay that had the first pass's values."""
         self._without_new_values: Replay | None = None
         """The same, where not even an installed swap could change a value."""
+        self._drew_only_once = False
+        """Whether that one lacked some of the first pass's draws, as of a lazy layer's weights or for a cache."""
         self._replayer = replayer = Replayer(window, loop, guard.scene, parameters, loop.scaler)
         self._window, self._scene, self._parameters = replayer.window, replayer.scene, replayer.parameters
         self._result, self._cured, self._refusals = Result(), list[Culprit](), list[str]()
@@ -298,6 +300,8 @@ class Rescue:
             if refusal := self._refusal_of_latest(bound):
                 result.reason = refusal
                 return
+        if self._drew_only_once and self.bookmark is not None:
+            self.bookmark.restore_streams()  # or later steps would draw those numbers again
         later = self._latest[-1]
         self._window.losses, result.overflows = later.losses, bool(later.symptoms)
         result.culprits = merged([self._cured, *(each.mended for each in found.findings)])
@@ -381,6 +385,7 @@ class Rescue:
             self._as_written = replay
         if not _changes_values(plan):
             self._without_new_values = replay
+            self._drew_only_once = self.bookmark.finds_other_draws()
         return replay
 
     def _why_no_rule_applies(self, replay: Replay) -> str:

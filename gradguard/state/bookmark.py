@@ -89,6 +89,9 @@ class Bookmark:
         """Whether the latest replay has left torch's random streams elsewhere than the first pass did."""
         return self._streams.has_torch_moved()
 
+    def restore_streams(self) -> None:
+        self._streams.restore()
+
     def changes_of_rates(self) -> list[str]:
         """The optimizers' and schedulers' numbers that a replay has changed. As text, so that NaN equals NaN."""
         return [
