@@ -4,12 +4,11 @@ import array
 import itertools
 import queue
 import random
-import shelve
 import signal
 import sys
 from collections import OrderedDict, UserDict, deque
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from types import SimpleNamespace
 
 import networkx as nx
@@ -17,17 +16,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from harness import NAN, Guarded, Weights, reversed_by, unseen
-from scipy import stats
+from harness import NAN, Guarded, Weights, unseen
 from scipy.sparse import csr_array
+from stateful_steps import HEALTHY, HOPELESS, REPAIRABLE, by_hand, gradients_of, overwrite_a_cell
 from torch import nn
 from torch.quasirandom import SobolEngine
 from torchmetrics import CatMetric, SumMetric
 
 from gradguard import GuardedOptimizer, is_replaying
-
-X = torch.tensor([0.0, 4.0])
-HEALTHY, REPAIRABLE, HOPELESS = X + 1, X, X + NAN
 
 
 @dataclass
@@ -90,12 +86,6 @@ class MetricWithHistory(SumMetric):
 
 
 # Each is some state, and a function that writes a number to it and returns what it read there.
-def overwrite_a_cell(table, value):
-    before = table.loc[0, "last"]
-    table.loc[0, "last"] = value
-    return before
-
-
 def add_a_row(table, value):
     table.loc[len(table)] = value
     return table["last"].sum()
@@ -133,28 +123,6 @@ STATES = {
     "a metric that is reset": (lambda: CatMetric(nan_strategy="disable"), close_a_window),
     "a metric's own list": (MetricWithHistory, lambda metric, v: call_a_metric(metric, v) + append(metric.history, v)),
 }
-
-
-def gradients_of(kinds, use_state):
-    """The state scales the gradient and not the loss, and the fault spoils every element, so no comparison helps."""
-    model = Weights([1.0, 1.0])
-    guarded, found = Guarded(model), []
-    for index, x in enumerate(kinds):
-
-        def loss(index=index, x=x):
-            factor = use_state(model, index + 2.0 + 0 * float(x[0]))
-            return (x * reversed_by(factor, model.w).sum()).sqrt()[1]
-
-        found.append(guarded.step(loss).gradient)
-    return found, guarded
-
-
-def by_hand(kinds, use_state):
-    model, found = Weights([1.0, 1.0]), []
-    for index, x in enumerate(kinds):
-        slope = None if x is HOPELESS else use_state(model, index + 2.0) * (x[1] / 8).sqrt()
-        found.append(slope if slope is None else slope.expand(2))
-    return found
 
 
 @pytest.mark.parametrize(("make", "use"), STATES.values(), ids=STATES)
@@ -454,105 +422,3 @@ def test_with_no_closure_a_modules_count_goes_back_with_its_sum():
         model(x).sum().backward()
         optimizer.step()
     assert (model.total.tolist(), model.count) == ([4.0, 4.0], 2)
-
-
-def by_a_helper(bank, value):
-    rows = bank[:2]
-    before = float(rows[0])
-    np.copyto(rows, value)
-    return before
-
-
-def only_if_needed(bank, value):
-    before = float(bank[0])
-    if before != value:
-        bank[0] = value
-    return before
-
-
-def through_a_tensor(bank, value):
-    before = float(bank[0])
-    torch.from_numpy(bank)[0] = value
-    return before
-
-
-def through_an_array(bank, value):
-    before = float(bank[0])
-    bank.numpy()[0] = value
-    return before
-
-
-@pytest.mark.parametrize("write", [by_a_helper, only_if_needed, through_a_tensor, through_an_array])
-def test_a_write_through_numpy_that_a_replay_repeats_in_vain_costs_one_step(write):
-    bank = torch.ones(2**17) if write is through_an_array else np.ones(2**17)
-    kinds = [HEALTHY] * 5 + [REPAIRABLE] * 2
-    found, guarded = gradients_of(kinds, lambda _, value: write(bank, value) if value > 6 else 1.0)
-    assert found[5] is None
-    assert "writes to `bank`" in guarded.optimizer.incidents[0].reason
-    torch.testing.assert_close(found[6], torch.full((2,), 7 * 0.5**0.5))
-
-
-def test_an_edited_copy_of_a_large_array_prevents_no_repair():
-    data = np.ones(2**17)
-
-    def first_of(rows, value):
-        rows = rows.copy()
-        rows[0] = value
-        return float(rows[0])
-
-    kinds, use = [HEALTHY] * 5 + [REPAIRABLE], lambda _, value: first_of(data, value)
-    torch.testing.assert_close(gradients_of(kinds, use)[0], by_hand(kinds, use))
-
-
-def test_a_sparse_tensor_has_seen_a_repaired_batch_once():
-    def run(edges):
-        return lambda *_: float(edges.mul_(2).sum())
-
-    kinds = [HEALTHY, REPAIRABLE, HEALTHY]
-    found, _ = gradients_of(kinds, run(torch.eye(2).to_sparse()))
-    torch.testing.assert_close(found, by_hand(kinds, run(torch.eye(2).to_sparse())))
-
-
-@pytest.mark.parametrize("is_read", [True, False])
-@pytest.mark.parametrize("kind", ["memmap", "shelf"])
-def test_a_file_that_the_step_writes_causes_a_skip_if_it_is_read_too(kind, is_read, tmp_path):
-    def only_write(store, value):
-        store[key] = value
-        return 1.0
-
-    def write_and_read(store, value):
-        before = float(store[key])
-        return before * only_write(store, value)
-
-    with shelve.open(tmp_path / "shelf") as shelf:
-        store, key = (shelf, "last") if kind == "shelf" else (np.memmap(tmp_path / "bank", "f4", "w+", shape=1), 0)
-        store[key], use = 1.0, write_and_read if is_read else only_write
-        found, guarded = gradients_of([HEALTHY, REPAIRABLE], lambda _, value: use(store, value))
-    assert (found[1] is None, "writes to `store`" in guarded.optimizer.incidents[0].reason) == (is_read, is_read)
-
-
-def test_a_table_that_is_first_written_on_a_bad_step_costs_that_step():
-    table, kinds = pd.DataFrame({"last": [1.0]}), [HEALTHY] * 5 + [REPAIRABLE] * 2
-    found, _ = gradients_of(kinds, lambda _, value: overwrite_a_cell(table, value) if value > 6 else 1.0)
-    assert found[5] is None
-    torch.testing.assert_close(found[6], torch.full((2,), 7 * 0.5**0.5))
-
-
-def test_a_librarys_distribution_has_drawn_once_for_a_repaired_batch():
-    def run():
-        distribution = stats.uniform()
-        distribution.random_state = np.random.default_rng(0)
-        return lambda *_: 1 + distribution.rvs()
-
-    kinds = [HEALTHY, REPAIRABLE, HEALTHY]
-    torch.testing.assert_close(gradients_of(kinds, run())[0], by_hand(kinds, run()))
-
-
-def test_a_cached_draw_of_the_repaired_step_is_not_drawn_again():
-    def run(kinds):
-        torch.manual_seed(0)
-        projection = cache(lambda: float(torch.rand(())))
-        gradients_of(kinds, lambda *_: projection())
-        return torch.rand(2)
-
-    assert run([REPAIRABLE]).equal(run([HEALTHY]))
