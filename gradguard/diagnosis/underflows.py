@@ -52,8 +52,7 @@ class Underflows:
     def add(self, invocation: Invocation, outputs: list[Tensor], describe: Callable[[Tensor], Underflow]) -> None:
         """`describe` gets the mask of the elements that underflowed in this call."""
         name, operands = _name(invocation), self._operands(invocation)
-        may_underflow = name in _MAY_UNDERFLOW
-        if not (operands or may_underflow) or only_copies_a_shape(name):
+        if not (operands or name in _MAY_UNDERFLOW) or only_copies_a_shape(name):
             return
         read = {each.untyped_storage() for each in invocation.inputs}
         for output in outputs if invocation.target is None else [invocation.target]:

@@ -152,9 +152,8 @@ class PythonRecord:
     def _writes_of(own: _Pass) -> list[Change]:
         return own.before.changes(own.after)
 
-    @staticmethod
-    def _spoiled_by_hooks(own: _Pass) -> list[Change]:
+    def _spoiled_by_hooks(self, own: _Pass) -> list[Change]:
         """What a hook has made of a failed pass's outputs. A replay does not run the hook again."""
         changes = own.after.changes(own.before_next) if own.after and own.before_next else []
-        bad = withdrawal.bad_values_in(own.before.changes(own.after)) if changes else set()
+        bad = withdrawal.bad_values_in(self._writes_of(own)) if changes else set()
         return [each for each in changes if withdrawal.brings_a_bad_value(each) or withdrawal.carries(each, bad)]
