@@ -34,9 +34,11 @@ def _leads_of(value: Any, code: UserCode) -> Iterator[Any]:
         yield from (value.func, *value.args, *value.keywords.values())
     elif isinstance(value, MethodType):
         yield from (value.__func__, value.__self__)
-    elif isinstance(value, FunctionType | type):
+    elif isinstance(value, type):
         yield from code.named_by(value)
-        for cell in getattr(value, "__closure__", None) or ():
+    elif isinstance(value, FunctionType):
+        yield from code.named_by(value)
+        for cell in value.__closure__ or ():
             with suppress(ValueError):  # it is empty
                 yield cell.cell_contents
     elif code.defines(type(value)):
