@@ -1,7 +1,7 @@
 """State that libraries keep for a step: arrays, tables, files and draws. It goes back, or the step is skipped."""
 
 import shelve
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
@@ -111,3 +111,11 @@ def test_a_cached_draw_of_the_repaired_step_is_not_drawn_again():
         return torch.rand(2)
 
     assert run([REPAIRABLE]).equal(run([HEALTHY]))
+
+
+@pytest.mark.parametrize("draw", [partial(torch.rand, ()), np.random.rand])
+def test_a_cached_draw_that_would_shift_the_replays_other_draws_costs_that_step(draw):
+    projection = cache(lambda: float(draw()))
+    found, guarded = gradients_of([REPAIRABLE] * 2, lambda *_: projection() + float(draw()))
+    assert [each is None for each in found] == [True, False]
+    assert "other random numbers" in guarded.optimizer.incidents[0].reason

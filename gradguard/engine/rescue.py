@@ -74,8 +74,6 @@ class Rescue:
         """The latest replay that had the first pass's values."""
         self._without_new_values: Replay | None = None
         """The same, where not even an installed swap could change a value."""
-        self._drew_only_once = False
-        """Whether that one lacked some of the first pass's draws, as of a lazy layer's weights or for a cache."""
         self._replayer = replayer = Replayer(window, loop, guard.scene, parameters, loop.scaler)
         self._window, self._scene, self._parameters = replayer.window, replayer.scene, replayer.parameters
         self._result, self._cured, self._refusals = Result(), list[Culprit](), list[str]()
@@ -300,8 +298,8 @@ class Rescue:
             if refusal := self._refusal_of_latest(bound):
                 result.reason = refusal
                 return
-        if self._drew_only_once and self.bookmark is not None:
-            self.bookmark.restore_streams()  # or later steps would draw those numbers again
+        assert self.bookmark is not None
+        self.bookmark.keep_first_draws()
         later = self._latest[-1]
         self._window.losses, result.overflows = later.losses, bool(later.symptoms)
         result.culprits = merged([self._cured, *(each.mended for each in found.findings)])
@@ -330,7 +328,7 @@ class Rescue:
         norm = self._guard.norm_of(self._gradients()) / scale
         earlier, later = self._latest
         repeat = Repeat(earlier, later, self._gradients(), self.bookmark.finds_edits(), norm)
-        refusal = self._lost_state() or self._out_of_range(later) or self._other_draws(later)
+        refusal = self._lost_state() or self._out_of_range(later) or self._other_draws()
         refusal = refusal or verify(self._first, repeat, self._accepted, bound)
         return self._ranks.first(refusal and refusal.replace("{fidelity}", later.fidelity))
 
@@ -344,11 +342,10 @@ class Rescue:
         place = self._window.python.spoiled_now() if may_be else None
         return None if place is None else Reason.OUT_OF_RANGE.format(state=place)
 
-    def _other_draws(self, replay: Replay) -> str | None:
-        """Compiled code draws in its own way."""
-        assert self.bookmark is not None
-        may_have = any(rule.may_change_draws for rule in rules_in(replay.used)) and not self._first.is_compiled
-        return Reason.OTHER_DRAWS if may_have and self.bookmark.finds_other_draws() else None
+    def _other_draws(self) -> str | None:
+        """Compiled code draws in its own way, and a pass that raised did not get to all of its draws."""
+        is_comparable = not (self._first.is_compiled or self._has_raised)
+        return Reason.OTHER_DRAWS if is_comparable and self._replayer.drew_otherwise else None
 
     def _gradients(self) -> list[Tensor | None]:
         return [parameter.grad for parameter in self._parameters]
@@ -385,7 +382,6 @@ class Rescue:
             self._as_written = replay
         if not _changes_values(plan):
             self._without_new_values = replay
-            self._drew_only_once = self.bookmark.finds_other_draws()
         return replay
 
     def _why_no_rule_applies(self, replay: Replay) -> str:

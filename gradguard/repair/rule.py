@@ -120,8 +120,6 @@ class Rule(ABC):
     """The same, for the finite elements of the gradients."""
     exceeds_the_range = False
     """Whether its pass may compute values that the step's own state cannot hold."""
-    may_change_draws = False
-    """Whether its pass may draw other random numbers than the step did, by accident."""
 
     def propose(self, inquiry: Inquiry) -> Plan:
         """What the next replay should try. It proves nothing."""

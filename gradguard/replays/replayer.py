@@ -82,6 +82,8 @@ class Replayer:
     stray_writes: StrayWrites = field(default_factory=lambda: StrayWrites(tuple, tuple))
     source_writes: SourceWrites | None = None
     """For the next replay alone, since each runs the same lines."""
+    drew_otherwise: bool = False
+    """Whether the latest replay drew other random numbers than the first pass."""
 
     @cached_property
     def batches(self) -> list[Any]:
@@ -118,6 +120,7 @@ class Replayer:
     def _passes(self, plan: Plan, traced: bool, real: bool, together: bool, findings: list[Findings]) -> list[Loss]:
         losses, self.scene.grids.alarm = [], False
         self.count += 1
+        self.drew_otherwise = False
         self.stray_writes.begin_replay()
         watch, self.source_writes = self.source_writes, None
         with self._scaled(real), replaying(), _torch.compiled_code_runs_eagerly(in_a_replay):
@@ -142,6 +145,8 @@ class Replayer:
                     losses.append(torch.tensor(torch.nan))
                 finally:
                     self._locate(edited.noted_in(session.findings), index)
+                if not edited.is_changed:  # a smaller batch draws less
+                    self.drew_otherwise |= self.window.microbatches[index].has_drawn_otherwise()
         return losses
 
     def _locate(self, findings: Findings, index: int) -> None:

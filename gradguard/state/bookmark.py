@@ -30,6 +30,7 @@ class Bookmark:
         state = self._state = window.state
         self._window = window
         window.python.close()
+        window.note_final_streams()
         self._lost = [*window.python.lost_writes()]
         for place in self._lost:
             state.finder.learn(place)
@@ -85,12 +86,10 @@ class Bookmark:
         self._state.libraries_in_use |= drawn
         return [LIBRARIES[each].title for each in sorted(drawn)]
 
-    def finds_other_draws(self) -> bool:
-        """Whether the latest replay has left torch's random streams elsewhere than the first pass did."""
-        return self._streams.has_torch_moved()
-
-    def restore_streams(self) -> None:
-        self._streams.restore()
+    def keep_first_draws(self) -> None:
+        """Call after a repair. What only the first pass drew, as for a cache, is not to be drawn again."""
+        if not self._window.microbatches[-1].streams.have_moved():
+            self._streams.restore()
 
     def changes_of_rates(self) -> list[str]:
         """The optimizers' and schedulers' numbers that a replay has changed. As text, so that NaN equals NaN."""

@@ -81,11 +81,11 @@ class RandomStreams:
         for generator, state in self._generators:
             generator.set_state(state)
 
-    def has_torch_moved(self) -> bool:
-        """Whether any of torch's streams now stands elsewhere."""
+    def have_moved(self) -> bool:
+        """Whether any of them now stands elsewhere."""
         pairs = [(state_of(generator), state) for generator, state in self._generators]
         pairs += [(_state_on(device), state) for device, state in self._devices]
-        return not all(now.equal(before) for now, before in pairs)
+        return not all(now.equal(before) for now, before in pairs) or bool(self.libraries_drawn_from())
 
     def libraries_drawn_from(self) -> set[str]:
         """Since this was made. NumPy's state holds an array, so states are compared as bytes."""

@@ -50,6 +50,12 @@ class Microbatch:
     streams: RandomStreams
     outside_changes: Snapshot | None
     """What hooks or validation changed since the batch before. A replay does not rerun those."""
+    final_streams: RandomStreams | None = None
+    """Where its first pass left them. For the last batch, None until the step is to be replayed."""
+
+    def has_drawn_otherwise(self) -> bool:
+        """Call after a replay of it. One that lacks a draw, as for a cache or a lazy layer, shifts all later ones."""
+        return self.final_streams is not None and self.streams.have_moved() and self.final_streams.have_moved()
 
 
 class ModelState(ModuleTree):
@@ -168,7 +174,12 @@ class Window:
         if self._is_watched:
             self._learn_draws()
         if more_follow:
+            self.note_final_streams()
             self._noting_errors(partial(self.python.close, may_wait=False))
+
+    def note_final_streams(self) -> None:
+        if self.microbatches:
+            self.microbatches[-1].final_streams = self.state.streams(self.libraries)
 
     def end_passes(self) -> None:
         """Call before an optimizer steps. A healthy step need not wait for the answer: the next window reads it."""

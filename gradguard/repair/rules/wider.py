@@ -42,7 +42,7 @@ class Wider(Rule):
     uses = (*RUN_IN.values(), WATCH)
     cause = "range"
     keeps_loss = keeps_gradient = False
-    exceeds_the_range = may_change_draws = True
+    exceeds_the_range = True
 
     def propose(self, inquiry: Inquiry) -> Plan:
         suspects = _suspects(inquiry)
