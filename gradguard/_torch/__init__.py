@@ -57,6 +57,7 @@ from gradguard._torch.lockstep import Lockstep, OutOfStep
 from gradguard._torch.objects import (
     base_of,
     clones_of,
+    gradient_hook_tables,
     hook_tables,
     norms_of,
     own_buffers,
@@ -104,6 +105,7 @@ __all__ = [
     "enters_compiled_code",
     "fitted_to",
     "function_mode_underneath",
+    "gradient_hook_tables",
     "has_compiled_parts",
     "has_unscaled",
     "hide_modes_from_fast_paths",

@@ -47,12 +47,20 @@ def own_weights(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
-    """The live tables of the hooks that a pass runs, on the module and on its own weights."""
+    """The live tables of the hooks that a pass runs on a module."""
     tables: list[Any] = [module._forward_pre_hooks, module._forward_hooks]
     tables += module._backward_pre_hooks, module._backward_hooks
-    for weight in module.parameters(recurse=False):
-        tables += weight._backward_hooks, weight._post_accumulate_grad_hooks
     return [each for each in tables if isinstance(each, dict)]
+
+
+def gradient_hook_tables(weights: Sequence[Tensor]) -> list[dict[int, Any]]:
+    """The same for weights. Each has none until its first hook."""
+    return [
+        table
+        for each in weights
+        for table in (each._backward_hooks, each._post_accumulate_grad_hooks)
+        if table is not None
+    ]
 
 
 def norms_of(tensors: list[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:

@@ -34,7 +34,7 @@ class HooksState:
         """Call once the hooks have seen the step's last batch."""
         saved, self._saved = self._saved, None
         if saved is not None:
-            changes = saved.changes()
+            changes = withdrawal.outside_the_data(saved.changes())
             undo(filter(withdrawal.brings_a_bad_value, changes))
             self._bad_starts = [*filter(withdrawal.starts_with_a_nan, changes)]
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 from gradguard.callbacks.arguments import Arguments, RecordedArguments
 from gradguard.callbacks.batch_end import HooksState, has_users_batch_end_hook
@@ -118,7 +119,8 @@ class LightningLoop(Loop):
         state = ModelState(trainer.lightning_module, self._logged.save)
         state.finder.code.adopt(trainer.lightning_module)
         own = [each for each in (*trainer.callbacks, trainer.datamodule) if state.finder.code.defines(type(each))]
-        state.finder.distant = own
+        state.finder.surroundings.callbacks = own
+        state.finder.surroundings.hosts_for = partial(_hosts_of, trainer)
         self.roots = [each for each in own if _has_a_hook_in_the_pass(each, state.finder.code)]
         return state
 
@@ -166,7 +168,7 @@ class LightningLoop(Loop):
         return kwargs, batch
 
     def _forget_step(self) -> None:
-        self._copies_batches = self._copies_batches or self.state.finder.may_write_unseen
+        self._copies_batches = self._copies_batches or self.state.finder.surroundings.may_write_unseen
         for arguments in self._arguments:
             for batch in arguments.records:
                 self._copies_batches = self._copies_batches or batch.was_edited()
@@ -181,7 +183,7 @@ class LightningLoop(Loop):
 
     def _excuse_users_hooks(self) -> None:
         """A skip has taken back what `training_step` left on the module, which a hook may count on finding."""
-        for owner in (self._trainer.lightning_module, *self.state.finder.distant):
+        for owner in (self._trainer.lightning_module, *self.state.finder.surroundings.callbacks):
             if callable(getattr(owner, "on_train_batch_end", None)):
                 self._wrap(self._until_batch_end, owner, "on_train_batch_end", _excused_with_a_warning)
 
@@ -243,6 +245,16 @@ class LightningLoop(Loop):
 def callbacks_of_kind(trainer: Any, name: str) -> list[Any]:
     """By name, since each namespace has a class of its own, and an old release may have none."""
     return [each for each in trainer.callbacks if any(kind.__name__ == name for kind in type(each).__mro__)]
+
+
+def _hosts_of(trainer: Any, names: frozenset[str]) -> Iterator[Any]:
+    """Lightning's objects on which a step whose code has these names may keep state."""
+    if "trainer" in names:
+        yield trainer
+    if "optimizers" in names:
+        yield from trainer.optimizers
+    if "train_dataloader" in names and (loaders := trainer.fit_loop._combined_loader) is not None:
+        yield from (each for each in loaders.flattened if isinstance(each, DataLoader))
 
 
 def _has_a_hook_in_the_pass(callback: Any, code: UserCode) -> bool:

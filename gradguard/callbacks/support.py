@@ -20,6 +20,7 @@ _NEEDED = (
     "_logger_connector._logged_metrics",
     "_logger_connector._progress_bar_metrics",
     "lightning_module._param_requires_grad_state",
+    "fit_loop._combined_loader",
     "fit_loop._should_accumulate",
     f"{_EPOCH_LOOP}._batches_that_stepped",
     f"{_EPOCH_LOOP}._results",

@@ -12,14 +12,13 @@ from typing import Any
 from torch import nn
 
 from gradguard.state.python.code import UserCode
-from gradguard.state.python.reach import functions_behind, with_inner_code
+from gradguard.state.python.reach import bodies_behind
 
 _WORDS = ("isnan", "isinf", "finite", "isposinf", "isneginf")
 
 
 def may_test_for_nan(model: nn.Module, roots: Iterable[Any], code: UserCode) -> bool:
-    functions = functions_behind([*model.modules(), *roots], code)
-    return any(_tests_for_nan(each) for function in functions for each in with_inner_code(function.__code__))
+    return any(map(_tests_for_nan, bodies_behind([*model.modules(), *roots], code)))
 
 
 @lru_cache(maxsize=4096)

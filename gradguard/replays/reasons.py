@@ -14,7 +14,7 @@ class Reason(StrEnum):
     EDITS_WEIGHTS = "the step edits weights by itself, and no copy of them was kept; from now on one is"
     EDITS_GRADIENTS = "something changed the gradients between the step's batches, which a replay would not do"
     TESTS_GRADIENTS = "a swap had mended the gradients before a new test of the step's own could see their NaNs"
-    REBUILT = "something changed the model's layers between the step's batches, which a replay would not do"
+    REBUILT = "something changed the model's layers or hooks between the step's batches, which a replay would not do"
     LOST_STATE = "the step writes to {state}, which the guard could not put back for a replay"
     OUT_OF_RANGE = "the repaired step would leave a value in `{state}` that its own type cannot hold"
     OTHER_DRAWS = "the repaired step would draw other random numbers than the step as written"

@@ -47,9 +47,7 @@ class Bookmark:
         self._found_edits = False
         self.gradients = SavedGradients(parameters)
         self.stray_writes = StrayWrites(self._saved_tensors, self._uncopied_tensors)
-        uncopied = [each for each in self._python.memories() if not window.python.has_a_copy_of(each[0])]
-        has_arrays = bool(self._python.arrays) or state.finder.may_write_unseen
-        self.source_writes = SourceWrites(uncopied if has_arrays else [], self._python.stores, state.finder.code)
+        self.source_writes = SourceWrites(self._python, window.python, state.finder)
         self._copied_weights = {*state.edited_weights}
         self._groups = [(each.param_groups, [*each.param_groups]) for each in optimizers]
 

@@ -127,13 +127,14 @@ class Window:
             state.keep_structure()
         self.first_node = _torch.next_node_number()
         self.was_rebuilt = False
-        """Whether the model got other submodules, weights or buffers between two batches."""
+        """Whether the model got other submodules, weights, buffers or hooks between two batches."""
         self.python = PythonRecord(state.finder, is_thorough=is_watched)
         self.roots: Sequence[Any] = ()
         """What the passes run besides the model."""
         self.losses: list[Loss] = []
         self.microbatches: list[Microbatch] = []
         self._after_last: Snapshot | None = None
+        self._hook_ids: list[int] = []
         self._versions: list[int] | None = _torch.versions(state.witnesses)
         self._checksums: Checksums | None = None
         if is_watched:
@@ -155,6 +156,7 @@ class Window:
             if any(isinstance(each, Structure) for each in changes.pieces):
                 self.was_rebuilt = True
                 self.state.keep_structure()
+            self.was_rebuilt |= self.state.finder.hook_ids() != self._hook_ids
         elif optimizer_came_first and self.state.edited_weights:
             changes = Snapshot(map(SavedWeight, self.state.edited_weights))
         self.roots = roots
@@ -175,6 +177,7 @@ class Window:
             self._learn_draws()
         if more_follow:
             self.note_final_streams()
+            self._hook_ids = self.state.finder.hook_ids()
             self._noting_errors(partial(self.python.close, may_wait=False))
 
     def note_final_streams(self) -> None:

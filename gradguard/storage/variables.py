@@ -17,7 +17,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradguard.state.python.code import UserCode, is_local
-from gradguard.state.python.reach import functions_behind, with_inner_code
+from gradguard.state.python.reach import functions_behind, with_inner_code, words_in
 from gradguard.storage import plain_data
 from gradguard.storage.blueprint import is_a_setting
 from gradguard.storage.credentials import is_a_secret
@@ -53,8 +53,7 @@ def describe(modules: Iterable[nn.Module], code: UserCode) -> dict[str, Any]:
 
 
 def _words_of(function: FunctionType) -> set[str]:
-    codes = with_inner_code(function.__code__)
-    return {word for each in codes for word in (*each.co_names, *each.co_consts) if isinstance(word, str)}
+    return {word for each in with_inner_code(function.__code__) for word in words_in(each)}
 
 
 def _fields_of(value: Any, code: UserCode) -> Mapping[Any, Any] | None:

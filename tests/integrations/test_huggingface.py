@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import stand_in
 import torch
+from harness import reversed_by
 from integrations.huggingface_jobs import (
     FaultyEmbedding,
     actions,
@@ -84,6 +85,24 @@ def test_a_replay_reads_the_count_of_tokens_that_its_batch_did():
 
         def warm_up(module, inputs, output):
             return output * (1 + trainer.state.num_input_tokens_seen / 100)
+
+        model.lm_head.register_forward_hook(warm_up)
+        return trainer
+
+    trainer = run(by_hand=False)
+    assert actions(guarded(trainer)) == [(1, "repaired")]
+    assert_same(trainer, trained(run(by_hand=True)))
+
+
+@pytest.mark.parametrize("home", ["state", "args"])
+def test_a_count_that_the_step_keeps_on_the_trainers_objects_has_seen_each_batch_once(home):
+    def run(by_hand):
+        trainer = trainer_for(model := llama(by_hand), texts("..r..."), gradient_accumulation_steps=2)
+
+        def warm_up(module, inputs, output):
+            owner = trainer.state if home == "state" else trainer.args
+            owner.passes = getattr(owner, "passes", 0) + 1
+            return reversed_by(owner.passes, output)
 
         model.lm_head.register_forward_hook(warm_up)
         return trainer

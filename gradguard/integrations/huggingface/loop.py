@@ -35,6 +35,8 @@ from gradguard.state.gradients import StartingGradients, gradients_of
 from gradguard.state.weights import parameters_of
 from gradguard.state.window import BatchIsFixed, ModelState, Rerun, Runner
 
+_HOSTS = ("args", "control", "data_collator", "optimizer", "state", "train_dataset")
+
 _THREADS = "DataParallel runs the model in other threads, where no replay can follow it; launch with `torchrun`"
 _OWN_LOOP = "the trainer took its steps without calling `training_step` and then `optimizer.step`"
 _STEPS_EARLY = "`training_step` steps the optimizer itself, before the gradients can be checked"
@@ -45,6 +47,7 @@ class TrainerLoop(Loop):
         self._guard, self._trainer, self._boundary = guard, trainer, boundary
         guard.feed.step = self._first_number = self.number
         self.state = ModelState(trainer.model, lambda: [SavedMetrics(trainer)])
+        self.state.finder.surroundings.hosts_for = partial(_hosts_of, trainer)
         self.roots = trainer, trainer.compute_loss_func
         scaler = trainer.accelerator.scaler
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
@@ -191,7 +194,7 @@ class TrainerLoop(Loop):
             return step.take((lambda: None) if self._is_refused else partial(plain, *args, **kwargs))
         finally:
             was_edited = any(each.recorded.was_edited() for each in self._microbatches)
-            self._copies_batches = self._copies_batches or self.state.finder.may_write_unseen or was_edited
+            self._copies_batches = self._copies_batches or self.state.finder.surroundings.may_write_unseen or was_edited
             self._step, self._microbatches, self._has_stepped = None, [], True
             self._items.forget()
             if step.was_undone:
@@ -209,3 +212,9 @@ class TrainerLoop(Loop):
             warnings.warn(f"GradGuard did NOT protect this run: {_OWN_LOOP}.", GuardWarning, stacklevel=1)
         self._guard.conclude(self.number, self.optimizers())
         return plain(*args, **kwargs)
+
+
+def _hosts_of(trainer: Any, names: frozenset[str]) -> Iterator[Any]:
+    """The trainer's objects on which a step whose code has these names may keep state."""
+    hosts = (getattr(trainer, name, None) for name in _HOSTS if name in names)
+    return (each for each in hosts if hasattr(each, "__dict__"))

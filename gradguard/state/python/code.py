@@ -6,7 +6,7 @@ import dis
 import inspect
 import signal
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from functools import cache, lru_cache
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
@@ -128,6 +128,12 @@ def _framework_attributes_of(kind: type) -> frozenset[str]:
     return _MODULE_TABLES | methods | (_attributes_set_by(tuple(bases)) - {"_hparams", "training"})
 
 
+@lru_cache(maxsize=1024)
+def managed_attributes(kind: type) -> frozenset[str]:
+    """Those that a library's class defines or sets. Any other on an instance was put there from outside."""
+    return _attributes_set_by(kind.__mro__).union(*map(vars, kind.__mro__))
+
+
 def is_a_frameworks(module: str | None) -> bool:
     return package_of(module) in _FRAMEWORKS
 
@@ -169,7 +175,11 @@ def _holds_state(function: FunctionType) -> bool:
 
 @cache
 def _attributes_set_by(kinds: tuple[type, ...]) -> frozenset[str]:
-    members = (member for kind in kinds for member in vars(kind).values())
+    return attributes_stored_by(member for kind in kinds for member in vars(kind).values())
+
+
+def attributes_stored_by(members: Iterable[Any]) -> frozenset[str]:
+    """Takes a class's members, of which only the code counts."""
     functions = (each for member in members for each in _code_in(member) if isinstance(each, FunctionType))
     return frozenset().union(*(_operands(each.__code__, ("STORE_ATTR",)) for each in functions))
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from enum import Enum, auto
+from itertools import chain
 from operator import call, itemgetter
 from typing import Any
 from weakref import ref
@@ -22,14 +23,13 @@ from gradguard.state.python import pieces
 from gradguard.state.python.code import UserCode, framework_attributes, is_a_wrapper
 from gradguard.state.python.library_objects import ATOMS
 from gradguard.state.python.pieces import Change, Place
-from gradguard.state.python.reach import names_any
-from gradguard.state.python.search import OUTSIDE, Search, place_of_a_root
+from gradguard.state.python.search import OUTSIDE, Search
 from gradguard.state.python.snapshot import Namespace, PythonState, holds_tensors
+from gradguard.state.python.surroundings import Surroundings
 from gradguard.tensors import is_dense
 
 _SETTINGS = frozenset({"_hparams", "_hparams_initial", "config"})
 """Nearly every model has such an attribute, and nearly no step writes to it. It counts once one has."""
-_WRITE_UNSEEN = frozenset({"np", "numpy", "data"})
 _FROZEN = Place(None, "requires_grad", False)
 _STRAY = Place(None, "a tensor that the step writes", False)
 
@@ -50,10 +50,11 @@ class Finder:
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self.code = UserCode()
-        self.distant: list[Any] = []
-        """Objects that a pass rarely touches, such as most callbacks. They count once a step has written to them."""
+        self.accumulates = False
+        """Whether a step has had several batches. A hook may change a setting between two of them."""
         self.written: set[Place] = set()
         """Where steps have been seen to write, and the places on the way there."""
+        self.surroundings = Surroundings(self.code, self.written)
         self.missed: set[Place] = set()
         """Those of them for want of which a step was skipped. They are worth a copy even if that is slow."""
         self._strays: set[ref[UntypedStorage]] = set()
@@ -61,8 +62,6 @@ class Finder:
         self.optimized: dict[int, Tensor] = {}
         """The weights whose values and gradients the loop looks after, by `id`."""
         self._optimized_list: list[Tensor] = []
-        self.may_write_unseen = False
-        """Whether the step's code uses NumPy or `.data`, whose writes leave a tensor's version as it was."""
         self.survey_model()
 
     def leave_to_the_loop(self, parameters: list[Tensor]) -> None:
@@ -95,9 +94,10 @@ class Finder:
         self._modules = [*modules.values()]
         kinds = dict.fromkeys(kind for module in self._modules for kind in type(module).__mro__)
         self._classes = [each for each in kinds if self.code.defines(each) and any(self.code.reach_of(each))]
-        self._survey_roots()
-        named = dict(self._model.named_parameters())
+        named = self._named_weights = dict(self._model.named_parameters())
         weights = self._weights = [*named.values()]
+        self._module_hooks = [table for module in self._modules for table in _torch.hook_tables(module)]
+        self._survey_roots()
         self._unoptimized = [
             (weight, Place(None, f"{name}.grad", True))
             for name, weight in named.items()
@@ -108,9 +108,10 @@ class Finder:
 
     def _survey_roots(self) -> None:
         """Nothing shows cheaply that a hook has been added, so each thorough snapshot looks again."""
-        self._hook_tables = [table for module in self._modules for table in _torch.hook_tables(module)]
+        self._hook_tables = [*self._module_hooks, *_torch.gradient_hook_tables(self._weights)]
         self._roots = [*self._classes, *(hook for table in self._hook_tables for hook in table.values())]
-        self._roots += (each for each in self.distant if place_of_a_root(each) in self.written)
+        self._roots += self.surroundings.written_callbacks()
+        self.surroundings.survey(self._named_weights)
 
     def _survey_module(self, module: nn.Module, place: Place) -> None:
         attributes = vars(module)
@@ -143,20 +144,31 @@ class Finder:
         for attributes, name, place in self._attributes + self._settings if is_thorough else self._attributes:
             if type(value := attributes.get(name)) not in ATOMS:
                 values.append((value, place))
-        roots = () if modules_only else (*roots, *self._roots, *(self.distant if is_thorough else ()))
-        if depth is _LEARNING and not self.may_write_unseen:
-            self.may_write_unseen = names_any(_WRITE_UNSEEN, (*self._modules, *roots), self.code)
-        if values or roots or self._unoptimized:
+        roots = () if modules_only else (*roots, *self._roots)
+        around = self.surroundings
+        if self.accumulates and not is_thorough:  # first, since a later piece of the same object takes its place
+            state.found += around.settings((table.get(name), place) for table, name, place in self._settings)
+        if values or roots or self._unoptimized or is_thorough or around.has_written_hosts:
             search = Search(self, state, is_thorough, depth is _LEARNING)
             for weight, place in self._unoptimized:
                 if weight.requires_grad and not nn.parameter.is_lazy(weight):
                     search.add_gradient_of(weight, place)
             search.run(values)  # first, so that what is on a module counts as on it however else it is reached
             search.run((root, OUTSIDE) for root in roots)
+            if depth is _LEARNING:
+                around.read_code([*self._modules, *search.all_but_data()])
+                around.survey(self._named_weights)
+            if is_thorough:
+                search.run((each, OUTSIDE) for each in around.callbacks)
+            search.finish(around.hosts(only_written=not is_thorough) if is_thorough or around.has_written_hosts else ())
         if self._strays and not modules_only:
             memories = filter(None, (each() for each in self._strays))
             state.found += [pieces.TensorCopy(_bytes_of(each), _STRAY) for each in memories]
         return state
+
+    def hook_ids(self) -> list[int]:
+        """Those of all the model's hooks, cheaply enough for each batch."""
+        return [*chain(*filter(None, self._module_hooks), *_torch.gradient_hook_tables(self._weights))]
 
     def hooks(self) -> PythonState:
         place = Place(None, "the model's hooks", False)
@@ -168,16 +180,22 @@ class Finder:
             # What is added to a list can be taken off without a copy, so there only the way to it matters.
             self.learn(place.parent if change.only_appends and place.name is not None else place)
 
+    def learn_settings_from(self, changes: Iterable[Change]) -> None:
+        """Takes what was written between two batches. Only numbers count: a copy of a hook's tensors would be dear."""
+        names = self.surroundings.names
+        for before, after in changes:
+            is_read = any(each.is_on_module or each.name in names for each in before.place.lineage())
+            if is_read and isinstance(after, pieces.Item) and type(after.value) in ATOMS:
+                self.learn(before.place)
+
     def learn_strays(self, memories: Iterable[UntypedStorage]) -> None:
         self._strays = {*(each for each in self._strays if each() is not None), *map(ref, memories)}
 
     def learn(self, place: Place | None) -> None:
         """Copy what is at this place in each snapshot from now on."""
-        while place is not None:
-            if place not in self.written:
-                self.written.add(place)
-                self._sizes = [-1]  # so that the next snapshot surveys the model again
-            place = place.parent
+        if place is not None and not self.written.issuperset(place.lineage()):
+            self.written.update(place.lineage())
+            self._sizes = [-1]  # so that the next snapshot surveys the model again
 
 
 def _bytes_of(storage: UntypedStorage) -> Tensor:

@@ -34,6 +34,13 @@ class Place(NamedTuple):
     """None for any item of a container."""
     is_on_module: bool
 
+    def lineage(self) -> Iterator[Place]:
+        """This place, and those on the way to it."""
+        place: Place | None = self
+        while place is not None:
+            yield place
+            place = place.parent
+
     def __str__(self) -> str:
         if self.name is None:
             return f"{self.parent}[...]"
@@ -181,6 +188,25 @@ class Attributes(Table):
     """An object's `__dict__`, whose order means nothing."""
 
     __slots__ = ()
+
+
+class SomeAttributes(Attributes):
+    """Only those of the given names, where the others are a library's."""
+
+    __slots__ = ("names",)
+
+    def __init__(self, owner: Any, place: Place, names: frozenset[str]) -> None:
+        self.names = names
+        super().__init__(owner, place)
+
+    def again(self) -> Self:
+        return type(self)(self.owner, self.place, self.names)
+
+    def can_undo(self, change: Change) -> bool:
+        return change.before.place.name in self.names
+
+    def _read(self) -> Any:
+        return {name: value for name, value in self.owner.items() if name in self.names}
 
 
 class _Order(Piece):

@@ -23,10 +23,14 @@ def functions_behind(starts: Iterable[Any], code: UserCode) -> Iterator[Function
         pending += _leads_of(value, code)
 
 
-def names_any(names: frozenset[str], starts: Iterable[Any], code: UserCode) -> bool:
-    """Whether one of those functions has a global or an attribute of such a name."""
-    bodies = (each for function in functions_behind(starts, code) for each in with_inner_code(function.__code__))
-    return any(not names.isdisjoint(each.co_names) for each in bodies)
+def bodies_behind(starts: Iterable[Any], code: UserCode) -> Iterator[CodeType]:
+    """The code of those functions, and of the ones that are defined inside them."""
+    return (each for function in functions_behind(starts, code) for each in with_inner_code(function.__code__))
+
+
+def words_in(body: CodeType) -> set[str]:
+    """What it may use as a global, an attribute or a key."""
+    return {word for word in (*body.co_names, *body.co_consts) if isinstance(word, str)}
 
 
 def _leads_of(value: Any, code: UserCode) -> Iterator[Any]:

@@ -57,6 +57,7 @@ class PythonRecord:
     def open(self, roots: Sequence[Any]) -> None:
         """Call before a first pass."""
         if self._passes:
+            self._finder.accumulates = True
             self._passes[-1].before_next = self._passes[-1].before.again(may_wait=False)
         depth = Depth.LEARNING if self._is_thorough else Depth.ORDINARY
         before = self._finder.snapshot(roots, depth)
@@ -75,6 +76,8 @@ class PythonRecord:
                 self._finder.learn_from(stamp.changes_until(stamp.again()))
             if self._is_thorough:
                 self._finder.learn_from(each.before.changes_on_the_host(each.after))
+            if self._is_thorough and each.after and each.before_next:
+                self._finder.learn_settings_from(each.after.changes_on_the_host(each.before_next))
 
     def lost_writes(self) -> Iterator[Place]:
         """Where the first passes wrote what cannot be put back. Call after `close`."""
@@ -94,6 +97,9 @@ class PythonRecord:
 
     def has_a_copy_of(self, values: Any) -> bool:
         return any(each.before.has_a_copy_of(values) for each in self._passes)
+
+    def holds(self, value: Any) -> bool:
+        return any(each.before.holds(value) for each in self._passes)
 
     def return_to_the_end(self) -> None:
         """Of the first passes."""
@@ -155,5 +161,6 @@ class PythonRecord:
     def _spoiled_by_hooks(self, own: _Pass) -> list[Change]:
         """What a hook has made of a failed pass's outputs. A replay does not run the hook again."""
         changes = own.after.changes(own.before_next) if own.after and own.before_next else []
+        changes = withdrawal.outside_the_data(changes)
         bad = withdrawal.bad_values_in(self._writes_of(own)) if changes else set()
         return [each for each in changes if withdrawal.brings_a_bad_value(each) or withdrawal.carries(each, bad)]

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice, repeat
 from queue import Queue
-from types import FunctionType, MethodType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,27 +18,30 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DataLoader, Dataset
 
 from gradguard import _torch
 from gradguard.state.python import pieces
 from gradguard.state.python.code import framework_attributes, is_a_wrapper
+from gradguard.state.python.data_sets import DATA, DataPlace, position_attributes
 from gradguard.state.python.leaf_gradients import LateGradient, LeafGradient
 from gradguard.state.python.library_objects import ATOMS, data_objects_in, is_a_frame, is_all_attributes, slots_of
 from gradguard.state.python.pieces import Piece, Place
 from gradguard.state.python.snapshot import PythonState
+from gradguard.state.python.surroundings import Placed, place_of_a_root
 from gradguard.tensors import flattened, is_dense
 
 if TYPE_CHECKING:
     from gradguard.state.python.finder import Finder
 
 _CONTAINERS = (SimpleNamespace, argparse.Namespace, UserDict, UserList, ChainMap)
-_NEVER_REWOUND = (Dataset, DataLoader, threading.Thread, BaseException)
+_NEVER_REWOUND = (threading.Thread, BaseException)
 _SHARED_WITH_THREADS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Thread)
 
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 _SMALL_BYTES, _THOROUGH_BYTES = 2**18, 2**26
+_SPARE_BYTES = 2**27
+"""What a thorough snapshot copies in all, outside modules, in case a step writes to it. A list may hold a data set."""
 _MOST_BYTES_OUTSIDE = 2**28
 """Anything larger that is on no module is a data set, which a step may edit through a slice. It is never copied."""
 _SHORT, _WRITTEN_LENGTH, _THOROUGH_LENGTH = 2**10, 2**16, 2**20
@@ -56,6 +59,7 @@ class Search:
 
     def __init__(self, finder: Finder, state: PythonState, is_thorough: bool, is_learning: bool) -> None:
         """What it finds is added to `state`."""
+        self._around = finder.surroundings
         self._code = finder.code
         self._written = finder.written
         self._missed = finder.missed
@@ -64,12 +68,22 @@ class Search:
         self._optimized = finder.optimized
         self._is_thorough = is_thorough
         self._is_learning = is_learning
+        self._is_generous = is_thorough
+        """Whether it copies what is large, and looks into what is long."""
+        self._spare_bytes = _SPARE_BYTES
         self._seen: dict[Any, Any] = {}
         self._plain_data: dict[int, Any] = {}
-        self._pending = deque[tuple[Any, Place]]()
+        self._pending = deque[Placed]()
+        self._put_off: list[Placed] = []
+        """Data sets, which would use up the limit, and libraries' objects, which need the names in the step's code."""
+        self._long: list[Placed] = []
         self._state = state
 
-    def run(self, starts: Iterable[tuple[Any, Place]]) -> None:
+    def all_but_data(self) -> list[Any]:
+        """The objects that it has come upon so far."""
+        return [each for each in self._seen.values() if not issubclass(type(each), DATA)]
+
+    def run(self, starts: Iterable[Placed]) -> None:
         pending, seen = self._pending, self._seen
         pending += starts
         limit = len(seen) + _MOST_OBJECTS
@@ -79,6 +93,34 @@ class Search:
                 seen[id(value)] = value
                 self._visit(value, place)
         pending.clear()
+
+    def finish(self, hosts: Iterable[Placed]) -> None:
+        """Call last, with the objects of a framework that the step can get at."""
+        self._is_generous = self._is_learning  # a bad step is not to cost a copy of the data
+        for host, place in hosts:
+            if self._code.defines(type(host)) and not isinstance(host, Optimizer | Tensor):
+                self.run([(host, place)])
+            else:
+                self._put_off.append((host, place))
+        while self._put_off:
+            value, place = self._put_off.pop()
+            if issubclass(type(value), DATA):
+                self._data(value, place)
+            elif type(value).__dictoffset__ and type(attributes := vars(value)) is dict:
+                self._some_attributes(attributes, place, self._around.users_names_on(type(value)))
+            self.run(())
+        self._state.unsearched = [each for each in self._long if not self._has_reached_the_end_of(each[0])]
+
+    def _has_reached_the_end_of(self, container: Any) -> bool:
+        if isinstance(container, set):  # whose items do not change
+            return True
+        last = next(reversed(dict.values(container) if isinstance(container, dict) else container), None)
+        return (
+            type(last) in ATOMS
+            or id(last) in self._seen
+            or id(last) in self._passed_over
+            or id(last) in self._optimized
+        )
 
     def _visit(self, value: Any, place: Place) -> None:
         kind = type(value)  # not `isinstance`, which a proxy can answer by running code
@@ -112,12 +154,16 @@ class Search:
                 self._state.found.append(pieces.Stamp(value, place))
         elif issubclass(kind, LRScheduler):
             self._scheduler(value, place)
+        elif issubclass(kind, DATA):
+            place = _place_of_data(value, place)
+            if self._is_thorough or place in self._written:
+                self._put_off.append((value, place))
         elif self._code.defines(kind) or issubclass(kind, _CONTAINERS):
             self._object(value, place)
         elif issubclass(kind, Iterator):
             self._state.found.append(pieces.Stamp(value, place))
-        elif self._is_thorough or place in self._written:
-            self._library_object(value, place)
+        elif self._is_thorough or _named(value, place) in self._written:
+            self._library_object(value, _named(value, place))
 
     def _follow(self, named: Iterable[tuple[Any, Any]], place: Place) -> None:
         for name, value in named:
@@ -170,7 +216,8 @@ class Search:
             self._state.found.append(pieces.TensorCopy(tensor, place))
             return
         self._state.uncopied.append(stamp := pieces.Stamp(tensor, place))
-        is_copied = self._is_learning and tensor.nbytes <= (_THOROUGH_BYTES if is_near else _SMALL_BYTES)
+        size = tensor.nbytes
+        is_copied = self._is_learning and (size <= _THOROUGH_BYTES if is_near else self._affords(size, _SMALL_BYTES))
         self._state.found.append(pieces.TensorCopy(tensor, place) if is_copied else stamp)
 
     def _sparse_tensor(self, tensor: Tensor, place: Place) -> None:
@@ -210,7 +257,16 @@ class Search:
             self._follow(zip(repeat(None), islice(values.flat, _MOST_OBJECTS)), place)
 
     def _may_copy_an_array(self, size: int, place: Place) -> bool:
-        return size <= (_THOROUGH_BYTES if self._is_thorough else _SMALL_BYTES) or self._is_worth_a_copy(size, place)
+        limit = _THOROUGH_BYTES if self._is_generous else _SMALL_BYTES
+        return self._is_worth_a_copy(size, place) or (
+            size <= limit if place.is_on_module else self._affords(size, limit)
+        )
+
+    def _affords(self, size: int, limit: int) -> bool:
+        if size > min(limit, self._spare_bytes):
+            return False
+        self._spare_bytes -= size
+        return True
 
     def _is_worth_a_copy(self, size: int, place: Place) -> bool:
         return place in self._written and (place.is_on_module or size <= _MOST_BYTES_OUTSIDE)
@@ -221,15 +277,17 @@ class Search:
         if not isinstance(container, tuple):
             self._state.found.append(self._copy_of(container, place))
         few = _FEW_ON_A_MODULE if place.is_on_module or is_a_dict else _FEW
+        if length > few and self._is_thorough:
+            self._long.append((container, place))
         if self._looks_into(length, few, place):
             items = [*islice(dict.values(container) if is_a_dict else container, _MOST_OBJECTS)]
             self._follow(zip(container if is_a_dict and length <= few else repeat(None), items, strict=False), place)
 
     def _looks_into(self, length: int, few: int, place: Place) -> bool:
-        return length <= few or self._is_thorough or Place(place, None, place.is_on_module) in self._written
+        return length <= few or self._is_generous or Place(place, None, place.is_on_module) in self._written
 
     def _copy_of(self, container: Any, place: Place) -> Piece:
-        limit = _THOROUGH_LENGTH if self._is_thorough else _WRITTEN_LENGTH if place in self._written else _SHORT
+        limit = _THOROUGH_LENGTH if self._is_generous else _WRITTEN_LENGTH if place in self._written else _SHORT
         if len(container) <= limit or place in self._missed:
             return (pieces.Table if isinstance(container, dict) else pieces.Contents)(container, place)
         self._state.uncopied.append(
@@ -248,15 +306,23 @@ class Search:
             self._attributes(vars(module), place, framework_attributes(module))
             self._pending.append((type(module), OUTSIDE))
 
-    def _object(self, value: Any, place: Place) -> None:
+    def _data(self, data: Any, place: Place) -> None:
+        """Like a library's object, it counts once a step has been seen to write to it."""
+        kind, place = type(data), _place_of_data(data, place)
+        if self._code.defines(kind):
+            self._object(data, place, position_attributes(kind))
+        else:
+            self._some_attributes(vars(data), place, self._around.names - position_attributes(kind))
+
+    def _object(self, value: Any, place: Place, ignored: frozenset[str] | None = None) -> None:
         kind: Any = type(value)
         attributes = getattr(value, "__dict__", {})
         if issubclass(kind, _NEVER_REWOUND) or any(type(each) in _SHARED_WITH_THREADS for each in attributes.values()):
             return
-        if place is OUTSIDE:
-            place = place_of_a_root(value)
+        place = _named(value, place)
         if type(attributes) is dict and hasattr(value, "__dict__"):
-            ignored = frozenset[str]() if issubclass(kind, _CONTAINERS) else self._code.foreign_attributes(kind)
+            if ignored is None:
+                ignored = frozenset() if issubclass(kind, _CONTAINERS) else self._code.foreign_attributes(kind)
             self._attributes(attributes, place, ignored)
         self._slots(value, place)
         self._pending.append((kind, OUTSIDE))
@@ -272,8 +338,11 @@ class Search:
             if kind.__dictoffset__:
                 self._attributes(vars(value), place, frozenset())
             self._slots(value, place)
-        elif hasattr(kind, "__setitem__"):
+            return
+        if hasattr(kind, "__setitem__"):
             self._state.stores.append((value, place))
+        if not issubclass(kind, ModuleType):
+            self._put_off.append((value, place))
 
     def _frame(self, frame: Any, place: Place) -> None:
         self._state.arrays.append((frame, place))
@@ -289,6 +358,15 @@ class Search:
         self._state.found.append(pieces.Attributes(attributes, place, ignored))
         self._follow(((name, attributes[name]) for name in attributes if name not in ignored), place)
 
+    def _some_attributes(self, attributes: dict[str, Any], place: Place, names: frozenset[str]) -> None:
+        self._state.found.append(piece := pieces.SomeAttributes(attributes, place, names))
+        self._follow(piece.value.items(), place)
 
-def place_of_a_root(value: Any) -> Place:
-    return Place(None, type(value).__name__, False)
+
+def _named(value: Any, place: Place) -> Place:
+    return place_of_a_root(value) if place is OUTSIDE else place
+
+
+def _place_of_data(data: Any, place: Place) -> Place:
+    parent, name, _ = _named(data, place)
+    return DataPlace(parent, name, False)

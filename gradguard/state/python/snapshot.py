@@ -42,6 +42,8 @@ class PythonState:
         """NumPy's arrays and pandas' tables, copied or not."""
         self.stores: list[tuple[Any, Place]] = []
         """Objects whose items can be set and never put back, such as a file's."""
+        self.unsearched: list[tuple[Any, Place]] = []
+        """Long containers, with items that it has not looked into."""
         self.schedulers: list[Any] = []
         """Those of the loop's optimizers. They are no part of this state, since their optimizers are not."""
 
@@ -86,6 +88,10 @@ class PythonState:
     def has_a_copy_of(self, values: Any) -> bool:
         return id(values) in self._copied
 
+    def holds(self, value: Any) -> bool:
+        """Whether the search came upon this container, tensor or object."""
+        return id(value) in self._by_key or id(getattr(value, "__dict__", value)) in self._by_key
+
     @cached_property
     def _copied(self) -> set[int]:
         return {id(each.owner) for each in self.found if isinstance(each, TensorCopy | ArrayCopy | FrameCopy)}
@@ -93,6 +99,9 @@ class PythonState:
     def memories(self) -> list[tuple[Any, Place]]:
         """The arrays, and the tensors that ordinary snapshots hold no copy of."""
         return [*self.arrays, *((each.owner, each.place) for each in self.uncopied if isinstance(each.owner, Tensor))]
+
+    def uncopied_containers(self) -> list[tuple[Any, Place]]:
+        return [(each.owner, each.place) for each in self.uncopied if not isinstance(each.owner, Tensor)]
 
     def tensors_to_check(self) -> dict[Tensor, Place]:
         """Those in which an edit through `.data` would leave no trace. A huge one outside a module is a data set."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from gradguard import _torch
 from gradguard.ops import all_finite
+from gradguard.state.python.data_sets import is_in_the_data
 from gradguard.state.python.leaf_gradients import LeafGradient
 from gradguard.state.python.pieces import (
     MISSING,
@@ -55,6 +56,11 @@ def poisoned(changes: list[Change]) -> list[Change]:
 def after_a_rollback(changes: list[Change]) -> list[Change]:
     """A hidden state or a memory bank belongs with the weights. A log or a counter does not."""
     return [each for each in changes if _carries_tensors(each) or brings_a_bad_value(each)]
+
+
+def outside_the_data(changes: list[Change]) -> list[Change]:
+    """Between two batches the loader runs too, and a NaN that it has read or cached is no trace of a bad pass."""
+    return [each for each in changes if not is_in_the_data(each.before.place)]
 
 
 def take_back(changes: list[Change]) -> None:
