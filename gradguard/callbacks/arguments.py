@@ -65,10 +65,6 @@ class RecordedArguments:
             self.records = [RecordedBatch(kwargs["batch"], copy)]
 
     @property
-    def intact(self) -> bool:
-        return all(each.intact for each in self.records)
-
-    @property
     def batch(self) -> Any:
         return self._batch_in([each.batch for each in self.records])
 

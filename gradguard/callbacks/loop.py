@@ -30,8 +30,6 @@ from gradguard.state.window import ModelState
 Wrapper = tuple[object, str, Callable[..., Any]]
 """An owner, a method's name, and a function that gets the plain method and then its arguments."""
 
-_EDITED = "the step edited its batch in place, so it could not be replayed; from now on batches are copied first"
-
 
 class LightningLoop(Loop):
     def __init__(self, guard: Guard, trainer: Any, boundary: Boundary) -> None:
@@ -84,7 +82,7 @@ class LightningLoop(Loop):
         return [(self._trainer.fit_loop.epoch_loop._results, "log")]
 
     def obstacle(self) -> str | None:
-        return None if all(each.intact for each in self._arguments) else _EDITED
+        return next(filter(None, (batch.obstacle() for each in self._arguments for batch in each.records)), None)
 
     def batches(self) -> list[Any]:
         return [each.batch for each in self._arguments]

@@ -16,6 +16,7 @@ from gradguard import _torch
 OPAQUE = (str, bytes, int, float, type(None), type, types.ModuleType, types.FunctionType, nn.Module, Iterator)
 _TENSORS = frozenset({Tensor})
 MAX_DEPTH = 8  # also ends reference cycles
+_EDITED = "the step edited its batch in place, so it could not be replayed; from now on batches are copied first"
 
 
 class Variables(dict[str, Any]):
@@ -49,10 +50,11 @@ class RecordedBatch:
     Tensors are only referenced unless `clone` is set, so an edit in place spoils the record. See `was_edited`.
     """
 
-    __slots__ = ("_is_clone", "_tensors", "_tracked", "_versions", "batch")
+    __slots__ = ("_error", "_is_clone", "_tensors", "_tracked", "_versions", "batch")
 
     def __init__(self, batch: Any, clone: bool) -> None:
         self._is_clone, kind = clone, type(batch)
+        self._error: str | None = None
         if (
             not clone
             and kind in (dict, list, tuple)
@@ -61,7 +63,10 @@ class RecordedBatch:
             self.batch, self._tensors = kind(batch), [*items]  # the usual batch, on every step
         else:
             self._tensors = []
-            self.batch = _rebuilt(batch, self._noted)
+            try:
+                self.batch = _rebuilt(batch, self._noted)
+            except Exception as error:  # it depends on the data, and a rank that stood aside would strand the others
+                self.batch, self._error = batch, repr(error)
         self._versions = _torch.versions(self._tensors)
         self._tracked = {each: each.is_leaf and each.grad is None for each in self._tensors if each.requires_grad}
         """Those that arrived with `requires_grad`, and whether each was a leaf with no gradient yet."""
@@ -75,9 +80,11 @@ class RecordedBatch:
     def was_edited(self) -> bool:
         return self._versions != _torch.versions(self._tensors)
 
-    @property
-    def intact(self) -> bool:
-        return self._is_clone or not self.was_edited()
+    def obstacle(self) -> str | None:
+        """Why a replay cannot have the batch as it arrived."""
+        if self._error is not None:
+            return f"the step's batch could not be copied: {self._error}"
+        return _EDITED if self.was_edited() and not self._is_clone else None
 
     def fresh_copy(self) -> Any:
         return _rebuilt(self.batch, self._as_it_arrived)

@@ -248,3 +248,15 @@ def test_an_unprotected_set_up_is_announced():
 def test_two_guards_are_refused():
     with pytest.raises(RuntimeError, match="more than one stateful callback of type `GradGuard`"):
         fit(Task(), batches("."), GradGuard(), GradGuard())
+
+
+def test_a_batch_that_cannot_be_copied_costs_only_its_own_repair():
+    class Uncopyable(dict):
+        def __copy__(self):
+            raise MemoryError
+
+    made = batches(".rr")
+    made[:2] = map(Uncopyable, made[:2])
+    fit(Task(), made, guard := GradGuard())
+    assert actions(guard) == [(1, "skipped"), (2, "repaired")]
+    assert "could not be copied: MemoryError" in guard.incidents[0].reason

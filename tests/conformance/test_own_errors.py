@@ -27,7 +27,8 @@ PLUMBING = ("boundary.py", "patching.py", "policy/")
 """The boundary itself, the patches that lead to it, and what reads the user's settings before a run begins."""
 
 DOORS = re.compile(
-    r"""GradGuard\.(on_\w+|setup|teardown|_stand_down) | _Closure\.(__call__|consume_result) | TrainerGuard\._train.*
+    r"""GradGuard\.(on_\w+|setup|_begin_fit|teardown|_stand_down)
+    | _Closure\.(__call__|consume_result) | TrainerGuard\._train.*
     | GuardedOptimizer\.(step|zero_grad|_plain_step|_update|_through_scaler) | _of_the_inner.*
     | .*>\.(end|tell|tapped|watch)
     | (Interceptor|_Ear)\..* | rerouted\..* | _op_of | _op_name | version | inside_func_transform | _TrackedBackward.run

@@ -18,7 +18,6 @@ TrainingStep = Callable[[nn.Module, Any, Any], Tensor]
 # Where the loop stood, which the loss may depend on. The last two are TRL's.
 _POSITION = ("current_gradient_accumulation_steps", "_step", "_current_train_step_time")
 _SYNCS_EACH = "sync_each_batch"
-_EDITED = "the step edited its batch in place, so it could not be replayed; from now on batches are copied first"
 _NOT_GENERATED = "the trainer did not generate one batch for the step, so it could not be replayed"
 
 
@@ -41,7 +40,7 @@ class Microbatch:
         """What the latest replay would have logged."""
 
     def obstacle(self) -> str | None:
-        return None if self.recorded.intact else _EDITED
+        return self.recorded.obstacle()
 
     def run(self, batch: Any, items: Any) -> Tensor:
         """Every pass, first or not, comes through here."""
