@@ -1,6 +1,7 @@
 """State that libraries keep for a step: arrays, tables, files and draws. It goes back, or the step is skipped."""
 
 import shelve
+import threading
 from functools import cache, partial
 
 import numpy as np
@@ -119,3 +120,39 @@ def test_a_cached_draw_that_would_shift_the_replays_other_draws_costs_that_step(
     found, guarded = gradients_of([REPAIRABLE] * 2, lambda *_: projection() + float(draw()))
     assert [each is None for each in found] == [True, False]
     assert "other random numbers" in guarded.optimizer.incidents[0].reason
+
+
+class Learner:
+    def __init__(self):
+        self.lock, self.steps = threading.Lock(), 0
+        self.history = []
+
+    def count(self, *_):
+        self.steps += 1
+        return self.steps
+
+    def note(self, *_):
+        self.history.append(1)
+        return len(self.history)
+
+    def read(self, *_):
+        return 1 + self.steps
+
+
+@pytest.mark.parametrize("use", [Learner.count, Learner.note])
+def test_an_object_with_a_lock_is_rewound_while_no_other_thread_can_write_to_it(use):
+    kinds = [HEALTHY, REPAIRABLE, HEALTHY]
+    torch.testing.assert_close(gradients_of(kinds, partial(use, Learner()))[0], by_hand(kinds, partial(use, Learner())))
+
+
+@pytest.mark.parametrize(("use", "action"), [("count", "skipped"), ("note", "skipped"), ("read", "repaired")])
+def test_a_write_to_an_object_that_another_thread_may_share_causes_a_skip(use, action):
+    has_begun, may_end = threading.Event(), threading.Event()
+    (actor := threading.Thread(target=lambda: (has_begun.set(), may_end.wait()))).start()
+    try:
+        has_begun.wait()
+        _, guarded = gradients_of([HEALTHY, REPAIRABLE], getattr(Learner(), use))
+    finally:
+        may_end.set()
+        actor.join()
+    assert [each.action for each in guarded.optimizer.incidents] == [action]

@@ -95,11 +95,12 @@ def test_strict_halts():
 def stepper(forward):
     model = Weights([1.0, 1.0])
     optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), 0.0), model)
-    unseen = Mock(passes=[])  # not rewound, and reached with no call of a library
+    passes = []
+    note = passes.append  # the list is then not rewound, and is reached with no call of a library
 
     def step(x):
         def closure():
-            unseen.passes.append(None)
+            note(None)
             optimizer.zero_grad()
             if (loss := forward(model.w, x)) is not None:
                 loss.backward()
@@ -107,7 +108,7 @@ def stepper(forward):
 
         optimizer.step(closure)
 
-    return step, optimizer, unseen.passes
+    return step, optimizer, passes
 
 
 TESTS = {

@@ -1,13 +1,12 @@
 """Runs a program under the guard, and records each step for the oracle."""
 
-import threading
 from collections import defaultdict
 from functools import cache
 from unittest.mock import patch
 
 import lightning as L
 import torch
-from harness import fit
+from harness import fit, unseen
 
 from gradguard import GradGuard, GuardedOptimizer, TrainingHalted, is_replaying
 from gradguard.integrations.listener import this_threads_listener
@@ -24,8 +23,6 @@ class Recorder:
         self.trainee = trainee
         self.guard = guard
         self.records = []
-        self._lock = threading.Lock()
-        """Keeps the guard away, which takes the NaNs of a bad step out of a callback's own objects."""
         self.labels = defaultdict(set)
         """By rule. A step that a swap mends has no incident, and goes by the labels of earlier ones."""
 
@@ -117,16 +114,19 @@ class Task(L.LightningModule):
 
 class Recording(L.Callback):
     def __init__(self, recorder):
-        self.recorder = recorder
+        # Out of the guard's sight, which takes the NaNs of a bad step out of a callback's own objects.
+        self.begin = unseen(recorder.begin)
+        self.end = unseen(recorder.end)
+        self.is_over = unseen(lambda: recorder.is_over)
 
     def on_train_batch_start(self, trainer, task, batch, index):
         if not is_replaying() and index % trainer.accumulate_grad_batches == 0:
-            self.recorder.begin()
+            self.begin()
 
     def on_train_batch_end(self, trainer, task, outputs, batch, index):
         if not is_replaying() and (index + 1) % trainer.accumulate_grad_batches == 0:
-            self.recorder.end()
-            trainer.should_stop = self.recorder.is_over
+            self.end()
+            trainer.should_stop = self.is_over()
 
 
 def in_lightning(trainee, windows, policy):

@@ -28,14 +28,14 @@ from gradguard.state.python.library_objects import ATOMS, data_objects_in, is_a_
 from gradguard.state.python.pieces import Piece, Place
 from gradguard.state.python.snapshot import PythonState
 from gradguard.state.python.surroundings import Placed, place_of_a_root
+from gradguard.state.python.threads import is_shared
 from gradguard.tensors import flattened, is_dense
 
 if TYPE_CHECKING:
     from gradguard.state.python.finder import Finder
 
-_CONTAINERS = (SimpleNamespace, argparse.Namespace, UserDict, UserList, ChainMap)
+_CONTAINERS = (SimpleNamespace, argparse.Namespace, UserDict, UserList, ChainMap, threading.local)
 _NEVER_REWOUND = (threading.Thread, BaseException)
-_SHARED_WITH_THREADS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Thread)
 
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
@@ -317,9 +317,13 @@ class Search:
     def _object(self, value: Any, place: Place, ignored: frozenset[str] | None = None) -> None:
         kind: Any = type(value)
         attributes = getattr(value, "__dict__", {})
-        if issubclass(kind, _NEVER_REWOUND) or any(type(each) in _SHARED_WITH_THREADS for each in attributes.values()):
+        if issubclass(kind, _NEVER_REWOUND):
             return
         place = _named(value, place)
+        if is_shared(attributes, self._code):
+            self._state.shared.append((value, place))
+            self._follow((each for each in attributes.copy().items() if issubclass(type(each[1]), nn.Module)), place)
+            return
         if type(attributes) is dict and hasattr(value, "__dict__"):
             if ignored is None:
                 ignored = frozenset() if issubclass(kind, _CONTAINERS) else self._code.foreign_attributes(kind)

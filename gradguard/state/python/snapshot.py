@@ -44,6 +44,8 @@ class PythonState:
         """Objects whose items can be set and never put back, such as a file's."""
         self.unsearched: list[tuple[Any, Place]] = []
         """Long containers, with items that it has not looked into."""
+        self.shared: list[tuple[Any, Place]] = []
+        """Objects that other threads may be writing to, and that are never rewound."""
         self.schedulers: list[Any] = []
         """Those of the loop's optimizers. They are no part of this state, since their optimizers are not."""
 

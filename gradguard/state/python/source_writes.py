@@ -1,4 +1,4 @@
-"""Notice a write that torch does not see, to an array, a table or a sample of which the step's start has no copy.
+"""Notice a write that torch does not see, to an array, a table or an object of which the step's start has no copy.
 
 Those have no version, and a replay that writes the same values again changes nothing. So a replay's own lines are
 watched: the source says which of them write, and their variables say where.
@@ -26,6 +26,7 @@ from gradguard.state.python.pieces import Place
 from gradguard.state.python.record import PythonRecord
 from gradguard.state.python.snapshot import PythonState
 from gradguard.state.python.source_uses import Act, Use, uses_in
+from gradguard.state.python.threads import parts_of
 from gradguard.tensors import is_dense
 
 _SHARING_METHODS = frozenset({"numpy", "cpu", "detach", "view", "reshape", "ravel"})
@@ -55,8 +56,9 @@ class SourceWrites:
         self._tables = {id(each): place for each, place in uncopied if not isinstance(each, Memory)}
         self._stores = {id(each): place for each, place in stores}
         self._unsearched = {id(each): (each, place) for each, place in unsearched}
+        self._shared = [(parts_of(each, finder.code), place) for each, place in now.shared]
         self._by_name = defaultdict[str | None, list[Any]](list)
-        for value, place in (*uncopied, *stores, *unsearched):
+        for value, place in (*uncopied, *stores, *unsearched, *now.shared):
             self._by_name[place.name].append(value)
         self._code = finder.code
         self._written: dict[Place, None] = {}
@@ -91,9 +93,12 @@ class SourceWrites:
         return self._on_line
 
     def _may_matter(self, use: Use) -> bool:
-        return use.act is Act.WRITES or bool(self._stores if use.act is Act.READS else self._unsearched)
+        return use.act is Act.WRITES or bool(self._stores if use.act is Act.READS else self._unsearched or self._shared)
 
     def _note(self, value: Any, use: Use) -> None:
+        for parts, place in self._shared if use.act is not Act.READS else ():
+            if id(value) in parts and not self._record.holds(value):
+                self._written[place] = None
         if id(value) in self._stores:
             self._uses_of_stores.add((self._stores[id(value)], use.act))
         elif type(value) is _Within:
