@@ -7,6 +7,8 @@ import torch
 from harness import NAN, Guarded, Weights, stepper
 from torch import nn
 
+from gradguard import GuardedOptimizer
+
 X = torch.tensor([1.0, 2.0])
 
 
@@ -88,7 +90,8 @@ def test_the_users_own_values_stay_and_cost_no_step(write, has_closure):
 def test_a_statistic_that_a_batch_spoils_is_a_fault_though_the_gradient_is_finite(value, has_closure):
     model = Keeper()
     step = stepper(model, has_closure)
-    assert step(lambda: (model.usual.add_((X * value).square()), model.w.sum())[1]) is None
+    gradient = step(lambda: (model.usual.add_((X * value).square()), model.w.sum())[1])
+    assert (gradient is None) == has_closure, "with no closure, the bad batch may be one that the loop has dropped"
     assert model.usual.tolist() == [0, 0]
 
 
@@ -179,3 +182,25 @@ def test_a_running_mean_that_the_script_sets_up_just_before_its_steps_is_no_reco
         return model.w.sum()
 
     assert step(loss) is None
+
+
+@pytest.mark.parametrize("after_backward", [False, True])
+def test_a_batch_that_a_plain_loop_drops_by_itself_costs_no_healthy_step(after_backward):
+    def run(is_guarded):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        optimizer = GuardedOptimizer(optimizer, model) if is_guarded else optimizer
+        for index in range(6):
+            optimizer.zero_grad()
+            loss = model(torch.randn(4, 2) * (NAN if index == 3 else 1)).square().mean()
+            if after_backward or loss.isfinite():
+                loss.backward()
+            if loss.isfinite():
+                optimizer.step()
+        return model, optimizer
+
+    (model, optimizer), (expected, _) = run(True), run(False)
+    torch.testing.assert_close([*model.parameters()], [*expected.parameters()], rtol=0, atol=0)
+    assert all(each.isfinite().all() for each in model.buffers())
+    assert [(each.step, each.action) for each in optimizer.incidents] == [(3, "repaired")]

@@ -19,28 +19,32 @@ from gradguard.engine.rescue import Rescue, Result
 from gradguard.engine.step import GuardedStep
 from gradguard.engine.treatment import Treatment
 from gradguard.engine.waiting import Wait
-from gradguard.incident import GRADIENTS, Incident
+from gradguard.incident import GRADIENTS, LOSS, Incident
 from gradguard.patching import patched
 from gradguard.repair.findings import Findings
 from gradguard.repair.plan import Plan
 from gradguard.repair.rules import advice_after, cause_proven_by, rules_in, why_it_is_right
-from gradguard.state.between_steps import zero_gradients
-from gradguard.state.snapshots import Snapshot
+from gradguard.replays.reasons import Reason
+from gradguard.state.between_steps import EarlierBuffers, zero_gradients
 
 _UNTIL_IT_RETURNS = "nothing yet: the line is named when the fault returns"
+_BEFORE_THE_MODEL = (
+    "if your loop drops bad batches, test them before the model runs; a forward pass updates its buffers"
+)
 
 
 class OpenStep(GuardedStep):
     """Make it when the optimizer is about to step. `start` holds the buffers from before the passes."""
 
     def __init__(
-        self, guard: Guard, loop: Loop, optimizer: Optimizer, start: Snapshot, wait: Wait, passes: HeardPasses
+        self, guard: Guard, loop: Loop, optimizer: Optimizer, start: EarlierBuffers, wait: Wait, passes: HeardPasses
     ) -> None:
         began, alarm = guard.feed.step_began, guard.scene.grids.alarm
         super().__init__(guard, loop, optimizer, start)
         guard.feed.step_began, guard.scene.grids.alarm = began, alarm
         self.wait, self.was_traced, self.passes, self.heard = wait, wait.is_on, passes, passes
         self.window.losses = passes.losses
+        self.buffers = start
 
     def _vote(self, look: Look, audit: bool) -> None:
         history = self.guard.history
@@ -93,7 +97,22 @@ class _WithoutReplays(Treatment):
         # These spare replays, of which there are none to spare, and would waste a trace.
         self._guard.overflowing.clear()
         self._guard.observed = ObservedLosses()
+        if incident := self._repair_of_buffers(look):
+            self._step.buffers.restore_the_model(only_spoiled=True)
+            outcome.incident = incident
+            return False
         return super().treat(look, outcome)
+
+    def _repair_of_buffers(self, look: Look) -> Incident | None:
+        """A batch that the loop has dropped by itself may have spoiled them, and a skip would cost a healthy one."""
+        if GRADIENTS in look.symptoms or look.symptoms == (LOSS,) or look.is_unproven or look.is_unchecked:
+            return None
+        incident = Incident(self._step.number, "skipped", symptoms=look.symptoms, reason=Reason.ONLY_BUFFERS)
+        action_for = self._guard.decider.action_for
+        refuses_the_loss = LOSS in look.symptoms and action_for(replace(incident, symptoms=(LOSS,))) != "observed"
+        if refuses_the_loss or action_for(incident) != "skipped":
+            return None
+        return replace(incident, action="repaired", fidelity=look.fidelity, advice=_BEFORE_THE_MODEL)
 
     def why_no_gradient(self) -> None:
         """Only a replay could tell."""

@@ -86,6 +86,8 @@ def _what_the_guard_did(incident: Incident) -> str:
     if incident.action == "repaired" and incident.dropped_samples:
         count = len(incident.dropped_samples)
         return f"took the step of the batch without {count:,} bad sample{'s' if count > 1 else ''}"
+    if incident.action == "repaired" and not (incident.culprits or incident.replays):
+        return "put those buffers back as the last step left them, and took the step"
     if incident.action == "repaired" and not incident.culprits:
         return "took the step with the replay's gradient; nothing was swapped"
     if incident.action == "repaired" and any(each.widened for each in incident.culprits):

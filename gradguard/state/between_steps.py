@@ -44,21 +44,24 @@ class EarlierBuffers(Snapshot):
 
     def restore(self) -> None:
         Snapshot(self.comm_hooks).restore()
+        is_stale = self.is_stale or (self._weights_were_written and any(map(_was_written, self.buffers)))
+        self.restore_the_model(only_spoiled=is_stale)
+
+    def restore_the_model(self, only_spoiled: bool) -> None:
         # The loop's own lines write attributes too, and those writes must stay.
         undo(poisoned(self.attributes.changes()))
-        is_stale = self.is_stale or (self._weights_were_written and any(map(_was_written, self.buffers)))
-        for saved in self._to_restore(is_stale):
+        for saved in self._to_restore(only_spoiled):
             now = saved.current
             saved.restore()
             back = saved.current
             if now is not None and back is not None and (back.device, back.dtype) != (now.device, now.dtype):
                 back.data = back.to(now)  # the model has been moved
 
-    def _to_restore(self, is_stale: bool) -> list[SavedBuffer]:
+    def _to_restore(self, only_spoiled: bool) -> list[SavedBuffer]:
         """Not a placeholder, which the loop may have set, nor a grown cache, whose length an attribute may hold."""
         non_finite = [each for each in self.buffers if not all_finite([_torch.local_part(each.current)])]
         spoiled = [each for each in non_finite if not (self.placeholders and self.placeholders.explain(each))]
-        if is_stale:
+        if only_spoiled:
             return spoiled
         finite = (each for each in self.buffers if each not in non_finite)
         spoiled_modules = [each.module for each in spoiled]
