@@ -3,6 +3,7 @@
 import shelve
 import threading
 from functools import cache, partial
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -156,3 +157,13 @@ def test_a_write_to_an_object_that_another_thread_may_share_causes_a_skip(use, a
         may_end.set()
         actor.join()
     assert [each.action for each in guarded.optimizer.incidents] == [action]
+
+
+def test_a_large_data_set_does_not_hide_state_that_lies_further_from_the_step():
+    def run():
+        samples = [{"x": 1.0} for _ in range(6000)]
+        run = SimpleNamespace(parts=SimpleNamespace(learners=[Learner() for _ in range(20)]))
+        return lambda *_: samples[0]["x"] * run.parts.learners[-1].count()
+
+    kinds = [REPAIRABLE, HEALTHY]
+    torch.testing.assert_close(gradients_of(kinds, run())[0], by_hand(kinds, run()))

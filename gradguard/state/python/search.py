@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import array
 import threading
+from bisect import insort
 from collections import ChainMap, UserDict, UserList, deque
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -21,6 +22,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from gradguard import _torch
 from gradguard.state.python import pieces
+from gradguard.state.python.allowance import Allowance
 from gradguard.state.python.code import framework_attributes, is_a_wrapper
 from gradguard.state.python.data_sets import DATA, DataPlace, position_attributes
 from gradguard.state.python.leaf_gradients import LateGradient, LeafGradient
@@ -39,13 +41,6 @@ _NEVER_REWOUND = (threading.Thread, BaseException)
 
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
-_SMALL_BYTES, _THOROUGH_BYTES = 2**18, 2**26
-_SPARE_BYTES = 2**27
-"""What a thorough snapshot copies in all, outside modules, in case a step writes to it. A list may hold a data set."""
-_MOST_BYTES_OUTSIDE = 2**28
-"""Anything larger that is on no module is a data set, which a step may edit through a slice. It is never copied."""
-_SHORT, _WRITTEN_LENGTH, _THOROUGH_LENGTH = 2**10, 2**16, 2**20
-"""A container up to this length is copied: always, if steps write to it, and in a thorough snapshot."""
 _FEW, _FEW_ON_A_MODULE = 8, 32
 """The items of a container up to this length are looked into."""
 _MOST_OBJECTS = 5000
@@ -55,28 +50,28 @@ OUTSIDE = Place(None, "", False)
 
 
 class Search:
-    """Breadth first, so that a limit cuts off what is furthest from the step."""
+    """Breadth first, and the items of long containers last, so that a limit cuts off only a data set's samples."""
 
     def __init__(self, finder: Finder, state: PythonState, is_thorough: bool, is_learning: bool) -> None:
         """What it finds is added to `state`."""
         self._around = finder.surroundings
         self._code = finder.code
         self._written = finder.written
-        self._missed = finder.missed
+        self._allowance = Allowance(finder.written, finder.missed, is_thorough)
         self._weights_memory = finder.weights_memory
         self._passed_over = finder.passed_over
         self._optimized = finder.optimized
         self._is_thorough = is_thorough
         self._is_learning = is_learning
-        self._is_generous = is_thorough
-        """Whether it copies what is large, and looks into what is long."""
-        self._spare_bytes = _SPARE_BYTES
         self._seen: dict[Any, Any] = {}
         self._plain_data: dict[int, Any] = {}
         self._pending = deque[Placed]()
         self._put_off: list[Placed] = []
         """Data sets, which would use up the limit, and libraries' objects, which need the names in the step's code."""
+        self._is_finishing = False
         self._long: list[Placed] = []
+        self._waiting: list[tuple[list[Any], Place]] = []
+        """The items of long containers that are yet to be visited. Both lists are taken from their ends."""
         self._state = state
 
     def all_but_data(self) -> list[Any]:
@@ -87,40 +82,51 @@ class Search:
         pending, seen = self._pending, self._seen
         pending += starts
         limit = len(seen) + _MOST_OBJECTS
-        while pending and len(seen) < limit:
-            value, place = pending.popleft()
+        while len(seen) < limit:
+            if pending:
+                value, place = pending.popleft()
+            elif self._is_finishing and self._put_off:
+                self._visit_late(*self._put_off.pop())
+                continue
+            elif self._waiting:
+                value, place = self._next_item()
+            else:
+                return
             if id(value) not in seen and id(value) not in self._passed_over and id(value) not in self._optimized:
                 seen[id(value)] = value
                 self._visit(value, place)
         pending.clear()
+        self._waiting.clear()
+
+    def _next_item(self) -> Placed:
+        items, place = self._waiting[-1]
+        if len(items) == 1:
+            self._waiting.pop()
+        return items.pop(), place
 
     def finish(self, hosts: Iterable[Placed]) -> None:
         """Call last, with the objects of a framework that the step can get at."""
-        self._is_generous = self._is_learning  # a bad step is not to cost a copy of the data
+        self._allowance.is_generous = self._is_learning  # a bad step is not to cost a copy of the data
         for host, place in hosts:
-            if self._code.defines(type(host)) and not isinstance(host, Optimizer | Tensor):
-                self.run([(host, place)])
-            else:
-                self._put_off.append((host, place))
-        while self._put_off:
-            value, place = self._put_off.pop()
-            if issubclass(type(value), DATA):
-                self._data(value, place)
-            elif type(value).__dictoffset__ and type(attributes := vars(value)) is dict:
-                self._some_attributes(attributes, place, self._around.users_names_on(type(value)))
-            self.run(())
-        self._state.unsearched = [each for each in self._long if not self._has_reached_the_end_of(each[0])]
+            is_the_users = self._code.defines(type(host)) and not isinstance(host, Optimizer | Tensor)
+            (self._pending if is_the_users else self._put_off).append((host, place))
+        self._is_finishing = True
+        self.run(())
+        if self._long:
+            self._state.unsearched = [each for each in self._long if not self._has_reached_the_end_of(each[0])]
+
+    def _visit_late(self, value: Any, place: Place) -> None:
+        if issubclass(type(value), DATA):
+            self._data(value, place)
+        elif type(value).__dictoffset__ and type(attributes := vars(value)) is dict:
+            self._some_attributes(attributes, place, self._around.users_names_on(type(value)))
 
     def _has_reached_the_end_of(self, container: Any) -> bool:
         if isinstance(container, set):  # whose items do not change
             return True
         last = next(reversed(dict.values(container) if isinstance(container, dict) else container), None)
-        return (
-            type(last) in ATOMS
-            or id(last) in self._seen
-            or id(last) in self._passed_over
-            or id(last) in self._optimized
-        )
+        is_known = id(last) in self._seen or id(last) in self._passed_over or id(last) in self._optimized
+        return is_known or type(last) in ATOMS
 
     def _visit(self, value: Any, place: Place) -> None:
         kind = type(value)  # not `isinstance`, which a proxy can answer by running code
@@ -143,7 +149,7 @@ class Search:
         elif issubclass(kind, np.ndarray):
             self._array(value, place)
         elif kind in (array.array, bytearray):
-            if self._may_copy_an_array(memoryview(value).nbytes, place):
+            if self._allowance.copies_array(memoryview(value).nbytes, place):
                 self._state.found.append(pieces.PackedCopy(value, place))
         elif kind in pieces.STREAMS:
             self._state.found.append(pieces.Stream(value, place))
@@ -212,12 +218,11 @@ class Search:
         if tensor.data_ptr() in self._weights_memory:  # another name for a weight, which an optimizer may move
             return
         is_near = place.is_on_module and type(tensor) is Tensor  # a frozen weight is rarely written
-        if self._is_worth_a_copy(tensor.nbytes, place) or (is_near and tensor.nbytes <= _SMALL_BYTES):
+        if self._allowance.always_copies_tensor(tensor.nbytes, place, is_near):
             self._state.found.append(pieces.TensorCopy(tensor, place))
             return
         self._state.uncopied.append(stamp := pieces.Stamp(tensor, place))
-        size = tensor.nbytes
-        is_copied = self._is_learning and (size <= _THOROUGH_BYTES if is_near else self._affords(size, _SMALL_BYTES))
+        is_copied = self._is_learning and self._allowance.copies_tensor_to_learn(tensor.nbytes, is_near)
         self._state.found.append(pieces.TensorCopy(tensor, place) if is_copied else stamp)
 
     def _sparse_tensor(self, tensor: Tensor, place: Place) -> None:
@@ -228,7 +233,7 @@ class Search:
         self._state.found.append(stamp)
 
     def add_gradient_of(self, leaf: Tensor, place: Place) -> None:
-        is_copied = leaf.nbytes <= _SMALL_BYTES or place in self._missed
+        is_copied = self._allowance.copies_gradient(leaf.nbytes, place)
         self._state.found.append(LeafGradient(leaf, place, is_copied))
 
     def _optimizer(self, optimizer: Optimizer, place: Place) -> None:
@@ -251,25 +256,12 @@ class Search:
     def _array(self, values: np.ndarray, place: Place) -> None:
         if values.flags.writeable:
             self._state.arrays.append((values, place))
-            if self._may_copy_an_array(values.nbytes, place):
+            if self._allowance.copies_array(values.nbytes, place):
                 self._state.found.append(pieces.ArrayCopy(values, place))
-        if values.dtype == object and self._looks_into(values.size, _FEW, place):
-            self._follow(zip(repeat(None), islice(values.flat, _MOST_OBJECTS)), place)
-
-    def _may_copy_an_array(self, size: int, place: Place) -> bool:
-        limit = _THOROUGH_BYTES if self._is_generous else _SMALL_BYTES
-        return self._is_worth_a_copy(size, place) or (
-            size <= limit if place.is_on_module else self._affords(size, limit)
-        )
-
-    def _affords(self, size: int, limit: int) -> bool:
-        if size > min(limit, self._spare_bytes):
-            return False
-        self._spare_bytes -= size
-        return True
-
-    def _is_worth_a_copy(self, size: int, place: Place) -> bool:
-        return place in self._written and (place.is_on_module or size <= _MOST_BYTES_OUTSIDE)
+        if values.dtype == object and values.size <= _FEW:
+            self._follow(zip(repeat(None), values.flat), place)
+        elif values.dtype == object:
+            self._follow_later(values.flat, place)
 
     def _container(self, container: Any, place: Place) -> None:
         length = len(container)
@@ -277,18 +269,24 @@ class Search:
         if not isinstance(container, tuple):
             self._state.found.append(self._copy_of(container, place))
         few = _FEW_ON_A_MODULE if place.is_on_module or is_a_dict else _FEW
-        if length > few and self._is_thorough:
+        items = dict.values(container) if is_a_dict else container
+        if length <= few:
+            self._follow(zip(container if is_a_dict else repeat(None), [*items], strict=False), place)
+            return
+        if self._is_thorough:
             self._long.append((container, place))
-        if self._looks_into(length, few, place):
-            items = [*islice(dict.values(container) if is_a_dict else container, _MOST_OBJECTS)]
-            self._follow(zip(container if is_a_dict and length <= few else repeat(None), items, strict=False), place)
+        self._follow_later(items, place)
 
-    def _looks_into(self, length: int, few: int, place: Place) -> bool:
-        return length <= few or self._is_generous or Place(place, None, place.is_on_module) in self._written
+    def _follow_later(self, items: Iterable[Any], place: Place) -> None:
+        """Those of the shortest container come first."""
+        if not self._allowance.looks_into_a_long_container(place):
+            return
+        if found := [each for each in islice(items, _MOST_OBJECTS) if type(each) not in ATOMS]:
+            entry = found[::-1], Place(place, None, place.is_on_module)
+            insort(self._waiting, entry, key=lambda each: -len(each[0]))
 
     def _copy_of(self, container: Any, place: Place) -> Piece:
-        limit = _THOROUGH_LENGTH if self._is_generous else _WRITTEN_LENGTH if place in self._written else _SHORT
-        if len(container) <= limit or place in self._missed:
+        if self._allowance.copies_container(len(container), place):
             return (pieces.Table if isinstance(container, dict) else pieces.Contents)(container, place)
         self._state.uncopied.append(
             stamp := (pieces.Tail if isinstance(container, list) else pieces.Stamp)(container, place)
@@ -350,7 +348,7 @@ class Search:
 
     def _frame(self, frame: Any, place: Place) -> None:
         self._state.arrays.append((frame, place))
-        if self._may_copy_an_array(frame.size * _BYTES_OF_A_CELL, place):
+        if self._allowance.copies_array(frame.size * _BYTES_OF_A_CELL, place):
             self._state.found.append(pieces.FrameCopy(frame, place))
 
     def _slots(self, value: Any, place: Place) -> None:
