@@ -94,7 +94,7 @@ class Scaled(Task):
         return reversed_by(self.factor(self) if self.global_step >= self.start else 1, super().loss(x, gain))
 
 
-WRITES = [on_an_array, on_a_tensor, on_a_sample, on_the_sampler, on_the_trainer, on_the_optimizer, on_a_weight]
+WRITES = [on_an_array, on_a_tensor, on_the_sampler, on_the_trainer, on_the_optimizer, on_a_weight]
 
 
 @pytest.mark.parametrize("write", WRITES)
@@ -105,7 +105,7 @@ def test_state_around_the_model_has_seen_a_repaired_batch_once(write):
     torch.testing.assert_close(everything(guarded), everything(fitted(Scaled(write, True), scored_loader(kinds))))
 
 
-@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("write", [*WRITES, on_a_sample])
 def test_such_state_that_is_first_written_on_a_bad_step_costs_that_step(write):
     fitted(Scaled(write, start=5), scored_loader(".....rr"), guard := GradGuard())
     assert actions(guard) == [(5, "skipped"), (6, "repaired")]

@@ -7,7 +7,8 @@ from gradguard.state.python.pieces import Place
 _SMALL_BYTES = 2**18
 _GENEROUS_BYTES = 2**26
 _SPARE_BYTES = 2**27
-"""What it copies in all, outside modules, in case a step writes to it. A list may hold a whole data set."""
+"""What it copies in all, unasked, since a list may hold a data set. Only modules' own attributes may go beyond it."""
+_SPARE_BYTES_IN_THE_DATA = 2**23
 _MOST_BYTES_OUTSIDE = 2**28
 """Anything larger that is on no module is a data set, which a step may edit through a slice. It is never copied."""
 _SHORT, _WRITTEN_LENGTH, _GENEROUS_LENGTH = 2**10, 2**16, 2**20
@@ -15,42 +16,49 @@ _SHORT, _WRITTEN_LENGTH, _GENEROUS_LENGTH = 2**10, 2**16, 2**20
 
 
 class Allowance:
-    __slots__ = ("_missed", "_spare_bytes", "_written", "is_generous")
+    __slots__ = ("_is_generous", "_largest_array", "_missed", "_spare_bytes", "_written")
 
     def __init__(self, written: set[Place], missed: set[Place], is_generous: bool) -> None:
         self._written = written
         self._missed = missed
         self._spare_bytes = _SPARE_BYTES
-        self.is_generous = is_generous
+        self._largest_array = _GENEROUS_BYTES if is_generous else _SMALL_BYTES
+        self._is_generous = is_generous
         """Whether it copies what is large, and looks into what is long."""
 
-    def always_copies_tensor(self, size: int, place: Place, is_near: bool) -> bool:
-        return (is_near and size <= _SMALL_BYTES) or self._is_written(size, place)
+    def for_the_data(self, is_learning: bool) -> Allowance:
+        """Enough for a number for each sample, and not for the samples."""
+        allowance = Allowance(self._written, self._missed, is_generous=False)
+        if is_learning:
+            allowance._spare_bytes = allowance._largest_array = _SPARE_BYTES_IN_THE_DATA
+        return allowance
 
-    def copies_tensor_to_learn(self, size: int, is_near: bool) -> bool:
-        return size <= _GENEROUS_BYTES if is_near else self._affords(size, _SMALL_BYTES)
+    def always_copies_tensor(self, size: int, place: Place, is_near: bool) -> bool:
+        return self._is_written(size, place) or (is_near and self._affords(size, _SMALL_BYTES, place))
+
+    def copies_tensor_to_learn(self, size: int, place: Place, is_near: bool) -> bool:
+        return self._affords(size, _GENEROUS_BYTES if is_near else _SMALL_BYTES, place)
 
     def copies_gradient(self, size: int, place: Place) -> bool:
         return size <= _SMALL_BYTES or place in self._missed
 
     def copies_array(self, size: int, place: Place) -> bool:
-        if self._is_written(size, place):
-            return True
-        limit = _GENEROUS_BYTES if self.is_generous else _SMALL_BYTES
-        return size <= limit if place.is_on_module else self._affords(size, limit)
+        return self._is_written(size, place) or self._affords(size, self._largest_array, place)
 
     def copies_container(self, length: int, place: Place) -> bool:
-        limit = _GENEROUS_LENGTH if self.is_generous else _WRITTEN_LENGTH if place in self._written else _SHORT
+        limit = _GENEROUS_LENGTH if self._is_generous else _WRITTEN_LENGTH if place in self._written else _SHORT
         return length <= limit or place in self._missed
 
     def looks_into_a_long_container(self, place: Place) -> bool:
-        return self.is_generous or Place(place, None, place.is_on_module) in self._written
+        return self._is_generous or Place(place, None, place.is_on_module) in self._written
 
     def _is_written(self, size: int, place: Place) -> bool:
         return place in self._written and (place.is_on_module or size <= _MOST_BYTES_OUTSIDE)
 
-    def _affords(self, size: int, limit: int) -> bool:
-        if size > min(limit, self._spare_bytes):
+    def _affords(self, size: int, limit: int, place: Place) -> bool:
+        if size > limit:
             return False
+        if size > self._spare_bytes:
+            return place.is_on_module and all(each.name is not None for each in place.lineage())
         self._spare_bytes -= size
         return True

@@ -159,12 +159,21 @@ class Finder:
                 around.read_code([*self._modules, *search.all_but_data()])
                 around.survey(self._named_weights)
             if is_thorough:
-                search.run((each, OUTSIDE) for each in around.callbacks)
-            search.finish(around.hosts(only_written=not is_thorough) if is_thorough or around.has_written_hosts else ())
+                self._search_the_surroundings(search)
+            else:
+                search.run_late(around.hosts(only_written=True) if around.has_written_hosts else ())
         if self._strays and not modules_only:
             memories = filter(None, (each() for each in self._strays))
             state.found += [pieces.TensorCopy(_bytes_of(each), _STRAY) for each in memories]
         return state
+
+    def _search_the_surroundings(self, search: Search) -> None:
+        around = self.surroundings
+        callbacks = [(each, OUTSIDE) for each in around.callbacks]
+        if around.names_a_way_to_callbacks():
+            search.run(callbacks)
+        search.run_late(around.hosts(only_written=False))
+        search.run(callbacks)  # for what their own hooks write. Their data sets are then left out
 
     def hook_ids(self) -> list[int]:
         """Those of all the model's hooks, cheaply enough for each batch."""

@@ -68,7 +68,6 @@ class Search:
         self._pending = deque[Placed]()
         self._put_off: list[Placed] = []
         """Data sets, which would use up the limit, and libraries' objects, which need the names in the step's code."""
-        self._is_finishing = False
         self._long: list[Placed] = []
         self._waiting: list[tuple[list[Any], Place]] = []
         """The items of long containers that are yet to be visited. Both lists are taken from their ends."""
@@ -78,14 +77,14 @@ class Search:
         """The objects that it has come upon so far."""
         return [each for each in self._seen.values() if not issubclass(type(each), DATA)]
 
-    def run(self, starts: Iterable[Placed]) -> None:
+    def run(self, starts: Iterable[Placed], is_late: bool = False) -> None:
         pending, seen = self._pending, self._seen
         pending += starts
         limit = len(seen) + _MOST_OBJECTS
         while len(seen) < limit:
             if pending:
                 value, place = pending.popleft()
-            elif self._is_finishing and self._put_off:
+            elif is_late and self._put_off:
                 self._visit_late(*self._put_off.pop())
                 continue
             elif self._waiting:
@@ -104,14 +103,15 @@ class Search:
             self._waiting.pop()
         return items.pop(), place
 
-    def finish(self, hosts: Iterable[Placed]) -> None:
-        """Call last, with the objects of a framework that the step can get at."""
-        self._allowance.is_generous = self._is_learning  # a bad step is not to cost a copy of the data
+    def run_late(self, hosts: Iterable[Placed]) -> None:
+        """Visit what has been put off so far, and the objects of a framework that the step can get at."""
         for host, place in hosts:
             is_the_users = self._code.defines(type(host)) and not isinstance(host, Optimizer | Tensor)
             (self._pending if is_the_users else self._put_off).append((host, place))
-        self._is_finishing = True
-        self.run(())
+        if self._pending or self._put_off:
+            usual, self._allowance = self._allowance, self._allowance.for_the_data(self._is_learning)
+            self.run((), is_late=True)
+            self._allowance = usual
         if self._long:
             self._state.unsearched = [each for each in self._long if not self._has_reached_the_end_of(each[0])]
 
@@ -222,7 +222,7 @@ class Search:
             self._state.found.append(pieces.TensorCopy(tensor, place))
             return
         self._state.uncopied.append(stamp := pieces.Stamp(tensor, place))
-        is_copied = self._is_learning and self._allowance.copies_tensor_to_learn(tensor.nbytes, is_near)
+        is_copied = self._is_learning and self._allowance.copies_tensor_to_learn(tensor.nbytes, place, is_near)
         self._state.found.append(pieces.TensorCopy(tensor, place) if is_copied else stamp)
 
     def _sparse_tensor(self, tensor: Tensor, place: Place) -> None:

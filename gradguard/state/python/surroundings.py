@@ -55,6 +55,9 @@ class Surroundings:
             self._names_on[kind] = self.names - managed_attributes(kind)
         return self._names_on[kind]
 
+    def names_a_way_to_callbacks(self) -> bool:
+        return any("callback" in name or name == "datamodule" for name in self.names)
+
     def written_callbacks(self) -> list[Any]:
         return [each for each in self.callbacks if place_of_a_root(each) in self._written]
 
