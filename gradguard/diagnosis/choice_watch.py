@@ -48,6 +48,8 @@ WATCHED_CALLS = ORDERING_CALLS | DISCRETIZERS | NAN_TESTS | STATISTICS | READS
 _LARGEST_STATISTIC = 1 << 16
 _MOST_UNREAD = 256
 _KEEP_DATA = REARRANGEMENTS | ASSEMBLIES | family("interpolate grid_sample")
+_MAKE_NANS = family("sqrt rsqrt pow log log2 log10 log1p logit acos asin acosh atanh erfinv")
+"""Of finite data, outside their domain."""
 _HIDE_NANS_IN_FLOATS = RANKINGS | family("sign sgn fmin fmax histc unique")
 
 
@@ -82,7 +84,8 @@ class PastSurvey:
         if may_decide(heard.op, heard.args, heard.kwargs):
             site = call_site(heard.op)
             self._by_site[site] = self._by_site.get(site, _DATA) | past
-        keeps_data = op in _KEEP_DATA or (len(operands) <= 1 and is_pointwise(op) and op not in CONTESTS)
+        rescales = len(operands) <= 1 and is_pointwise(op) and op not in CONTESTS and op not in _MAKE_NANS
+        keeps_data = op in _KEEP_DATA or rescales
         outputs = dense_in(heard.outputs(result))
         past |= Past(is_computed=not keeps_data, is_shrunk=shrinks(op, outputs))
         for output in outputs:
