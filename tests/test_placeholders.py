@@ -204,3 +204,16 @@ def test_a_batch_that_a_plain_loop_drops_by_itself_costs_no_healthy_step(after_b
     torch.testing.assert_close([*model.parameters()], [*expected.parameters()], rtol=0, atol=0)
     assert all(each.isfinite().all() for each in model.buffers())
     assert [(each.step, each.action) for each in optimizer.incidents] == [(3, "repaired")]
+
+
+def test_a_plain_loop_does_not_train_on_with_statistics_that_never_move():
+    model = Keeper()
+    step = stepper(model, has_closure=False)
+    gradients = [step(lambda: (model.usual.add_(X * NAN), model.w.sum())[1]) for _ in range(7)]
+    assert [each is None for each in gradients] == [False] * 4 + [True] * 3
+
+
+def test_nor_does_it_mend_a_step_whose_own_batch_has_spoiled_them():
+    model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3))
+    step, x = stepper(model, has_closure=False), torch.tensor([[1, 2], [NAN, 0], [3, 1]])
+    assert [step(lambda: model(x * x.isfinite()).sin().sum()) for _ in range(5)] == [None] * 5

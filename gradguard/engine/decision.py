@@ -18,6 +18,7 @@ from gradguard.state.rollback import Rollback
 
 _STEPS_BETWEEN_AUDITS = 100
 _ENOUGH_OBSERVED = 12
+_MOST_IN_A_ROW = 4
 
 
 class SkipBudget:
@@ -55,6 +56,7 @@ class Decider:
         self._keeps_snapshots = "rollback" in actions
         self._audit_at, self._took_bad_gradients = 0, False
         self._reported: set[str] = set()
+        self._spoiled_buffers_at = deque[int](maxlen=_MOST_IN_A_ROW + 1)
         self.next_look = 0
         """No earlier step wants an audit."""
 
@@ -69,6 +71,11 @@ class Decider:
 
     def wants_snapshot(self, number: int) -> bool:
         return self._keeps_snapshots and self.rollback.is_due(number)
+
+    def allows_a_repair_of_buffers(self, number: int) -> bool:
+        """Not on step after step: the fault is then in the passes that are kept, and the buffers would never move."""
+        self._spoiled_buffers_at.append(number)
+        return len(self._spoiled_buffers_at) <= _MOST_IN_A_ROW or number - self._spoiled_buffers_at[0] > _MOST_IN_A_ROW
 
     def lr_factor_of(self, optimizer: Optimizer) -> float:
         return optimizer.param_groups[0].get(LR_FACTOR, self._history.lr_factor)

@@ -105,7 +105,10 @@ class _WithoutReplays(Treatment):
 
     def _repair_of_buffers(self, look: Look) -> Incident | None:
         """A batch that the loop has dropped by itself may have spoiled them, and a skip would cost a healthy one."""
-        if GRADIENTS in look.symptoms or look.symptoms == (LOSS,) or look.is_unproven or look.is_unchecked:
+        is_as_written = not (look.sites or look.is_unproven or look.is_unchecked)
+        if GRADIENTS in look.symptoms or look.symptoms == (LOSS,) or not is_as_written:
+            return None
+        if not self._guard.decider.allows_a_repair_of_buffers(self._step.number):
             return None
         incident = Incident(self._step.number, "skipped", symptoms=look.symptoms, reason=Reason.ONLY_BUFFERS)
         action_for = self._guard.decider.action_for
