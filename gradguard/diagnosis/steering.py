@@ -34,6 +34,7 @@ from gradguard.diagnosis.orderings import (
     has_a_floor_beyond_underflow,
     has_a_nan_among_rivals,
     has_an_infinite_winner,
+    may_decide,
     scales_an_infinity_back,
     shrinks,
     tests_for_bad_values,
@@ -114,7 +115,9 @@ class Steering:
             return True
         if op in CONTESTS and has_a_nan_among_rivals(op, invocation.args, invocation.kwargs):
             return True
-        return self._trace.lost_a_number(tensor) or (op in ORDERINGS and not self._lacks_only_labels(tensor))
+        if self._trace.made_a_nan_in(tensor) and may_decide(op, invocation.args, invocation.kwargs):
+            return True
+        return self._trace.lost_a_number(tensor) or (op in ORDERINGS and self._is_all_lost(tensor))
 
     def _misleads_as_an_infinity(self, tensor: Tensor, op: str, invocation: Invocation) -> bool:
         """One that the code has put there, as a mask, is meant to decide."""
@@ -122,13 +125,11 @@ class Steering:
             return has_an_infinite_winner(op, invocation.args, invocation.kwargs)
         return self._trace.underflowed(tensor) and has_a_floor_beyond_underflow(op, invocation.args, invocation.kwargs)
 
-    def _lacks_only_labels(self, tensor: Tensor) -> bool:
-        """Whether its NaNs are gaps in the data. One that the pass made, as of `sqrt(-1e-7)`, is a number."""
-        kinds = {each.kind for each in self._trace.provenance_of(tensor).nan}
-        if "computed" in kinds:
-            return False
-        came_with_the_batch = self._trace.was_given_the_batch and kinds == {"input"}
-        return came_with_the_batch or not tensor.isnan().all()  # as it is after `x - np.median(x)`
+    def _is_all_lost(self, tensor: Tensor) -> bool:
+        """Whether it is nothing but NaN, as after `x - np.median(x)`, and the batch did not bring it so."""
+        origins = self._trace.provenance_of(tensor).nan
+        is_missing_data = self._trace.was_given_the_batch and origins and all(each.kind == "input" for each in origins)
+        return not is_missing_data and bool(tensor.isnan().all())
 
 
 def _makes_a_label(op: str, invocation: Invocation) -> bool:

@@ -124,6 +124,10 @@ class Trace:
             o.source in self._emptiness or self._is_an_overflow(o) for o in known.nan
         )
 
+    def made_a_nan_in(self, tensor: Tensor) -> bool:
+        """Whether it holds one that is no gap in the data. That of `sqrt(-1e-7)` stands for a number."""
+        return any(each.kind == "computed" for each in self.provenance_of(tensor).nan)
+
     def _is_an_overflow(self, origin: Origin) -> bool:
         return self._fault_of(origin) == "overflow"
 

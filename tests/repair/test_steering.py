@@ -400,13 +400,14 @@ def test_an_infinite_label_that_rescales_the_others_is_never_repaired(scale, has
 
 @pytest.mark.parametrize("has_closure", [True, False])
 @pytest.mark.parametrize("learns_the_distance", [True, False])
-def test_a_nan_that_the_step_has_made_may_not_decide_about_its_own_element(learns_the_distance, has_closure):
+@pytest.mark.parametrize("is_near", [lambda d: d < 1.5, lambda d: d.round() == 0, lambda d: d.long() == 0])
+def test_a_nan_that_the_step_has_made_may_not_decide_about_its_own_element(is_near, learns_the_distance, has_closure):
     model = Weights([1.0, 1.0])
 
     def loss():
         point = model.w if learns_the_distance else model.w.detach()
-        distance = (point * torch.tensor([1.0, 0.0]) - torch.tensor([0.5, 1e-7])).sqrt()  # the second is truly 0
-        return (model.w * (-distance).exp() * (distance < 1.5)).sum()
+        distance = (point * torch.tensor([1.0, 0.0]) - torch.tensor([0.9, 1e-7])).sqrt()  # the second is truly 0
+        return (model.w * (-distance).exp() * is_near(distance)).sum()
 
     step = stepper(model, has_closure)
     assert [step(loss) for _ in range(4)] == [None] * 4
