@@ -19,6 +19,7 @@ from gradguard import _torch
 from gradguard._torch import BackwardCall, Edge
 from gradguard.diagnosis.quick_sites import Callers
 from gradguard.diagnosis.recording import Entry
+from gradguard.diagnosis.reentrant import is_a_shut_block
 from gradguard.incident import Fidelity, Site
 from gradguard.tensors import non_finite
 
@@ -123,6 +124,15 @@ class Graph:
             # FSDP computes with gathered copies, which the optimizer never sees.
             return tuple(leaf for leaf in present.values() if isinstance(leaf, nn.Parameter))
         return tuple(parameter for parameter in parameters if id(parameter) in present)
+
+    @cached_property
+    def shut_blocks(self) -> list[Node]:
+        return [*filter(is_a_shut_block, self.nodes)]
+
+    @property
+    def trains(self) -> bool:
+        """Whether it may give a target a gradient."""
+        return bool(self.targets or self.shut_blocks)
 
     @cached_property
     def dtypes(self) -> set[torch.dtype]:

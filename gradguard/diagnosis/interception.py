@@ -17,6 +17,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from gradguard import _torch
 from gradguard._torch import BackwardCall
+from gradguard.diagnosis.reentrant import OpenedBlocks
 from gradguard.incident import is_the_guards_own
 from gradguard.patching import patched
 from gradguard.state.replaying import in_a_replay
@@ -61,6 +62,8 @@ class Interceptor(TorchFunctionMode):
     """Gets the tensor and that number."""
     see_gradient: Callable[[Tensor | None], None] | None = None
     """Gets each `grad` that the step's code reads."""
+    opened_blocks: OpenedBlocks | None = None
+    """If set, it runs the reentrant checkpoints."""
 
     def __init__(self, handler: Handler, ops: frozenset[str] | None) -> None:
         """The handler gets the calls of these ops, or with None of all."""
@@ -159,10 +162,8 @@ class Interceptor(TorchFunctionMode):
     def _apply(self, cls: Any, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.is_listening() or torch.compiler.is_compiling():
             return apply(*args, **kwargs)
-        if cls is CheckpointFunction and _needs_gradient(args[2:]):
-            # The reentrant kind hides its block from the graph. The other gives the same gradients in plain sight.
-            block, preserve, *inputs = args
-            return _torch.checkpoint_whole(block, inputs, preserve)
+        if cls is CheckpointFunction and self.opened_blocks is not None and _needs_gradient(args[2:]):
+            return self.opened_blocks.run(*args)
         op = f"{cls.__name__}.apply"
         apply = self.adapter.adapted(op, apply) if self.adapter else apply
         with self.paused():

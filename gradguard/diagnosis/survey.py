@@ -56,6 +56,7 @@ class Survey:
         pending = [node for node in self.born if self._is_fatal(node)]
         for edge in map(_torch.edge_of, self._graph.targets):
             pending += [node for node, index in self._senders(edge[0]) if node.next_functions[index] == edge]
+        pending += [node for block in self._graph.shut_blocks for node, _ in self._senders(block)]
         found = set(pending)
         while pending:
             new = {node for node, _ in self._senders(pending.pop())} - found

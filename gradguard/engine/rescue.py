@@ -371,7 +371,7 @@ class Rescue:
         self.bookmark.restore_rates()
         own = self._guard.scanner.symptoms(losses, self._parameters, self._start)
         by_rank, symptoms, again, rates = zip(
-            *self._ranks.gather((findings, own, self._window.python.must_run_again, own_rates)), strict=True
+            *self._ranks.gather((findings, own, self._replayer.must_run_again, own_rates)), strict=True
         )
         if any(again):
             return self._replay(plan, traced, real)

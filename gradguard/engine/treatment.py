@@ -73,7 +73,7 @@ class Treatment:
         rescue, at_hand = self._rescue(), self._step.passes.plan if self._step.passes else NOTHING
         rescue.wants_gradients = self._saves_reproducers()
         obstacle = Reason.UNCHECKED if look.is_unchecked else self._obstacle()
-        lacked_swaps = at_hand != history.plan.within_passes
+        lacked_swaps = at_hand != history.plan.within_passes or guard.scene.blocks.were_opened
         began = perf_counter()
         if self._step.raised:
             found = rescue.after_exception(self._step.raised, look, obstacle)

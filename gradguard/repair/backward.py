@@ -12,6 +12,7 @@ from torch.autograd.graph import Node
 from gradguard import _torch
 from gradguard._torch import BackwardCall
 from gradguard.diagnosis.graph import Graph, has_side_effects
+from gradguard.diagnosis.reentrant import is_a_shut_block
 from gradguard.incident import Fidelity
 from gradguard.ops import all_finite
 from gradguard.repair.mending import Fill, MendingPass
@@ -54,7 +55,8 @@ class Backward:
     def nodes_at(self, use: Use, fidelity: Fidelity | None = None) -> set[Node]:
         """Those made at the plan's sites for this use, where the policy accepts this fidelity, or with None any."""
         sites, calls = self._run.plan[use], self._run.tape.calls.items()
-        return {n for n, c in calls if c.site in sites and (fidelity in c.accepted if fidelity else c.accepted)}
+        nodes = (n for n, c in calls if c.site in sites and (fidelity in c.accepted if fidelity else c.accepted))
+        return {each for each in nodes if not is_a_shut_block(each)}
 
     def can_run(self, node: Node) -> bool:
         """By itself and on this rank alone, without leaving a mark."""

@@ -17,6 +17,7 @@ from torch.autograd.graph import Node
 from gradguard import _torch
 from gradguard._torch import Edge
 from gradguard.diagnosis.graph import Call, Graph, Tape, removed_afterwards
+from gradguard.diagnosis.reentrant import is_a_shut_block
 from gradguard.diagnosis.survey import Gradients
 from gradguard.ops import all_finite
 from gradguard.repair.footprints import is_flat
@@ -120,7 +121,8 @@ class MendingPass:
         causes: dict[Cause, None] = {}
         arrived = [self._arrive((node, index), cotangent, causes) for index, cotangent in enumerate(cotangents)]
         selection = selection_of(node, self._knows_factors)
-        if selection is not Selection.NONE or any(live is not None for _, live in arrived):
+        has_dead_elements = selection is not Selection.NONE or any(live is not None for _, live in arrived)
+        if has_dead_elements and not is_a_shut_block(node):
             swapped = node in self._swapped
             tracker = NodeTracker(selection, self._noise, swapped, swapped and self._has_finite_values(node))
             for cotangent, live in arrived:

@@ -190,7 +190,7 @@ class OpenSession(Session):
                 self._choices.see_graph(graph.nodes)
                 notes = node_notes.of(graph, are_needed_again=request.keep_graph)
         try:
-            return self._run_backward(request, parameters, graph, notes) if graph and graph.targets else request.run()
+            return self._run_backward(request, parameters, graph, notes) if graph and graph.trains else request.run()
         finally:
             with self._contained():
                 if graph and request.accumulate_grad:

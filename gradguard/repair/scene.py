@@ -14,6 +14,7 @@ from gradguard.diagnosis.culprits import Birth
 from gradguard.diagnosis.deliveries import Deliveries
 from gradguard.diagnosis.graph import Call, Tape
 from gradguard.diagnosis.interception import Interceptor
+from gradguard.diagnosis.reentrant import ReentrantBlocks
 from gradguard.diagnosis.trace import Trace
 from gradguard.incident import Site
 from gradguard.repair.exposure import Exposure
@@ -45,6 +46,7 @@ class Scene:
     pasts: dict[Site, Past] = field(default_factory=dict)
     """Of the operands of each ordering that this rank has traced."""
     exposure: Exposure = field(default_factory=Exposure)
+    blocks: ReentrantBlocks = field(default_factory=ReentrantBlocks)
 
 
 @dataclass

@@ -24,6 +24,7 @@ from gradguard.diagnosis.interception import Interceptor
 from gradguard.diagnosis.invocation import Heard, Invocation
 from gradguard.diagnosis.own_checks import OwnChecks
 from gradguard.diagnosis.path import path_of
+from gradguard.diagnosis.reentrant import HIDES_ITS_BLOCK, is_a_shut_block
 from gradguard.diagnosis.sites import call_site
 from gradguard.diagnosis.steering import Steering
 from gradguard.diagnosis.survey import Survey
@@ -134,7 +135,7 @@ class Session:
         if run.trace:
             run.trace.outermost = None  # a frame keeps its callers' variables alive
         run.trace = self._refused = self._own_checks = self._steering = self._pasts = self._watch = None
-        self.interceptor.see_item = self.interceptor.see_gradient = None
+        self.interceptor.see_item = self.interceptor.see_gradient = self.interceptor.opened_blocks = None
         self._choices.on_branch = self._tests.on_test = None
 
     def _note_giving_up(self, trace: Trace) -> None:
@@ -291,6 +292,9 @@ class Session:
         keeps_nodes = request.create_graph and not request.accumulate_grad and site in run.plan.calls
         graph = mending = survey = None
         with self._contained():
+            if opened := self.interceptor.opened_blocks:
+                run.scene.blocks.were_opened = True
+                run.scene.blocks.stay_shut |= opened.change_the_gradient(backward.graph.roots, backward.graph.nodes)
             if backward.swapped or keeps_nodes or run.trace or run.is_replay:
                 graph = backward.graph
                 survey = self._survey(graph) if run.trace else None
@@ -309,7 +313,7 @@ class Session:
                 self._steering.distrust(other_gradients(map(leaf_of, graph.nodes), run.parameters))
             if graph and not request.accumulate_grad:
                 self._tape.add(call, floats_in(result), lambda node: node not in graph.nodes)
-            if survey and run.trace and graph and graph.targets:
+            if survey and run.trace and graph and graph.trains:
                 self._note_survey(run.trace, survey, mending, request, call, result)
         return result
 
@@ -345,7 +349,10 @@ class Session:
             call.site
             for node, call in calls
             if node in survey.born or node in births or not is_smooth(node) or trace.met_bad_values(call)
+            if not is_a_shut_block(node)
         }
+        if any(map(is_a_shut_block, births)):
+            self.findings.refusals.append(HIDES_ITS_BLOCK)
         if mending:
             self.findings.met_a_singular_slope |= not mending.singular.isdisjoint(births)
             self.findings.refusals += filter(None, [mending.lost_discards.reason(births)])

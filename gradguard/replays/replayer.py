@@ -14,6 +14,7 @@ from torch.amp import GradScaler
 
 from gradguard import _torch
 from gradguard.diagnosis.bad_data import located
+from gradguard.diagnosis.reentrant import OpenedBlocks
 from gradguard.diagnosis.trace import Trace
 from gradguard.incident import Fidelity, warn_of, worst_of
 from gradguard.repair.editing import EditedPass, as_they_will_run, refusal_after
@@ -84,6 +85,12 @@ class Replayer:
     """For the next replay alone, since each runs the same lines."""
     drew_otherwise: bool = False
     """Whether the latest replay drew other random numbers than the first pass."""
+    _opens_blocks: bool = False
+
+    @property
+    def must_run_again(self) -> bool:
+        """Whether the latest replay has shown that it did not run the step as written, and that the next one will."""
+        return self.window.python.must_run_again or (self._opens_blocks and self.scene.blocks.stay_shut)
 
     @cached_property
     def batches(self) -> list[Any]:
@@ -121,6 +128,7 @@ class Replayer:
         losses, self.scene.grids.alarm = [], False
         self.count += 1
         self.drew_otherwise = False
+        self._opens_blocks = not self.scene.blocks.stay_shut
         self.stray_writes.begin_replay()
         watch, self.source_writes = self.source_writes, None
         with self._scaled(real), replaying(), _torch.compiled_code_runs_eagerly(in_a_replay):
@@ -131,6 +139,7 @@ class Replayer:
                 except Exception as error:  # the pass must still run, since other ranks count on its collectives
                     errors.append(repr(error))
                 session = Session(plan, self.scene, self.parameters, trace, together)
+                session.interceptor.opened_blocks = OpenedBlocks() if self._opens_blocks else None
                 session.findings.errors += errors
                 findings.append(session.findings)
                 try:

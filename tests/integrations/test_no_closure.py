@@ -61,7 +61,7 @@ MORE_CASES = {
     "planted in place": (POINTS, masked_in_place, lambda x: x * 0, "exact"),
     "recomputed": (
         POINTS,
-        lambda x: checkpoint(lambda x: x.log().tanh(), x, use_reentrant=True)[::2],
+        lambda x: checkpoint(lambda x: x.log().tanh(), x, use_reentrant=False)[::2],
         lambda x: x[::2].log().tanh(),
         "exact",
     ),

@@ -215,6 +215,7 @@ def test_checkpointing(model, run, fault):
         model,
         lambda: run(block, X * model.w).sum(),
         lambda: model.head(torch.where(KEEP, X * model.w, 1.0).sqrt() * KEEP).abs().sum(),
+        needs_a_trace=run in (CHECKPOINTS["reentrant"], CHECKPOINTS["nested"]),
     )
 
 
@@ -335,7 +336,8 @@ def test_faults_with_healthy_steps_between_them(model, setting):
         expected = plain_gradient(model, functools.partial(loss, X + shift, lambda x: torch.where(KEEP, x, 1.0)))
         outcome = guarded.step(functools.partial(loss, X + shift))
         torch.testing.assert_close(outcome.gradient, expected)
-        assert not step or (outcome.incident, outcome.forwards) == (None, 1)
+        is_replayed = setting in ("reentrant", "nested") and not shift
+        assert not step or (outcome.incident, outcome.forwards > 1) == (None, is_replayed)
 
 
 def test_a_swap_covers_its_own_call_site_only(model):

@@ -15,9 +15,8 @@ def length(x):
 def test_the_length_of_a_zero_vector(reentrant):
     model = Weights([1.0, 2.0])
     measure = length if reentrant is None else lambda x: checkpoint(length, x, use_reentrant=reentrant)
-    assert_repairs(
-        model, lambda: measure(POINTS * model.w).sum(), lambda: (POINTS * model.w).norm(dim=-1).sum(), "convention"
-    )
+    loss, by_hand = lambda: measure(POINTS * model.w).sum(), lambda: (POINTS * model.w).norm(dim=-1).sum()
+    assert_repairs(model, loss, by_hand, "convention", needs_a_trace=bool(reentrant))
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
