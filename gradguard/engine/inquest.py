@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from gradguard.diagnosis.culprits import merged
 from gradguard.diagnosis.quick_sites import running_functions
+from gradguard.diagnosis.reentrant import HIDES_ITS_BLOCK
 from gradguard.engine.look import Look
 from gradguard.engine.rescue import Rescue, Result
 from gradguard.engine.waiting import Wait
@@ -22,7 +23,7 @@ _FOLLOW = Use("followed", is_swap=False, hears_all=True)
 """A candidate, or a call that infinities came through. What a proof will need to hear is not yet known."""
 _NOT_TRACED = "with no closure the step cannot be replayed, so the next {} steps are traced in case the fault returns"
 _NEXT_TIME = "the step cannot be replayed, but the next such fault is mended if a rule can prove that right"
-_NOT_SEEN = "no traced op made the non-finite value"
+_NOT_SEEN = f"no traced op made the non-finite value; {HIDES_ITS_BLOCK}"
 _STEERED = "a value that is not finite may have made a choice in it, which no swap can put right"
 _MORE_RULES = "a closure, Lightning or Hugging Face's Trainer would also allow the repairs that need a replay"
 
@@ -37,6 +38,8 @@ class Inquest(Rescue):
     """What has spoiled them."""
     may_overflow: bool
     """Whether the step has any value that the loss scale can push out of range."""
+    is_eager: bool
+    """If not, a wait would change how steps round, and so begins only when one has to be skipped."""
 
     def run(self, look: Look, obstacle: str | None, lacked_swaps: bool) -> Result:
         if obstacle := self._ranks.first(obstacle):
@@ -53,8 +56,8 @@ class Inquest(Rescue):
     def _examine(self, look: Look) -> None:
         result, wait, scaler = self._result, self.wait, self._loop.scaler
         self.exposure.loop = running_functions()
-        own = self.passes, self.may_overflow, self.exposure
-        by_rank, may_overflow, exposures = zip(*self._ranks.gather(own), strict=True)
+        own = self.passes, self.may_overflow, self.is_eager, self.exposure
+        by_rank, may_overflow, is_eager, exposures = zip(*self._ranks.gather(own), strict=True)
         is_a_new_route = any(each.routes - self._scene.exposure.routes for each in exposures)
         for each in exposures:
             self._scene.exposure.update(each)
@@ -67,11 +70,17 @@ class Inquest(Rescue):
             result.culprits = tuple(replace(each, rule=None) for each in result.culprits)
             result.reason = _STEERED
         elif result.overflows and scaler is not None:
-            (wait.after_a_proven_overflow if is_traced else wait.after_an_overflow)(scaler.get_scale())
+            if is_traced:
+                wait.after_a_proven_overflow(scaler.get_scale())
+            elif all(is_eager):
+                wait.after_an_overflow(scaler.get_scale())
         elif is_traced:
             self._name(look, Replay([], list(by_rank), look.symptoms, True), passes, is_a_new_route)
         else:
-            wait.after_a_bad_loss() if look.symptoms == (LOSS,) else wait.begin()
+            if look.symptoms != (LOSS,):
+                wait.begin()
+            elif all(is_eager):
+                wait.after_a_bad_loss()
             result.reason = _NOT_TRACED.format(wait.length) if wait.is_on else Reason.ONLY_THE_LOSS
 
     def _name(self, look: Look, seen: Replay, passes: list[OpenFindings], is_a_new_route: bool) -> None:

@@ -127,6 +127,7 @@ class _WithoutReplays(Treatment):
         inquest.wait, inquest.passes = self._step.wait, self._step.heard.findings
         inquest.exposure = self._step.heard.exposure
         inquest.may_overflow = self._loop.scaler is not None and self._step.heard.may_overflow(self._loop.scaler)
+        inquest.is_eager = self._step.heard.are_eager
         return inquest
 
     def unrepaired(self, found: Result, symptoms: tuple[str, ...]) -> Incident:

@@ -27,7 +27,8 @@ _MOST_PATIENCE = 256
 COST_OF_HEARING_ALL = 8
 """Swaps that must hear every call cost up to this many times more, and so go idle this many times sooner."""
 _HUGE_SCALE = 2.0**64
-_OPAQUE = ("CompiledFunction", "CheckpointFunction")
+_COMPILED = "CompiledFunction"
+_OPAQUE = (_COMPILED, "CheckpointFunction")
 
 
 class Alertness:
@@ -101,6 +102,8 @@ class HeardPasses(MendedPasses):
         self.findings: list[OpenFindings] = []
         self.exposure = Exposure()
         self.last_roots: tuple[Tensor, ...] = ()
+        self.are_eager = False
+        """Whether the loop is known to train no compiled code, so that a trace leaves its steps as they are."""
         self._marks = 0, 0
 
     def take_findings(self) -> list[Findings]:
@@ -118,5 +121,13 @@ class HeardPasses(MendedPasses):
         """A usual loss scale is a danger only to float16, which compiled code and a reentrant checkpoint may hide."""
         if not self.last_roots or scaler.get_scale() >= _HUGE_SCALE:
             return True
-        graph = Graph(BackwardCall(self.last_roots, (), True, False, (), True, False), [])
+        graph = _graph_of(self.last_roots)
         return torch.float16 in graph.dtypes or any(each.name().startswith(_OPAQUE) for each in graph.nodes)
+
+
+def has_compiled_nodes(roots: tuple[Tensor, ...]) -> bool:
+    return any(each.name().startswith(_COMPILED) for each in _graph_of(roots).nodes)
+
+
+def _graph_of(roots: tuple[Tensor, ...]) -> Graph:
+    return Graph(BackwardCall(roots, (), True, False, (), True, False), [])

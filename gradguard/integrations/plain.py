@@ -16,7 +16,7 @@ from gradguard.engine.boundary import Boundary, warn_unprotected
 from gradguard.engine.guard import Guard
 from gradguard.engine.loop import Loop
 from gradguard.engine.open_step import OpenStep
-from gradguard.engine.passes import HeardPasses
+from gradguard.engine.passes import HeardPasses, has_compiled_nodes
 from gradguard.engine.unguarded import BYPASSED, UnguardedUpdates
 from gradguard.engine.waiting import Wait
 from gradguard.incident import warn_of
@@ -58,6 +58,7 @@ class PlainLoop(Loop):
         self._known_to_scaler: Optimizer | None = None
         self._tree, self._steps = ModuleTree(model), 0
         self._heard, self._most_passes = 0, math.inf
+        self._is_compiled: bool | None = None  # unknown until a pass has been heard
         self._spare: SpareWeights | None = None
         self._save_buffers(self.parameters())
         this_threads_listener().add(self)
@@ -109,6 +110,8 @@ class PlainLoop(Loop):
             self.buffers.note_first_pass()
         if not self._steps and self.unguarded_updates and self.unguarded_updates.show_now(self.parameters):
             warn_unprotected(BYPASSED)
+        if self._steps <= _STEPS_TO_REVIEW:
+            self._is_compiled = self._is_compiled or has_compiled_nodes(roots)
         self.passes.last_roots = roots if self.scale is not None or not self._steps else ()
         self.passes.losses += [as_loss(each) for each in roots if each.numel() == 1]
         if self._spare is None and self._heard < min(self._most_passes, _MOST_EARLY_PASSES):  # more may follow
@@ -131,6 +134,7 @@ class PlainLoop(Loop):
         self.scaler, self._known_to_scaler, self.skipped = scaler, known_to_scaler, False
         with this_threads_listener().stepping(self):
             passes, self.passes = self.passes, HeardPasses()
+            passes.are_eager = self._is_compiled is False
             if self.restore_weights():
                 passes.forget_echoes()
             self._note_scale(passes, known_to_scaler or optimizers[0])

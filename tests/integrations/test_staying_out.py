@@ -17,6 +17,7 @@ from harness import NAN, Guarded, Weights, fit, stepper
 from integrations.test_run import HERE, RUN, python
 from tasks import Task, batches
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 
 from gradguard import GradGuard, GuardedOptimizer, GuardWarning, _torch, is_replaying
 from gradguard.engine.ranks import Ranks
@@ -192,6 +193,25 @@ def test_after_a_plain_loop_with_a_fault_tracing_and_compiling_work():
     model.train()
     torch.compile(model, backend=counting(late), fullgraph=True)(x).sum().backward()
     assert (len(early), len(late)) == (1, 1)
+
+
+def test_an_overflow_of_the_loss_scale_leaves_a_plain_loops_compiled_code_compiled():
+    runs = []
+
+    def backend(graph, _):
+        return lambda *inputs: runs.append(None) or graph(*inputs)
+
+    model, scaler = nn.Linear(2, 1), torch.amp.GradScaler("cpu", init_scale=2.0**17)
+    compiled = torch.compile(model, backend=aot_autograd(fw_compiler=backend, bw_compiler=lambda graph, _: graph))
+    optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), 0.0), model)
+    for _ in range(5):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = compiled(torch.ones(1, 2)).float().sum()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert (scaler.get_scale(), len(runs)) == (2.0**15, 5)
 
 
 @pytest.mark.parametrize("has_closure", [True, False])
