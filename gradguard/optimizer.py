@@ -19,7 +19,6 @@ from gradguard.diagnosis.deliveries import Deliveries
 from gradguard.engine.boundary import Boundary, warn_unprotected
 from gradguard.engine.guard import Guard
 from gradguard.engine.history import History
-from gradguard.engine.ranks import Ranks
 from gradguard.engine.unguarded import UnguardedUpdates
 from gradguard.integrations.closures import ClosureLoop
 from gradguard.integrations.ending import end_with
@@ -107,7 +106,7 @@ class GuardedOptimizer(Optimizer, Results):
     def _started(self) -> Guard:
         """Not before the first step: by then the process group exists and the model is on its device."""
         if self._guard is None:
-            ranks = Ranks(self._peers.company is Company.ALL, self._model)
+            ranks = self._boundary.ranks(self._peers.company is Company.ALL, self._model)
             reporter = Reporter(self._folder, ranks.rank)
             self._guard = Guard(self._policy, self._history, self._model, reporter, ranks, self._deliveries)
             end_with(self, self._guard.feed, self._folder)

@@ -154,7 +154,7 @@ class GradGuard(IdleCallback, Results):  # type: ignore[misc]
         return reason is None
 
     def _join(self, trainer: Any) -> Ranks:
-        ranks = Ranks(trainer.world_size > 1, trainer.lightning_module)
+        ranks = self._boundary.ranks(trainer.world_size > 1, trainer.lightning_module)
         self._history.drop(set().union(*ranks.gather(checkpoint.stale_sites(self._history))))
         return ranks
 

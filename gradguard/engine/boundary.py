@@ -9,8 +9,10 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from gradguard._torch import never_compiled, swap_compiler
+from gradguard.engine.ranks import Ranks
 from gradguard.incident import GuardWarning, TrainingHalted, warn_of
 from gradguard.patching import wrapped
 
@@ -34,6 +36,14 @@ class Boundary:
         self.has_failed = False
         self._stand_down = stand_down
         self._has_met_a_capture = False
+        self._parties: list[Ranks] = []
+
+    def ranks(self, together: bool, model: nn.Module) -> Ranks:
+        """Those that a guard behind it is to vote with. If it fails on one, it stands aside on all."""
+        ranks = Ranks(together, model)
+        if ranks.size > 1:
+            self._parties.append(ranks)
+        return ranks
 
     @never_compiled
     def cross(self, guarded: Callable[..., Any], plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -74,6 +84,7 @@ class Boundary:
             return
         self.has_failed = True
         with survived():
+            Ranks.leave(self._parties)
             self._stand_down()
         warn_unprotected(f"it has met an error of its own, and stands aside from here on: {error!r}")
 

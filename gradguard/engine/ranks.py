@@ -9,17 +9,23 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import chain
 from typing import TypeVar
+from weakref import ref
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from gradguard import _torch
 from gradguard.incident import GRADIENTS, LOSS
+from gradguard.state.weights import parameters_of
 
 T = TypeVar("T")
 
 _PATIENCE = 5  # seconds; the ranks have just left a collective together
+_BALLOT = 64
+"""The length of a vote. It is fixed, so that a rank whose guard has failed can still cast one."""
 _meetings = Counter[int]()
 """By the number of collectives before them, which is the same on all ranks."""
 
@@ -45,20 +51,53 @@ class Ranks:
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         tensors = chain(model.parameters(), model.buffers()) if joined and model is not None else ()
         self._device = next((each.device for each in tensors if not (each.is_cpu or each.is_meta)), None)
+        self._model = ref(model) if model is not None else lambda: None
+        self._collectives = _torch.collectives_so_far()[0] if joined else 0
+        """How many the process had made by the end of the latest of these."""
+        self._have_parted = False
 
     def total(self, values: list[float]) -> list[float]:
-        """The sums over all ranks, in one collective."""
+        """The sums over all ranks, in one collective unless there are very many. Raises if a rank has left."""
         if self.size == 1:
             return values
+        ballot = [0.0, *values]
+        have_left, *sums = self._summed(ballot[:_BALLOT] + [0.0] * (_BALLOT - len(ballot)))
+        if have_left:
+            self._have_parted = True
+            raise RuntimeError("the guard of another rank has stood aside")
+        return sums + self._summed(ballot[_BALLOT:]) if len(ballot) > _BALLOT else sums[: len(values)]
+
+    def _summed(self, values: list[float]) -> list[float]:
         sums = torch.tensor(values, dtype=torch.float64, device=_torch.collective_device(self._device))
         dist.all_reduce(sums)
+        self._collectives = _torch.collectives_so_far()[0]
         return sums.tolist()
+
+    @staticmethod
+    def leave(parties: list[Ranks]) -> None:
+        """Call when a guard stands aside. The other ranks expect one more vote, which tells them to do the same."""
+
+        def after_a_step(optimizer: Optimizer, *_: object) -> None:
+            if any(each._have_parted for each in parties):
+                return
+            has_shared_a_pass = _torch.collectives_so_far()[0] > max(each._collectives for each in parties)
+            if has_shared_a_pass and (ranks := next((each for each in parties if each._votes_on(optimizer)), None)):
+                ranks._have_parted = True
+                ranks._summed([1.0] + [0.0] * (_BALLOT - 1))
+
+        if parties and not any(each._have_parted for each in parties):
+            register_optimizer_step_post_hook(after_a_step)  # for good: torch's hooks cannot remove themselves
+
+    def _votes_on(self, optimizer: Optimizer) -> bool:
+        model = self._model()
+        return model is not None and not set(model.parameters()).isdisjoint(parameters_of(optimizer))
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:
             with _as_the_current(_torch.collective_device(self._device)):
                 dist.all_gather_object(values, value)
+            self._collectives = _torch.collectives_so_far()[0]
         for rank, each in enumerate(values):
             if isinstance(each, _Failure):
                 raise _RankFailed(f"on rank {rank}: {each.error}")

@@ -18,7 +18,6 @@ from gradguard.engine.boundary import Boundary, survived
 from gradguard.engine.feed import Feed
 from gradguard.engine.guard import Guard
 from gradguard.engine.history import History
-from gradguard.engine.ranks import Ranks
 from gradguard.engine.waiting import Wait
 from gradguard.integrations.ending import end_with
 from gradguard.integrations.listener import this_threads_listener
@@ -92,7 +91,7 @@ class Track:
 
     def _start(self, training: Training) -> Guard:
         """A collective. A later model of the script goes on with the same records."""
-        ranks = Ranks(self._together, training.loop.model)
+        ranks = training.loop.boundary.ranks(self._together, training.loop.model)
         reporter, feed = self._first_guard or (Reporter(self._folder, ranks.rank), None)
         guard = training.guard = Guard(self._policy, self._history, training.loop.model, reporter, ranks)
         training.patches.enter_context(guard.preinstalled())

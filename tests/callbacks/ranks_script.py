@@ -4,6 +4,7 @@ import itertools
 import sys
 import warnings
 from datetime import timedelta
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
@@ -17,10 +18,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.nn.functional import all_reduce
 from torch.nn.parallel import DistributedDataParallel
 
-from gradguard import GradGuard, GuardedOptimizer, is_replaying
+from gradguard import GradGuard, GuardedOptimizer, GuardWarning, is_replaying
 from gradguard.diagnosis.trace import Trace
 from gradguard.engine import rescue
 from gradguard.engine.passes import PATIENCE
+from gradguard.engine.step import GuardedStep
 from gradguard.patching import patched
 
 TIMEOUT = timedelta(seconds=60)
@@ -146,7 +148,19 @@ def with_an_error_in(owner, name, **options):
         return compare(options.pop("cls", Task), ".r.", lost="r", **options)
 
 
-def plain_loop():
+def standing_aside(owner, name, run):
+    """A healthy run, in which the third call of a function that nothing contains fails on rank 1."""
+    plain, calls = getattr(owner, name), itertools.count()
+
+    def failing(*args, **kwargs):
+        return 1 / 0 if next(calls) == 2 and dist.get_rank() == 1 else plain(*args, **kwargs)
+
+    with warnings.catch_warnings(record=True, action="always") as caught, patched(owner, name, failing):
+        seen = run()
+    return seen | {"warnings": [str(each.message) for each in caught if each.category is GuardWarning]}
+
+
+def plain_loop(kinds=".rx.r", has_closure=True):
     def run(task, made, guarded):
         task.forward = task.loss
         model, optimizer = DistributedDataParallel(task), task.configure_optimizers()["optimizer"]
@@ -159,11 +173,12 @@ def plain_loop():
                 loss.backward()
                 return loss
 
-            optimizer.step(closure)
+            optimizer.step(closure) if has_closure else (closure(), optimizer.step())
         return optimizer, {"weights": task.state_dict()}
 
-    made = own_batches(".rx.r")
-    return report(*run(Task(), made, True), run(Task(by_hand=True), made[:2] + made[3:], False)[1])
+    made = own_batches(kinds)
+    rest = [batch for batch, kind in zip(made, kinds, strict=True) if kind != "x"]
+    return report(*run(Task(), made, True), run(Task(by_hand=True), rest, False)[1])
 
 
 def rollback(cls, **options):
@@ -236,6 +251,17 @@ SCENARIOS = {
     "rollback, fsdp": lambda: rollback(sharded(Task), fsdp=True),
     "divergence": divergence,
     "collectives": collectives_of_a_healthy_step,
+}
+HEALTHY_RUNS = {
+    "automatic": lambda: compare(Task, "." * 8, accumulate_grad_batches=2),
+    "manual": lambda: compare(Manual, "....."),
+    "closure": lambda: plain_loop("....."),
+    "plain": lambda: plain_loop(".....", has_closure=False),
+}
+SCENARIOS |= {
+    f"{loop} fails in {name}": partial(standing_aside, GuardedStep, name, run)
+    for loop, run in HEALTHY_RUNS.items()
+    for name in ("__init__", "_scan", "end")
 }
 
 

@@ -75,6 +75,13 @@ def test_an_error_on_one_rank_costs_the_step_on_all(folder, name):
     assert "the replay failed on rank 1" in incident.reason
 
 
+@pytest.mark.parametrize("function", ["__init__", "_scan", "end"])
+@pytest.mark.parametrize("loop", ["automatic", "manual", "closure", "plain"])
+def test_a_guard_that_stands_aside_on_one_rank_does_so_on_all(folder, loop, function):
+    (warning,) = on_both_ranks(folder, f"{loop} fails in {function}")["warnings"]
+    assert "the guard of another rank has stood aside" in warning
+
+
 @pytest.mark.parametrize("name", ["rollback", "rollback, fsdp"])
 def test_rollback(folder, name):
     assert [(each.step, each.action) for each in on_both_ranks(folder, name)["incidents"]] == [(3, "rolled_back")]

@@ -14,7 +14,6 @@ from gradguard.diagnosis.deliveries import Deliveries
 from gradguard.engine.boundary import Boundary, survived, warn_unprotected
 from gradguard.engine.guard import Guard
 from gradguard.engine.history import History
-from gradguard.engine.ranks import Ranks
 from gradguard.integrations.huggingface import checkpoints
 from gradguard.integrations.huggingface.loop import TrainerLoop
 from gradguard.integrations.huggingface.support import why_unsupported
@@ -57,7 +56,7 @@ class TrainerGuard(Results):
             return warn_unprotected(reason)
         history = self._history
         history.is_compiled |= _torch.has_compiled_parts(trainer.model_wrapped)
-        ranks = Ranks(trainer.args.world_size > 1, trainer.model)
+        ranks = boundary.ranks(trainer.args.world_size > 1, trainer.model)
         history.drop(set().union(*ranks.gather(stale_sites(history))))
         history.log_to(folder := _log_folder_of(trainer.args, self._log_dir))
         reporter = Reporter(folder, ranks.rank, history.cursor)
