@@ -30,14 +30,14 @@ def counts_of(guard):
 def test_observe_always_applies(policy, expected):
     class Faulty(Weights):
         def forward(self, factor):
-            self.seen.mul_(factor)
+            self.norm(torch.full((2, 1), float(factor)))
             return self.w.sum()
 
     model = Faulty([1.0])
-    model.register_buffer("seen", torch.ones(()))
+    model.norm = torch.nn.BatchNorm1d(1, affine=False)
     guarded, found = Guarded(model, policy | {"skip": {"max_consecutive": 2}}), ""
     for factor in (NAN, NAN, NAN, 1, NAN, NAN, NAN):
-        model.seen.fill_(1)
+        model.norm.reset_running_stats()
         before = counts_of(guarded.optimizer)
         guarded.step(lambda factor=factor: model(factor))
         (outcome,) = (name for name, count in counts_of(guarded.optimizer).items() if count > before.get(name, 0))

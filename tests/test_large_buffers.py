@@ -24,8 +24,20 @@ def test_its_first_edit_is_a_bad_one(model, edit, quiet_steps):
     guarded = Guarded(model)
     for _ in range(quiet_steps):
         guarded.step(model.w.sum)
-    assert guarded.step(lambda: (edit(model, NAN), model.w.sum())[1]).incident.action == "skipped"
+    assert guarded.step(lambda: (edit(model, NAN), model.w.sum() * NAN)[1]).incident.action == "skipped"
     assert model.table.unique().tolist() == [1]
+
+
+@pytest.mark.parametrize("quiet_steps", [0, 6])
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_a_finite_steps_edit_that_fails_the_next_steps_goes_back(model, edit, quiet_steps):
+    guarded = Guarded(model)
+    for _ in range(quiet_steps):
+        guarded.step(model.w.sum)
+    guarded.step(lambda: (edit(model, NAN), model.w.sum())[1])
+    outcomes = [guarded.step(lambda: model.w.sum() * model.table[0]) for _ in range(3)]
+    assert [each.gradient is None for each in outcomes] == [True, True, False]
+    assert "in `table`, which is now taken back" in outcomes[1].incident.reason
 
 
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
@@ -49,5 +61,5 @@ def test_an_unseen_edit_between_steps_is_never_undone(model):
 
 def test_a_host_with_nowhere_to_write_copies_it_instead(model, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", "no such folder")
-    assert Guarded(model).step(lambda: (model.table.mul_(NAN), model.w.sum())[1]).incident.action == "skipped"
+    assert Guarded(model).step(lambda: model.table.mul_(NAN).sum() * model.w.sum()).incident.action == "skipped"
     assert model.table.unique().tolist() == [1]

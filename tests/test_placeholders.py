@@ -66,6 +66,9 @@ class Keeper(Weights):
         self.recall.copy_((X * index % 2) / (X * index % 2))
         return earlier
 
+    def averages_a_score_of_nothing(self, index):
+        self.usual.lerp_((X * index % 2) / (X * index % 2), 0.1)
+
     def pads(self, index):
         self.padded = torch.where(index % 3 > X, torch.nan, X)
 
@@ -87,24 +90,36 @@ def test_the_users_own_values_stay_and_cost_no_step(write, has_closure):
 
 @pytest.mark.parametrize("has_closure", [True, False])
 @pytest.mark.parametrize("value", [NAN, 1e30], ids=["missing", "overflows"])
-def test_a_statistic_that_a_batch_spoils_is_a_fault_though_the_gradient_is_finite(value, has_closure):
+def test_a_value_that_fails_the_next_two_steps_goes_back(value, has_closure):
     model = Keeper()
     step = stepper(model, has_closure)
-    gradient = step(lambda: (model.usual.add_((X * value).square()), model.w.sum())[1])
-    assert (gradient is None) == has_closure, "with no closure, the bad batch may be one that the loop has dropped"
-    assert model.usual.tolist() == [0, 0]
 
-
-def test_so_is_one_that_is_overwritten_if_the_code_uses_it():
-    model = Keeper()
-    step = stepper(model, has_closure=True)
-
-    def loss():
-        result = (model.w - model.center).sum()
-        model.center.copy_(X * 0 / 0)
+    def loss(x):
+        result = (model.w - model.center).square().sum()
+        model.center += x.square()
         return result
 
-    assert (step(loss), model.center.tolist()) == (None, [0, 0])
+    gradients = [step(lambda x=x: loss(x)) for x in (X, X * value, X, X, X)]
+    assert [each is None for each in gradients] == [False, False, True, True, False]
+    assert model.center.tolist() == [2, 8]
+
+
+@pytest.mark.parametrize("has_closure", [True, False])
+@pytest.mark.parametrize("kinds", ["..x.x.", "." * 20 + "xx."])
+def test_one_that_steps_can_live_with_stays_through_other_faults(kinds, has_closure):
+    model = Keeper()
+    step = stepper(model, has_closure)
+    step(lambda: (model.usual.add_(X % 2 / (X % 2)), model.w.sum())[1])
+    gradients = [step(lambda kind=kind: model.w.sum() * (NAN if kind == "x" else 1)) for kind in kinds]
+    assert [each is None for each in gradients] == [kind == "x" for kind in kinds]
+    assert model.usual.isnan().tolist() == [False, True]
+
+
+def test_a_batch_that_spoils_batch_norm_is_a_fault_though_the_gradient_is_finite():
+    model = Weights([1.0, 1.0])
+    model.norm = nn.BatchNorm1d(1)
+    assert stepper(model, has_closure=True)(lambda: (model.norm(X[:, None] * NAN), model.w.sum())[1]) is None
+    assert model.norm.running_mean.tolist() == [0]
 
 
 def test_a_plain_loops_skip_keeps_a_reset_and_a_grown_cache_and_takes_back_the_batchs_nan():
@@ -171,19 +186,6 @@ def test_a_queue_of_labels_keeps_their_gaps():
     torch.testing.assert_close(model.queue, torch.tensor([3, NAN, 2, NAN]), equal_nan=True)
 
 
-def test_a_running_mean_that_the_script_sets_up_just_before_its_steps_is_no_record():
-    model = Weights([1.0, 1.0])
-    model.register_buffer("drift", None)
-    step = stepper(model, has_closure=True)
-    model.drift = torch.zeros(2)
-
-    def loss():
-        model.drift = 0.9 * model.drift + X * 0 / 0
-        return model.w.sum()
-
-    assert step(loss) is None
-
-
 @pytest.mark.parametrize("after_backward", [False, True])
 def test_a_batch_that_a_plain_loop_drops_by_itself_costs_no_healthy_step(after_backward):
     def run(is_guarded):
@@ -207,9 +209,10 @@ def test_a_batch_that_a_plain_loop_drops_by_itself_costs_no_healthy_step(after_b
 
 
 def test_a_plain_loop_does_not_train_on_with_statistics_that_never_move():
-    model = Keeper()
+    model = Weights([1.0, 1.0])
+    model.norm = nn.BatchNorm1d(1)
     step = stepper(model, has_closure=False)
-    gradients = [step(lambda: (model.usual.add_(X * NAN), model.w.sum())[1]) for _ in range(7)]
+    gradients = [step(lambda: (model.norm(X[:, None] * NAN), model.w.sum())[1]) for _ in range(7)]
     assert [each is None for each in gradients] == [False] * 4 + [True] * 3
 
 

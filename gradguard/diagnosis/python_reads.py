@@ -22,13 +22,13 @@ from gradguard.diagnosis.own_checks import TESTS_FOR_NAN
 from gradguard.diagnosis.sites import frames_of_the_step, site_in
 from gradguard.incident import Site
 from gradguard.state.python.code import is_local
-from gradguard.state.records import is_a_log
 from gradguard.syntax import tree_of
 
 _ONLY_CONVERT = re.compile(
     r"float|int|str|format|round|abs|len|scale|dict|list|tuple|items|values|zip|enumerate|sum|(nan)?mean|sqrt|exp|log\d*"
     r"|item|tolist|numpy|cpu|detach|flatten|reshape|(as)?array|(as_)?tensor|concatenate|cat|stack"
 )
+_SHOWS = re.compile(r"print|debug|info|warning|log(_[a-z]\w*)?|add_(scalars?|histogram|text)|set_(postfix|description)")
 _CHOOSE = re.compile("(arg|f)?(min|max)(imum)?|(arg)?sort(ed)?|clip|where|nan_to_num")
 _LEAVES_THE_GRAPH = re.compile("item|float|tolist|detach|data|is(nan|inf|finite)")
 _ADD_TO_A_LIST = ("append", "extend")
@@ -172,7 +172,9 @@ class _Search:
     def _is_a_log(self, statement: ast.AST) -> bool:
         """The user's own method of such a name may keep the value, for the step to read back."""
         match statement:
-            case ast.Expr(value=ast.Call(func=function)) if is_a_log(statement):
+            case ast.Expr(value=ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name) as function)) if (
+                _SHOWS.fullmatch(name)
+            ):
                 called = _value_of(function, self._frame)
                 return not (isinstance(called, FunctionType) and is_local(called.__module__))
         return False

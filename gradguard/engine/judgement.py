@@ -95,6 +95,7 @@ class Judgement:
             guard.trend.not_taken.append(self._step.number)
         if outcome.incident:
             outcome.incident = guard.explainer.explained(outcome.incident, guard.ranks, loop.optimizers(), loop.batches)
+        self._count_against_spares(outcome)
         if not outcome.is_withheld:
             outcome.incident, sequel = guard.decider.settle(outcome.incident, loop.optimizers())
         if outcome.saw_huge_values and not self._step.was_undone:
@@ -105,3 +106,14 @@ class Judgement:
         counted_as = "rolled_back" if sequel and sequel.action == "rolled_back" else None
         guard.feed.enter(self._step.number, outcome, self._loop, counted_as)
         guard.stop_if_halted(guard.feed.record(sequel) if sequel else outcome.incident)
+
+    def _count_against_spares(self, outcome: Outcome) -> None:
+        guard, incident = self._guard, outcome.incident
+        if not guard.scanner.spares.saved:
+            return
+        was_skipped = incident is not None and incident.action == "skipped"
+        restored = guard.scanner.spares.count(id(self._step.optimizer), was_skipped)
+        if incident and restored and guard.ranks.size == 1:  # ranks must keep the same incidents
+            names = ", ".join(f"`{each.name_in(guard.scene.model)}`" for each in restored)
+            reason = f"{incident.reason}; an earlier step left a non-finite value in {names}, which is now taken back"
+            outcome.incident = replace(incident, reason=reason)

@@ -25,9 +25,11 @@ from gradguard.repair.findings import Findings
 from gradguard.repair.plan import Plan
 from gradguard.repair.rules import advice_after, cause_proven_by, rules_in, why_it_is_right
 from gradguard.replays.reasons import Reason
-from gradguard.state.between_steps import EarlierBuffers, zero_gradients
+from gradguard.state.between_steps import zero_gradients
+from gradguard.state.snapshots import Snapshot
 
 _UNTIL_IT_RETURNS = "nothing yet: the line is named when the fault returns"
+_STATISTICS = ("running_mean", "running_var")
 _BEFORE_THE_MODEL = (
     "if your loop drops bad batches, test them before the model runs; a forward pass updates its buffers"
 )
@@ -37,14 +39,13 @@ class OpenStep(GuardedStep):
     """Make it when the optimizer is about to step. `start` holds the buffers from before the passes."""
 
     def __init__(
-        self, guard: Guard, loop: Loop, optimizer: Optimizer, start: EarlierBuffers, wait: Wait, passes: HeardPasses
+        self, guard: Guard, loop: Loop, optimizer: Optimizer, start: Snapshot, wait: Wait, passes: HeardPasses
     ) -> None:
         began, alarm = guard.feed.step_began, guard.scene.grids.alarm
         super().__init__(guard, loop, optimizer, start)
         guard.feed.step_began, guard.scene.grids.alarm = began, alarm
         self.wait, self.was_traced, self.passes, self.heard = wait, wait.is_on, passes, passes
         self.window.losses = passes.losses
-        self.buffers = start
 
     def _vote(self, look: Look, audit: bool) -> None:
         history = self.guard.history
@@ -98,15 +99,16 @@ class _WithoutReplays(Treatment):
         self._guard.overflowing.clear()
         self._guard.observed = ObservedLosses()
         if incident := self._repair_of_buffers(look):
-            self._step.buffers.restore_the_model(only_spoiled=True)
+            Snapshot(self._guard.scanner.spoiled_buffers(self._step.start, step_is_healthy=True)).restore()
             outcome.incident = incident
             return False
         return super().treat(look, outcome)
 
     def _repair_of_buffers(self, look: Look) -> Incident | None:
-        """A batch that the loop has dropped by itself may have spoiled them, and a skip would cost a healthy one."""
+        """A batch that the loop has dropped may have spoiled batch norm, and a skip would cost a healthy one."""
         is_as_written = not (look.sites or look.is_unproven or look.is_unchecked)
-        if GRADIENTS in look.symptoms or look.symptoms == (LOSS,) or not is_as_written:
+        spoiled = [each for each in look.symptoms if each != LOSS]
+        if not (is_as_written and spoiled and all(each.endswith(_STATISTICS) for each in spoiled)):
             return None
         if not self._guard.decider.allows_a_repair_of_buffers(self._step.number):
             return None

@@ -6,7 +6,6 @@ import math
 from collections import deque
 from collections.abc import Hashable, Iterable
 from operator import attrgetter
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +17,9 @@ from gradguard.ops import all_finite
 from gradguard.ops.magnitude import scan_with_sizes
 from gradguard.repair.scene import Scene
 from gradguard.state.gradients import gradients_of
-from gradguard.state.placeholders import Placeholders, holds_only_data
+from gradguard.state.placeholders import Placeholders, is_a_statistic
 from gradguard.state.snapshots import SavedBuffer, Snapshot
+from gradguard.state.spare_buffers import SpareBuffers
 from gradguard.state.window import Loss
 from gradguard.tensors import flattened
 
@@ -32,6 +32,7 @@ class Scanner:
         self._model, self._grids, self._is_sharded = scene.model, scene.grids, scene.is_sharded
         self._exempt: dict[Hashable, Hashable] = {}  # buffers such as a mask of -inf, while their stamps hold
         self.placeholders = Placeholders(scene.model)
+        self.spares = SpareBuffers(self.placeholders)
         self._planted_weights: dict[str, int] | None = None
         self._weight_norms = deque[float](maxlen=3)  # at the latest audits
 
@@ -85,29 +86,34 @@ class Scanner:
             self.placeholders.note(each)
 
     def symptoms(
-        self, losses: list[Loss], parameters: list[Tensor], start: Snapshot, batches: list[Any] | None = None
+        self, losses: list[Loss], parameters: list[Tensor], start: Snapshot, is_as_written: bool = False
     ) -> tuple[str, ...]:
-        """The closer look. It may wait for the device many times. Give `batches` if no swap has acted on the step."""
+        """The closer look. It may wait for the device many times. `is_as_written` says that no swap has acted."""
         found = [LOSS] * (not _finite(losses))
         found += [GRADIENTS] * (self._grids.alarm or not _finite(gradients_of(parameters)))
-        is_healthy = batches is not None and not found
-        spoiled = self.spoiled_buffers(start, is_healthy)
-        if is_healthy and batches:
-            spoiled = [each for each in spoiled if not holds_only_data(each, batches)]
-        return (*found, *(f"buffer {each.name_in(self._model)}" for each in spoiled))
+        is_healthy = is_as_written and not found
+        gained = self._turned_non_finite(start)
+        if is_healthy:
+            self.spares.keep(each for each in gained if not is_a_statistic(each))
+        return (*found, *(f"buffer {each.name_in(self._model)}" for each in self._faults_among(gained, is_healthy)))
 
     def spoiled_buffers(self, start: Snapshot, step_is_healthy: bool) -> list[SavedBuffer]:
         """Those that have gained a non-finite value since `start`, other than one of the user's own."""
+        return self._faults_among(self._turned_non_finite(start), step_is_healthy)
+
+    def _faults_among(self, gained: list[SavedBuffer], step_is_healthy: bool) -> list[SavedBuffer]:
+        if step_is_healthy:
+            return [*filter(is_a_statistic, gained)]
+        return [each for each in gained if not self.placeholders.explain(each)]
+
+    def _turned_non_finite(self, start: Snapshot) -> list[SavedBuffer]:
         if _finite([each.current for each in start.buffers]):
             return []
         suspects = [each for each in start.buffers if not _finite([each.current])]
         masks = [each for each in suspects if not each.was_finite]
         self._exempt = {}
         self._exempt_all(masks)
-        gained = [each for each in suspects if each not in masks]
-        if step_is_healthy:
-            gained = [each for each in gained if not start.may_be_the_loops_write(each)]
-        return [each for each in gained if not self.placeholders.explain(each, step_is_healthy)]
+        return [each for each in suspects if each not in masks]
 
     def damage(self, optimizers: list[Optimizer]) -> tuple[str, ...]:
         """Infinite weights that were there at the first look are the user's own, as in a CRF's transitions."""

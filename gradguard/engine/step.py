@@ -247,8 +247,7 @@ class GuardedStep:
         guard, scaler = self.guard, self.loop.scaler
         try:
             if look.saw_huge_values:
-                batches = None if look.sites else self.loop.batches()
-                look.symptoms = guard.scanner.symptoms(self.window.losses, self.parameters, self.start, batches)
+                look.symptoms = guard.scanner.symptoms(self.window.losses, self.parameters, self.start, not look.sites)
             if guard.ranks.are_apart and look.symptoms and GRADIENTS not in look.symptoms:
                 # The others may have this gradient too, and will step by it.
                 Snapshot(guard.scanner.spoiled_buffers(self.start, LOSS not in look.symptoms)).restore()
@@ -270,6 +269,8 @@ class GuardedStep:
         if (swaps := guard.history.plan.within_passes).entries:
             guard.alertness.count(swaps, outcome is not None and not swaps.sites.isdisjoint(outcome.sites))
         if outcome is None:
+            if guard.scanner.spares.saved:
+                guard.scanner.spares.count(id(self.optimizer), was_skipped=False)
             guard.decider.budget.count(False)
             guard.feed.enter_clean(self.number)
             return

@@ -209,7 +209,5 @@ class PlainLoop(Loop):
         except Exception as error:
             warn_of(repr(error))
             buffers, attributes = [], NO_STATE
-        earlier = self.buffers.buffers if self._steps else ()
         self.buffers: EarlierBuffers = EarlierBuffers(buffers, attributes, parameters)
-        self.buffers.earlier_stamps = {each.key: each.stamp for each in earlier}
         self.buffers.comm_hooks = [*map(SavedHookState, self.state.comm_hooks)] if self._guard else []

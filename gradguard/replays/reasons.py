@@ -28,7 +28,7 @@ class Reason(StrEnum):
     REACHES_THE_LOSS = "the non-finite value reaches the loss: nothing discards it"
     REACHES_A_PARAMETER = "the non-finite gradient reaches a parameter from elements that no selection discards"
     REACHES_A_BUFFER = "a non-finite value was written to a buffer"
-    ONLY_BUFFERS = "a pass since the last step spoiled buffers, but every gradient is finite"
+    ONLY_BUFFERS = "a pass since the last step spoiled batch norm's statistics, but every gradient is finite"
     NO_REPAIR_ALLOWED = "the policy allows no repair"
     NO_REPAIR_ALLOWED_THERE = "the policy allows no repair there"
     EARLIER_WEIGHTS = "an earlier step left weights that are not finite"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -26,42 +26,29 @@ class EarlierBuffers(Snapshot):
         self._weights_were_written = False
         self.is_stale = False
         """Then only the buffers that are not finite go back."""
-        self.earlier_stamps: dict[Hashable, Hashable] = {}
-        """Of the buffers one step earlier, by key."""
         self.comm_hooks: Sequence[Saved] = ()
         self.placeholders: Placeholders | None = None
 
     def note_first_pass(self) -> None:
         self._weights_were_written = _torch.versions(self._witness) != self._version
 
-    def may_be_the_loops_write(self, saved: SavedBuffer) -> bool:
-        """As a validation's result or a reset is. A statistic that a batch has spoiled is written on each step."""
-        if not _was_written(saved) or hasattr(saved.module, "track_running_stats"):
-            return False
-        is_seldom_written = self.earlier_stamps.get(saved.key) == saved.stamp
-        now = _torch.local_part(saved.current)
-        return is_seldom_written or (bool(self.earlier_stamps) and bool(now.isinf().all()))
-
     def restore(self) -> None:
         Snapshot(self.comm_hooks).restore()
-        is_stale = self.is_stale or (self._weights_were_written and any(map(_was_written, self.buffers)))
-        self.restore_the_model(only_spoiled=is_stale)
-
-    def restore_the_model(self, only_spoiled: bool) -> None:
         # The loop's own lines write attributes too, and those writes must stay.
         undo(poisoned(self.attributes.changes()))
-        for saved in self._to_restore(only_spoiled):
+        is_stale = self.is_stale or (self._weights_were_written and any(map(_was_written, self.buffers)))
+        for saved in self._to_restore(is_stale):
             now = saved.current
             saved.restore()
             back = saved.current
             if now is not None and back is not None and (back.device, back.dtype) != (now.device, now.dtype):
                 back.data = back.to(now)  # the model has been moved
 
-    def _to_restore(self, only_spoiled: bool) -> list[SavedBuffer]:
+    def _to_restore(self, is_stale: bool) -> list[SavedBuffer]:
         """Not a placeholder, which the loop may have set, nor a grown cache, whose length an attribute may hold."""
         non_finite = [each for each in self.buffers if not all_finite([_torch.local_part(each.current)])]
         spoiled = [each for each in non_finite if not (self.placeholders and self.placeholders.explain(each))]
-        if only_spoiled:
+        if is_stale:
             return spoiled
         finite = (each for each in self.buffers if each not in non_finite)
         spoiled_modules = [each.module for each in spoiled]

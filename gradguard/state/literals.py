@@ -1,4 +1,4 @@
-"""Read from source code which attributes it fills with a NaN or an infinity that it spells out."""
+"""Read from source code which attributes it fills with an infinity that it spells out."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from functools import lru_cache
 
 from gradguard.syntax import tree_of
 
-_SPELLING = re.compile(r"(?P<minus>-|_*neg(ative)?_*)?\+?(?P<value>nan|inf(inity)?)", re.IGNORECASE)
+_SPELLING = re.compile(r"(?P<minus>-|_*neg(ative)?_*)?\+?inf(inity)?", re.IGNORECASE)
 _WRITES_AS_IT_IS = re.compile("copy|fill|full|where|pad|register_buffer")
 _KEEPS = re.compile(r"detach|clone|to|float|cpu|view|reshape|contiguous|\w*fill\w*")
 """Methods whose result holds what their tensor held."""
@@ -84,10 +84,8 @@ def _bare(node: ast.expr | None) -> ast.expr | None:
 
 
 def _literals_in(node: ast.AST, is_negated: bool = False) -> Kinds:
-    """As in `torch.nan`, `-math.inf`, `float("-inf")` and `NEG_INF`."""
+    """As in `-math.inf`, `float("-inf")` and `NEG_INF`."""
     if spelling := _SPELLING.fullmatch(_word_of(node) or ""):
-        if spelling["value"].lower() == "nan":
-            return Kinds.NAN
         return Kinds.MINUS_INF if bool(spelling["minus"]) != is_negated else Kinds.PLUS_INF
     is_negated ^= isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub)
     found = Kinds.NONE

@@ -156,10 +156,6 @@ class Snapshot:
         stamps = {piece.key: piece.stamp for piece in earlier._pieces}
         return Snapshot(each for each in self._pieces if each.key not in stamps or stamps[each.key] != each.stamp)
 
-    def may_be_the_loops_write(self, saved: SavedBuffer) -> bool:
-        """Whether this buffer's non-finite value may be older than the step's passes."""
-        return False
-
     def restore(self) -> None:
         for piece in self.pieces:
             piece.restore()
