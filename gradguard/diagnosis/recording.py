@@ -297,7 +297,10 @@ def _tensors_among(*arguments: Any) -> list[Tensor]:
 
 
 def _is_layer(heard: Heard) -> bool:
-    return _matches(_LAYER, heard.op) and any(isinstance(each, nn.Parameter) for each in heard.tensors)
+    """A weight's product with itself is none: distances are made of that, and its rounding may put one at 0."""
+    if not (_matches(_LAYER, heard.op) and any(isinstance(each, nn.Parameter) for each in heard.tensors)):
+        return False
+    return len({id(_torch.base_of(each)) for each in heard.tensors}) > 1
 
 
 @cache

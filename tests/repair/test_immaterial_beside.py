@@ -258,3 +258,18 @@ def test_the_root_of_a_kernel_that_has_underflowed_is_still_negligible(has_closu
     run = AfterARepair(model, loss := lambda: ((-(model.w + far).square()).exp() ** 0.5).sum(), has_closure)
     expected = plain_gradient(model, lambda: (-(model.w + far).square() / 2).exp().sum())
     torch.testing.assert_close(run.step(loss), expected)
+
+
+@pytest.mark.parametrize(("dtype", "gap", "seed"), [(torch.float16, 1e-2, 0), (torch.bfloat16, 2e-2, 11)])
+def test_two_prototypes_whose_distance_rounds_to_zero_still_push_each_other(dtype, gap, seed):
+    torch.manual_seed(seed)
+    direction, rows = torch.randn(4, 4), torch.randn(4, 4)
+    rows[1] = rows[0] + gap * direction[0]
+    model, exact = Weights(rows.to(dtype)), Weights(rows.to(dtype).double())
+
+    def loss():
+        products = model.w @ model.w.T
+        return (products.diag()[:, None] + products.diag() - 2 * products).clamp(min=0).sqrt().sum()
+
+    expected = plain_gradient(exact, lambda: (exact.w[:, None] - exact.w).norm(dim=-1).sum())
+    torch.testing.assert_close(Guarded(model).step(loss).gradient.double(), expected, rtol=0, atol=0.05)
