@@ -168,6 +168,15 @@ def test_a_weight_that_the_user_sets_to_minus_infinity_is_no_damage():
         assert step(lambda: model.w.softmax(0)[0]) is not None
 
 
+@pytest.mark.parametrize("has_closure", [True, False])
+def test_nor_is_a_nan_that_an_unused_weight_began_with(has_closure):
+    model = Weights([1.0, 2.0])
+    model.unused = nn.Parameter(torch.tensor([NAN, 0]))
+    step = stepper(model, has_closure)
+    gradients = [step(lambda factor=factor: model.w.sum() * factor) for factor in (1, 1, NAN, 1)]
+    assert [each is None for each in gradients] == [False, False, True, False]
+
+
 def test_a_queue_of_labels_keeps_their_gaps():
     model = Weights([1.0, 1.0])
     model.register_buffer("queue", torch.zeros(4))

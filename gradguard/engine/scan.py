@@ -34,6 +34,7 @@ class Scanner:
         self.placeholders = Placeholders(scene.model)
         self.spares = SpareBuffers(self.placeholders)
         self._planted_weights: dict[str, int] | None = None
+        self._unused_nans: dict[str, int] = {}  # as `torch.empty` may leave in a weight that nothing reads
         self._weight_norms = deque[float](maxlen=3)  # at the latest audits
 
     def glance(self, losses: list[Loss], parameters: list[Tensor], start: Snapshot) -> tuple[bool, list[float]]:
@@ -116,14 +117,19 @@ class Scanner:
         return [each for each in suspects if each not in masks]
 
     def damage(self, optimizers: list[Optimizer]) -> tuple[str, ...]:
-        """Infinite weights that were there at the first look are the user's own, as in a CRF's transitions."""
+        """What was there at the first look is the user's own: a CRF's infinities, or a NaN that does no harm."""
         weights = self._weights()
         spoiled = {} if _finite(weights.values()) else {n: w.cpu() for n, w in weights.items() if not _finite([w])}
         if self._planted_weights is None:
             self._planted_weights = {name: int(weight.isinf().sum()) for name, weight in spoiled.items()}
+            if (gradients := gradients_of([*self._model.parameters()])) and _finite(map(local_part, gradients)):
+                self._unused_nans = {name: int(weight.isnan().sum()) for name, weight in spoiled.items()}
         planted = self._planted_weights
         planted |= {name: int(w.isinf().sum()) for name, w in spoiled.items() if _is_masked(w, weights[name].grad)}
-        bad_weights = any(w.isnan().any() or w.isinf().sum() > planted.get(name, 0) for name, w in spoiled.items())
+        bad_weights = any(
+            weight.isnan().sum() > self._unused_nans.get(name, 0) or weight.isinf().sum() > planted.get(name, 0)
+            for name, weight in spoiled.items()
+        )
         return (WEIGHTS,) * bad_weights + (OPTIMIZER_STATE,) * (not _finite(_state_of(optimizers)))
 
     def growth_of_weights(self) -> float:
