@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
+from unittest.mock import Mock
 
 import lightning as L
 import pytest
@@ -51,8 +52,8 @@ def test_a_vote_goes_to_the_weights_device_and_not_to_the_first(monkeypatch):
     monkeypatch.setattr(torch.distributed, "all_gather_object", lambda *_: seen.append("gathered"))
     monkeypatch.setattr(torch.distributed.distributed_c10d, "_get_object_coll_device", lambda: "cuda")
     monkeypatch.setattr(torch.cuda, "device", made_current)
-    monkeypatch.setattr(torch, "tensor", lambda values, dtype, device: seen.append(device) or torch.zeros(1))
-    ranks = Ranks(True, SimpleNamespace(parameters=lambda: [weight], buffers=list))
+    monkeypatch.setattr(torch, "tensor", lambda values, dtype, device: seen.append(device) or torch.zeros(len(values)))
+    ranks = Ranks(True, Mock(parameters=lambda: [weight], buffers=list))
     ranks.total([0.0])
     ranks.gather(None)
     monkeypatch.undo()
