@@ -248,3 +248,23 @@ def test_a_running_mean_that_its_type_cannot_hold_means_a_skip():
         return total / model.average
 
     assert ("average" in Guarded(model).step(loss).incident.reason, model.average) == (True, 1)
+
+
+CHOICES_AMONG_SMALL_SHARES = {
+    "the second expert": lambda shares: shares.topk(2).indices[1],
+    "a hard negative": lambda shares: shares.detach().scatter(0, torch.tensor([1]), -1).argmax(),
+    "a threshold": lambda shares: (shares > 0).sum(),
+}
+
+
+@pytest.mark.parametrize("choose", CHOICES_AMONG_SMALL_SHARES.values(), ids=CHOICES_AMONG_SMALL_SHARES)
+@pytest.mark.parametrize(("dtype", "logits"), [(torch.float32, [70, 91, 77, 74]), (torch.float16, [0, 12, 2, 1])])
+def test_the_zeros_that_a_division_by_an_overflow_leaves_choose_nothing(dtype, logits, choose):
+    model = Weights(torch.tensor(logits).float())
+
+    def loss():
+        scores = model.w.to(dtype).exp()
+        shares = scores / scores.sum()
+        return shares[1] + model.w[0] * choose(shares)
+
+    assert_skips(model, loss)

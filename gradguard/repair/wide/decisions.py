@@ -110,9 +110,11 @@ class Decisions:
         written = self._twins.value(tensor)
         if self._doubts and wide.numel():
             sizes = wide.abs().nan_to_num(0, 0, 0)
+            if not self._twins.lineage([tensor]).has_false_zeros:  # or even the smallest value counts
+                sizes += sizes.median()
             epsilon = torch.finfo(written.dtype).eps
             share = max(_ROUNDINGS * epsilon, epsilon**0.5)
-            return written.to(wide.dtype).where((written - wide).abs() <= share * (sizes + sizes.median()), wide)
+            return written.to(wide.dtype).where((written - wide).abs() <= share * sizes, wide)
         return written.to(wide.dtype) if all_finite(written) else written.to(wide.dtype).where(written.isfinite(), wide)
 
 

@@ -31,6 +31,8 @@ class Lineage:
     """No weight feeds it, and nothing on its way left its type's range. So it needs no wider type."""
     failures: frozenset[Failure] = frozenset()
     """The calls to blame, if it is not finite as written."""
+    has_false_zeros: bool = False
+    """As written an overflow has made zeros on its way, as `x / inf` does. They tie, and fail any threshold."""
 
 
 class Twins:
@@ -49,13 +51,15 @@ class Twins:
     def lineage(self, tensors: Iterable[Tensor]) -> Lineage:
         """Of a result of these."""
         is_data = True
+        has_false_zeros = False
         failures: frozenset[Failure] = frozenset()
         for tensor in tensors:
             is_data &= not tensor.requires_grad
             if entry := self._entry(tensor):
                 is_data &= entry[1].is_data
                 failures |= entry[1].failures
-        return Lineage(is_data, failures)
+                has_false_zeros |= entry[1].has_false_zeros
+        return Lineage(is_data, failures, has_false_zeros)
 
     def is_data(self, value: Any) -> bool:
         """Whether it has a twin that can stand in for it."""

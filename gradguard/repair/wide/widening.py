@@ -306,6 +306,8 @@ class Widening:
 
     def _lineage_of(self, op: Op, result: Tensor, twin: Tensor, operands: Lineage, is_an_edit: bool = False) -> Lineage:
         """An edit may cover only a part of the memory that shares the lineage, so it clears no failure."""
+        if operands.failures and not operands.has_false_zeros and _may_shrink_to_zero(op):
+            operands = replace(operands, has_false_zeros=bool(((twin == 0) & (result != 0)).any()))
         if not all_finite(twin):
             self.may_have_failed = True
             if operands.failures:
@@ -314,15 +316,18 @@ class Widening:
             if (result.detach().isfinite() & ~twin.isfinite()).any():
                 failure = Failure(call_site(op.name), running_functions(self.scopes.outermost), self.may_widen(op.name))
                 self.after_failing(failure.site)
-                return Lineage(is_data=False, failures=frozenset({failure}))
+                return replace(operands, is_data=False, failures=frozenset({failure}))
         elif operands.failures and not is_an_edit:
             return replace(operands, failures=frozenset())
         return replace(operands, is_data=False) if operands.is_data and _left_the_range(op, result, twin) else operands
 
 
+def _may_shrink_to_zero(op: Op) -> bool:
+    return not op.jumps and op.name.rstrip("_") not in _ZERO_WITHOUT_UNDERFLOW
+
+
 def _left_the_range(op: Op, result: Tensor, twin: Tensor) -> bool:
     """Of a result that is finite as written: it underflowed there, or it is a mask that has been lifted."""
-    may_underflow = not op.jumps and op.name.rstrip("_") not in _ZERO_WITHOUT_UNDERFLOW
-    if may_underflow and not all_set(twin) and ((twin == 0) & (result != 0)).any():
+    if _may_shrink_to_zero(op) and not all_set(twin) and ((twin == 0) & (result != 0)).any():
         return True
     return takes_a_mask(op.name) and bool((result.to(twin.dtype).isinf() & twin.isfinite()).any())
