@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from gradguard import _torch
 from gradguard.state.edited_weights import Checksums
 from gradguard.state.gradients import SavedGradients
-from gradguard.state.python.finder import Depth
+from gradguard.state.python.finder import HOOKS, Depth
 from gradguard.state.python.pieces import Place
 from gradguard.state.python.source_writes import SourceWrites
 from gradguard.state.python.stray_writes import StrayWrites
@@ -34,6 +34,8 @@ class Bookmark:
         self._lost = [*window.python.lost_writes()]
         for place in self._lost:
             state.finder.learn(place)
+        if window.has_lost_a_hook():
+            self._lost.append(HOOKS)
         self._snapshot = state.snapshot(reviews_shelf=True)
         self._python = state.finder.snapshot(window.roots, Depth.THOROUGH)
         groups = (group for optimizer in optimizers for group in optimizer.param_groups)

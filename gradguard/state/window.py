@@ -135,6 +135,7 @@ class Window:
         self.microbatches: list[Microbatch] = []
         self._after_last: Snapshot | None = None
         self._hook_ids: list[int] = []
+        self._users_hooks: set[int] = set()
         self._versions: list[int] | None = _torch.versions(state.witnesses)
         self._checksums: Checksums | None = None
         if is_watched:
@@ -163,6 +164,7 @@ class Window:
         try:
             self.state.finder.leave_to_the_loop(parameters)
             self.python.open(roots)
+            self._users_hooks.update(self.state.finder.users_hook_ids())
             if self._checksums is not None and not self.microbatches:
                 self._checksums.add(self.python.start.tensors_to_check())
         except Exception as error:
@@ -179,6 +181,10 @@ class Window:
             self.note_final_streams()
             self._hook_ids = self.state.finder.hook_ids()
             self._noting_errors(partial(self.python.close, may_wait=False))
+
+    def has_lost_a_hook(self) -> bool:
+        """Whether a pass has removed one of the user's that it began with, which a replay would lack."""
+        return not self._users_hooks.issubset(self.state.finder.hook_ids())
 
     def note_final_streams(self) -> None:
         if self.microbatches:

@@ -196,3 +196,13 @@ def test_a_step_whose_batches_had_other_hooks_is_skipped(size, action):
 
     fit(Masks(), batches("r."), guard := GradGuard(), accumulate_grad_batches=size)
     assert actions(guard) == [(0, action)]
+
+
+def test_so_is_one_whose_hook_has_removed_itself():
+    class ScalesOnce(Task):
+        def on_train_batch_start(self, batch, batch_idx):
+            handle = self.net[0].register_forward_hook(lambda _, __, y: handle.remove() or reversed_by(2, y))
+
+    fit(ScalesOnce(mask_product=True), batches(".r."), guard := GradGuard())
+    assert actions(guard) == [(1, "skipped")]
+    assert "the model's hooks" in guard.incidents[0].reason

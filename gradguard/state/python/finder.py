@@ -30,6 +30,7 @@ from gradguard.tensors import is_dense
 
 _SETTINGS = frozenset({"_hparams", "_hparams_initial", "config"})
 """Nearly every model has such an attribute, and nearly no step writes to it. It counts once one has."""
+HOOKS = Place(None, "the model's hooks", False)
 _FROZEN = Place(None, "requires_grad", False)
 _STRAY = Place(None, "a tensor that the step writes", False)
 
@@ -177,11 +178,16 @@ class Finder:
 
     def hook_ids(self) -> list[int]:
         """Those of all the model's hooks, cheaply enough for each batch."""
-        return [*chain(*filter(None, self._module_hooks), *_torch.gradient_hook_tables(self._weights))]
+        return [*chain(*self._tables_in_use())]
+
+    def users_hook_ids(self) -> list[int]:
+        return [each for table in self._tables_in_use() for each in pieces.Hooks(table, HOOKS).value]
+
+    def _tables_in_use(self) -> list[dict[int, Any]]:
+        return [*filter(None, self._module_hooks), *_torch.gradient_hook_tables(self._weights)]
 
     def hooks(self) -> PythonState:
-        place = Place(None, "the model's hooks", False)
-        return PythonState([pieces.Hooks(each, place) for each in self._hook_tables], [], [])
+        return PythonState([pieces.Hooks(each, HOOKS) for each in self._hook_tables], [], [])
 
     def learn_from(self, changes: Iterable[Change]) -> None:
         for change in changes:
