@@ -88,6 +88,7 @@ def test_a_mark_opens_its_incident_and_a_drag_zooms(tab):
     with tab.expect_response(re.compile("curves")):
         tab.mouse.up()
     expect(tab.get_by_role("button", name="Show all steps")).to_be_visible()
+    expect(tab.locator(".curves")).to_have_attribute("aria-busy", "false")
     tab.mouse.click(x_of(74, 59.5, 80.5), area["y"] + 30)
     expect(tab.locator(".detail h2")).to_contain_text("Step 74")
 

@@ -48,10 +48,12 @@ export class Curves {
     this.#zoom = zoom;
     const hint = el("span.muted", {}, "Click a mark to open its incident. Drag to zoom.");
     fill(this.#reset, el("div.hint", {}, hint, zoom && button("unzoom", "Show all steps", () => this.#zoomTo(null))));
+    this.element.ariaBusy = "true"; // the charts keep their old range until the finer curves have come
     const curves = zoom ? await this.fetchRange(run, zoom) : run.curves;
     if (run !== this.#run || zoom !== this.#zoom) return;
     const whole = padded([run.first_step, run.furthest_step]);
     for (const chart of this.#charts) chart.plot(curves[chart.name], zoom ?? whole);
+    this.element.ariaBusy = "false";
   }
 }
 
