@@ -27,9 +27,9 @@ from gradguard.integrations.peers import WITH_SOME_RANKS, Company, Peers, TrialS
 from gradguard.integrations.plain import PlainLoop
 from gradguard.integrations.request import claim
 from gradguard.integrations.scalers import tap_scalers
+from gradguard.integrations.start import start
 from gradguard.patching import patched
 from gradguard.policy import Policy, PolicyLike, load_policy
-from gradguard.report.reporter import Reporter
 from gradguard.report.results import Results
 from gradguard.state.weights import parameters_of
 from gradguard.storage.log_folder import log_folder
@@ -106,9 +106,15 @@ class GuardedOptimizer(Optimizer, Results):
     def _started(self) -> Guard:
         """Not before the first step: by then the process group exists and the model is on its device."""
         if self._guard is None:
-            ranks = self._boundary.ranks(self._peers.company is Company.ALL, self._model)
-            reporter = Reporter(self._folder, ranks.rank)
-            self._guard = Guard(self._policy, self._history, self._model, reporter, ranks, self._deliveries)
+            self._guard = start(
+                self._policy,
+                self._history,
+                self._model,
+                self._boundary,
+                together=self._peers.company is Company.ALL,
+                folder=self._folder,
+                deliveries=self._deliveries,
+            )
             end_with(self, self._guard.feed, self._folder)
         return self._guard
 

@@ -23,8 +23,8 @@ from gradguard.engine.guard import Guard
 from gradguard.engine.history import History
 from gradguard.engine.ranks import Ranks
 from gradguard.integrations.request import claim
+from gradguard.integrations.start import start
 from gradguard.policy import PolicyLike, load_policy
-from gradguard.report.reporter import Reporter
 from gradguard.report.results import Results
 from gradguard.storage import checkpoint
 from gradguard.storage.log_folder import log_folder
@@ -99,26 +99,36 @@ class GradGuard(IdleCallback, Results):  # type: ignore[misc]
         if self._fitting is None:  # another callback has added this one since `setup`
             self._begin_fit()
         if self._loop is None:
-            self._boundary.run(self._start, trainer, self._fitting)
+            self._boundary.run_on_all_ranks(self._start, trainer, self._fitting)
 
     def _start(self, trainer: Any, fitting: ExitStack) -> None:
         if why_unsupported(trainer):
             return
-        ranks, history = self._join(trainer), self._history
-        history.log_to(folder := log_folder(self._log_dir or trainer.log_dir))
-        reporter = Reporter(folder, ranks.rank, history.cursor)
-        guard = Guard(self.policy, history, trainer.lightning_module, reporter, ranks, self._deliveries)
+        start(
+            self.policy,
+            self._history,
+            trainer.lightning_module,
+            self._boundary,
+            together=trainer.world_size > 1,
+            folder=log_folder(self._log_dir or trainer.log_dir),
+            deliveries=self._deliveries,
+            install=partial(self._install, trainer, fitting),
+        )
+
+    def _install(self, trainer: Any, fitting: ExitStack, guard: Guard) -> None:
         self._loop = self._loop_for(guard, trainer)
-        fitting.callback(reporter.conclude, history.counts)
+        fitting.callback(guard.audience.conclude, self._history.counts)
+        fitting.enter_context(self._loop.protecting_checkpoints())
         self._patches = fitting.enter_context(ExitStack())
         self._patches.enter_context(self._loop.installed())
-        spawn.send_results(trainer, self._address, history)
+        spawn.send_results(trainer, self._address, self._history)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._boundary.run(claim, *trainer.optimizers)  # a fine-tuning schedule may have made new ones
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if self._loop is not None:
+            self._boundary.call_the_roll()
             self._boundary.run(self._loop.conclude)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
@@ -153,10 +163,9 @@ class GradGuard(IdleCallback, Results):  # type: ignore[misc]
         claim(*trainer.optimizers)
         return reason is None
 
-    def _join(self, trainer: Any) -> Ranks:
-        ranks = self._boundary.ranks(trainer.world_size > 1, trainer.lightning_module)
+    def _sweep_on(self, trainer: Any, ranks: Ranks) -> Sweep:
         self._history.drop(set().union(*ranks.gather(checkpoint.stale_sites(self._history))))
-        return ranks
+        return Sweep(trainer, self.policy, self._history, ranks)
 
     def _run(self, trainer: Any, plain: Callable[[], None]) -> None:
         """Lightning's tuners take the callbacks away for their trials, so only the fit loop itself tells of one."""
@@ -176,7 +185,8 @@ class GradGuard(IdleCallback, Results):  # type: ignore[misc]
                 patches.close()
                 stack.callback(lambda: patches.enter_context(loop.installed()))
             if self._takes_on(trainer) and recorder_in(trainer) is not None:
-                sweep = Sweep(trainer, self.policy, self._history, self._join(trainer))
+                make = partial(self._sweep_on, trainer)
+                sweep = self._boundary.join(trainer.world_size > 1, trainer.lightning_module, make)
                 stack.enter_context(sweep.running(self._loop_for(sweep.guard, trainer), self._boundary))
             plain()
 

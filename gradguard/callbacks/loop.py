@@ -50,16 +50,18 @@ class LightningLoop(Loop):
         self._copies_batches: bool | None = None  # unknown until a step has shown whether it edits its batch
 
     def _wrappers(self) -> list[Wrapper]:
+        return [(self._trainer.fit_loop.epoch_loop.val_loop, "run", self._validate)]
+
+    @contextmanager
+    def protecting_checkpoints(self) -> Iterator[None]:
+        """Apart from `installed`, since the other ranks wait for this one's answer even after its guard has failed."""
         protection = CheckpointProtection(self._guard, self._trainer, self._shielded)
-        return [
-            (self._trainer.fit_loop.epoch_loop.val_loop, "run", self._validate),
-            (self._trainer, "save_checkpoint", protection.save),
-            (self._trainer.strategy, "remove_checkpoint", protection.remove),
-            *(
-                (each, "_link_checkpoint", protection.link)
-                for each in callbacks_of_kind(self._trainer, "ModelCheckpoint")
-            ),
-        ]
+        with ExitStack() as stack:
+            stack.enter_context(self._boundary.wrapped_on_all_ranks(self._trainer, "save_checkpoint", protection.save))
+            self._wrap(stack, self._trainer.strategy, "remove_checkpoint", protection.remove)
+            for callback in callbacks_of_kind(self._trainer, "ModelCheckpoint"):
+                self._wrap(stack, callback, "_link_checkpoint", protection.link)
+            yield
 
     @contextmanager
     def installed(self) -> Iterator[None]:

@@ -49,7 +49,7 @@ class Sweep(Audience):
     def running(self, loop: LightningLoop, boundary: Boundary) -> Iterator[None]:
         with self._patches:
             self._patches.enter_context(loop.installed())
-            with boundary.wrapped(self._recorder, "on_train_batch_end", self._record):
+            with boundary.wrapped_on_all_ranks(self._recorder, "on_train_batch_end", self._record):
                 yield
         # Bad steps that no good one followed are the divergence that a sweep is meant to end in.
         has_a_curve = len(self._recorder.losses) > _FEWEST_POINTS

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -15,6 +15,8 @@ from gradguard._torch import never_compiled, swap_compiler
 from gradguard.engine.ranks import Ranks
 from gradguard.incident import GuardWarning, TrainingHalted, warn_of
 from gradguard.patching import wrapped
+
+T = TypeVar("T")
 
 _CAPTURING = "a CUDA graph is being captured, and neither the capture nor its replays can be checked"
 _NOT_YET: Any = object()
@@ -38,12 +40,48 @@ class Boundary:
         self._has_met_a_capture = False
         self._parties: list[Ranks] = []
 
-    def ranks(self, together: bool, model: nn.Module) -> Ranks:
-        """Those that a guard behind it is to vote with. If it fails on one, it stands aside on all."""
+    def join(self, together: bool, model: nn.Module, make: Callable[[Ranks], T]) -> T:
+        """Make a guard that votes with the other ranks' guards. If one of them cannot be made, this raises on all."""
         ranks = Ranks(together, model)
-        if ranks.size > 1:
+        made: list[T] = []
+
+        def attempt() -> None:
+            if self.has_failed:
+                raise RuntimeError("its guard has stood aside")
+            made.append(make(ranks))
+
+        if ranks.size == 1:
+            attempt()
+        elif error := ranks.attempt(attempt):
+            raise RuntimeError(error)
+        else:
             self._parties.append(ranks)
-        return ranks
+        return made[0]
+
+    def run_on_all_ranks(self, work: Callable[..., object], /, *args: Any) -> None:
+        """Like `run`, for work that the other ranks wait for. It is done even if the guard has stood aside."""
+        try:
+            work(*args)
+        except _MEANT:
+            raise
+        except Exception as error:
+            self._fail(error)
+
+    def call_the_roll(self) -> None:
+        """Stand aside if any rank's guard has. Call on all ranks, before collectives that are no part of a step."""
+        if self._parties and not any(each.have_parted for each in self._parties):
+            self.run_on_all_ranks(self._parties[-1].call_the_roll, self.has_failed)
+
+    def wrapped_on_all_ranks(
+        self, owner: object, name: str, guarded: Callable[..., Any]
+    ) -> AbstractContextManager[None]:
+        """Like `wrapped`, where `guarded` makes collectives outside a step. Leave it on after a failure."""
+
+        def call(plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            self.call_the_roll()
+            return self.cross(guarded, plain, *args, **kwargs)
+
+        return wrapped(owner, name, call)
 
     @never_compiled
     def cross(self, guarded: Callable[..., Any], plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -14,7 +14,7 @@ from gradguard.engine.loop import Loop
 from gradguard.engine.replay_costs import ReplayCost, ReplayCosts
 from gradguard.engine.shares import Shares
 from gradguard.incident import LOSS, SPIKE, Fidelity, Incident, Site, TrainingHalted, worst_of
-from gradguard.progress import OUTCOMES, Cursor, Progress, Sample, State
+from gradguard.progress import OUTCOMES, Counts, Cursor, Progress, Sample, State
 from gradguard.repair.findings import Findings
 from gradguard.state.window import Window
 
@@ -53,6 +53,8 @@ class Audience:
         """`incident` is the first repair of the fault that they are for."""
 
     def progress(self, progress: Progress) -> None: ...
+
+    def conclude(self, counts: Counts) -> None: ...
 
     def halt_message(self, incident: Incident) -> str:
         return incident.reason

@@ -54,7 +54,8 @@ class Ranks:
         self._model = ref(model) if model is not None else lambda: None
         self._collectives = _torch.collectives_so_far()[0] if joined else 0
         """How many the process had made by the end of the latest of these."""
-        self._have_parted = False
+        self.have_parted = False
+        """Whether all have heard that some rank's guard has stood aside. No vote follows that."""
 
     def total(self, values: list[float]) -> list[float]:
         """The sums over all ranks, in one collective unless there are very many. Raises if a rank has left."""
@@ -63,9 +64,20 @@ class Ranks:
         ballot = [0.0, *values]
         have_left, *sums = self._summed(ballot[:_BALLOT] + [0.0] * (_BALLOT - len(ballot)))
         if have_left:
-            self._have_parted = True
+            self.have_parted = True
             raise RuntimeError("the guard of another rank has stood aside")
         return sums + self._summed(ballot[_BALLOT:]) if len(ballot) > _BALLOT else sums[: len(values)]
+
+    def call_the_roll(self, has_left: bool) -> None:
+        """A vote on nothing, which a rank whose guard has stood aside answers too. Raises on the others."""
+        if has_left:
+            self._cast_last_vote()
+        else:
+            self.total([])
+
+    def _cast_last_vote(self) -> None:
+        self.have_parted = True
+        self._summed([1.0] + [0.0] * (_BALLOT - 1))
 
     def _summed(self, values: list[float]) -> list[float]:
         sums = torch.tensor(values, dtype=torch.float64, device=_torch.collective_device(self._device))
@@ -78,14 +90,13 @@ class Ranks:
         """Call when a guard stands aside. The other ranks expect one more vote, which tells them to do the same."""
 
         def after_a_step(optimizer: Optimizer, *_: object) -> None:
-            if any(each._have_parted for each in parties):
+            if any(each.have_parted for each in parties):
                 return
             has_shared_a_pass = _torch.collectives_so_far()[0] > max(each._collectives for each in parties)
             if has_shared_a_pass and (ranks := next((each for each in parties if each._votes_on(optimizer)), None)):
-                ranks._have_parted = True
-                ranks._summed([1.0] + [0.0] * (_BALLOT - 1))
+                ranks._cast_last_vote()
 
-        if parties and not any(each._have_parted for each in parties):
+        if parties and not any(each.have_parted for each in parties):
             register_optimizer_step_post_hook(after_a_step)  # for good: torch's hooks cannot remove themselves
 
     def _votes_on(self, optimizer: Optimizer) -> bool:

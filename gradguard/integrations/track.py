@@ -15,9 +15,10 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from gradguard.engine.boundary import Boundary, survived
-from gradguard.engine.feed import Feed
+from gradguard.engine.feed import Audience, Feed
 from gradguard.engine.guard import Guard
 from gradguard.engine.history import History
+from gradguard.engine.ranks import Ranks
 from gradguard.engine.waiting import Wait
 from gradguard.integrations.ending import end_with
 from gradguard.integrations.listener import this_threads_listener
@@ -41,7 +42,7 @@ class Track:
         self._history, self._wait, self.rounds = History(), Wait(), Rounds()
         self._members: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
         self._training: Training | None = None
-        self._first_guard: tuple[Reporter, Feed] | None = None
+        self._first_guard: tuple[Audience, Feed] | None = None
 
     @property
     def has_begun(self) -> bool:
@@ -91,9 +92,14 @@ class Track:
 
     def _start(self, training: Training) -> Guard:
         """A collective. A later model of the script goes on with the same records."""
-        ranks = training.loop.boundary.ranks(self._together, training.loop.model)
-        reporter, feed = self._first_guard or (Reporter(self._folder, ranks.rank), None)
-        guard = training.guard = Guard(self._policy, self._history, training.loop.model, reporter, ranks)
+        first = self._first_guard
+
+        def make(ranks: Ranks) -> Guard:
+            reporter = first[0] if first else Reporter(self._folder, ranks.rank)
+            return Guard(self._policy, self._history, training.loop.model, reporter, ranks)
+
+        guard = training.guard = self._boundary.join(self._together, training.loop.model, make)
+        reporter, feed = first or (guard.audience, None)
         training.patches.enter_context(guard.preinstalled())
         if feed is None:
             self._first_guard = reporter, guard.feed
@@ -102,7 +108,7 @@ class Track:
         guard.feed = feed or guard.feed
         return guard
 
-    def _conclude(self, reporter: Reporter, process: int) -> None:
+    def _conclude(self, reporter: Audience, process: int) -> None:
         if process == os.getpid():
             with survived():
                 this_threads_listener().stop()

@@ -11,6 +11,7 @@ from pathlib import Path
 import lightning as L
 import torch
 import torch.distributed as dist
+from failing_rank import standing_aside
 from harness import fit, reversed_by, unseen
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from tasks import Task, batches, everything
@@ -18,9 +19,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.nn.functional import all_reduce
 from torch.nn.parallel import DistributedDataParallel
 
-from gradguard import GradGuard, GuardedOptimizer, GuardWarning, is_replaying
+from gradguard import GradGuard, GuardedOptimizer, is_replaying
 from gradguard.diagnosis.trace import Trace
 from gradguard.engine import rescue
+from gradguard.engine.guard import Guard
 from gradguard.engine.passes import PATIENCE
 from gradguard.engine.step import GuardedStep
 from gradguard.patching import patched
@@ -44,6 +46,11 @@ class Distances(Task):
 
 class Communicates(Distances):
     communicates = True
+
+
+class Saves(Task):
+    def on_train_batch_end(self, *_):
+        self.trainer.save_checkpoint("each step.ckpt")
 
 
 class Manual(Task):
@@ -148,18 +155,6 @@ def with_an_error_in(owner, name, **options):
         return compare(options.pop("cls", Task), ".r.", lost="r", **options)
 
 
-def standing_aside(owner, name, run):
-    """A healthy run, in which the third call of a function that nothing contains fails on rank 1."""
-    plain, calls = getattr(owner, name), itertools.count()
-
-    def failing(*args, **kwargs):
-        return 1 / 0 if next(calls) == 2 and dist.get_rank() == 1 else plain(*args, **kwargs)
-
-    with warnings.catch_warnings(record=True, action="always") as caught, patched(owner, name, failing):
-        seen = run()
-    return seen | {"warnings": [str(each.message) for each in caught if each.category is GuardWarning]}
-
-
 def plain_loop(kinds=".rx.r", has_closure=True):
     def run(task, made, guarded):
         task.forward = task.loss
@@ -262,6 +257,16 @@ SCENARIOS |= {
     f"{loop} fails in {name}": partial(standing_aside, GuardedStep, name, run)
     for loop, run in HEALTHY_RUNS.items()
     for name in ("__init__", "_scan", "end")
+}
+SCENARIOS |= {
+    f"{loop} fails at the start": partial(standing_aside, Guard, "__init__", run, 0)
+    for loop, run in HEALTHY_RUNS.items()
+}
+SCENARIOS |= {
+    "fails before the start": partial(standing_aside, GradGuard, "_takes_on", HEALTHY_RUNS["automatic"], 0),
+    "fails after the last vote": partial(standing_aside, GuardedStep, "end", lambda: compare(Task, "...")),
+    "fails before a checkpoint": partial(standing_aside, GuardedStep, "end", lambda: compare(Saves, ".....")),
+    "fails under fsdp": partial(standing_aside, GuardedStep, "end", lambda: compare(sharded(Task), ".....", fsdp=True)),
 }
 
 

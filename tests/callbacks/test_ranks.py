@@ -82,6 +82,18 @@ def test_a_guard_that_stands_aside_on_one_rank_does_so_on_all(folder, loop, func
     assert "the guard of another rank has stood aside" in warning
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"{loop} fails at the start" for loop in ("automatic", "manual", "closure", "plain")),
+        *("fails before the start", "fails after the last vote", "fails before a checkpoint", "fails under fsdp"),
+    ],
+)
+def test_no_rank_waits_for_a_guard_that_has_failed_between_steps(folder, name):
+    (warning,) = on_both_ranks(folder, name)["warnings"]
+    assert "stands aside from here on" in warning
+
+
 @pytest.mark.parametrize("name", ["rollback", "rollback, fsdp"])
 def test_rollback(folder, name):
     assert [(each.step, each.action) for each in on_both_ranks(folder, name)["incidents"]] == [(3, "rolled_back")]

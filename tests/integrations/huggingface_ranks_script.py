@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from failing_rank import standing_aside
 from integrations.huggingface_jobs import (
     PARTIAL,
     TinyLlama,
@@ -21,6 +22,9 @@ from integrations.huggingface_jobs import (
 )
 from transformers.distributed import DistributedConfig
 
+from gradguard.engine.guard import Guard
+from gradguard.engine.step import GuardedStep
+
 
 def sharded_trainer(model, batches, **settings):
     by_hand = model.model.embed_tokens.by_hand
@@ -35,6 +39,17 @@ SCENARIOS = {
 }
 if "--sweep" in sys.argv:
     SCENARIOS |= {"ddp, sft": sft_trainer, "fsdp": sharded_trainer}
+FAILURES = {
+    "at the start": (Guard, "__init__", 0, {}),
+    "in a step": (GuardedStep, "end", 0, {}),
+    "before a checkpoint": (GuardedStep, "end", 0, {"save_strategy": "steps", "save_steps": 1}),
+    "after the last vote": (GuardedStep, "end", 2, {}),
+}
+
+
+def healthy_run(batches, settings):
+    guarded(trainer := trainer_for(llama(), batches, **settings))
+    return {"guarded": everything(trainer), "by hand": everything(trained(trainer_for(llama(), batches, **settings)))}
 
 
 def local(value):
@@ -57,6 +72,9 @@ def main(rank):
         other = trained(make(llama(by_hand=True), by_hand, gradient_accumulation_steps=2))
         seen = {"guarded": local(everything(trainer)), "by hand": local(everything(other))}
         torch.save(seen | {"incidents": guard.incidents, "swaps": guard.swaps}, f"{name} on {rank}.pt")
+    for name, (owner, method, call, settings) in FAILURES.items():
+        run = partial(healthy_run, texts("...", seed=rank), settings)
+        torch.save(standing_aside(owner, method, run, call), f"fails {name} on {rank}.pt")
 
 
 if __name__ == "__main__":

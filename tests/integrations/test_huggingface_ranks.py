@@ -43,6 +43,14 @@ def test_a_fault_on_one_rank(folder, name, sweep):
     assert [swap.mended_steps for swap in first["swaps"]] == [2]
 
 
+@pytest.mark.parametrize("when", ["at the start", "in a step", "before a checkpoint", "after the last vote"])
+def test_a_guard_that_stands_aside_on_one_rank_does_so_on_all(folder, when):
+    for seen in (seen_on(rank, folder, f"fails {when}") for rank in range(2)):
+        torch.testing.assert_close(seen["guarded"], seen["by hand"], rtol=0, atol=0)
+        (warning,) = seen["warnings"]
+        assert "stands aside from here on" in warning
+
+
 def test_items_are_counted_again_on_all_ranks_when_one_drops_a_sample(folder):
     for seen in (seen_on(rank, folder, "ddp, samples") for rank in range(2)):
         assert [(each.step, each.fidelity) for each in seen["incidents"]] == [(1, "partial"), (2, "partial")]

@@ -45,7 +45,7 @@ def kept(
         known[os.path.join(trainer.args.output_dir, f"checkpoint-{step}")] = step
         guard.explainer.checkpoints = {path: at for path, at in known.items() if os.path.isdir(path)}
 
-    with boundary.wrapped(trainer, "_save_checkpoint", save):
+    with boundary.wrapped_on_all_ranks(trainer, "_save_checkpoint", save):
         try:
             yield
         finally:

@@ -71,7 +71,6 @@ class TrainerLoop(Loop):
             self._boundary.wrapped(self._trainer, "get_batch_samples", self._items.fetch),
             self._boundary.wrapped(self._trainer, "training_step", self._training_step),
             self._boundary.wrapped(self._trainer, "evaluate", self._evaluate),
-            self._boundary.wrapped(self._trainer, "_finalize_training", self._finalize),
         ):
             self._follow_optimizer()
             yield
@@ -206,7 +205,7 @@ class TrainerLoop(Loop):
         with self.shielded():
             return plain(*args, **kwargs)
 
-    def _finalize(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def finalize(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Before the best model is loaded, which a rollback would overwrite."""
         if self.number > self._first_number and not self._has_stepped:
             warnings.warn(f"GradGuard did NOT protect this run: {_OWN_LOOP}.", GuardWarning, stacklevel=1)

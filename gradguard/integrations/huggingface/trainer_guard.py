@@ -18,11 +18,10 @@ from gradguard.integrations.huggingface import checkpoints
 from gradguard.integrations.huggingface.loop import TrainerLoop
 from gradguard.integrations.huggingface.support import why_unsupported
 from gradguard.integrations.request import claim
+from gradguard.integrations.start import start
 from gradguard.patching import wrapped
 from gradguard.policy import PolicyLike, load_policy
-from gradguard.report.reporter import Reporter
 from gradguard.report.results import Results
-from gradguard.storage.checkpoint import stale_sites
 from gradguard.storage.log_folder import log_folder
 
 _NOT_UPLOADED = "_local"  # `push_to_hub` uploads all of `output_dir` but checkpoints and names with an underscore first
@@ -42,7 +41,7 @@ class TrainerGuard(Results):
                 control = tell_callbacks(*args, **kwargs)
                 # Outside the boundary, since a checkpoint that cannot be read is for the user to hear of.
                 self._history = checkpoints.resumed_history(trainer) or self._history
-                boundary.run(self._start, trainer, boundary, running, patches)
+                boundary.run_on_all_ranks(self._start, trainer, boundary, running, patches)
                 return control
 
             running.enter_context(wrapped(trainer.callback_handler, "on_train_begin", begin))
@@ -54,25 +53,32 @@ class TrainerGuard(Results):
             claim(trainer.optimizer)  # even if unsupported: as a plain loop it would fare no better
         if reason := why_unsupported(trainer):
             return warn_unprotected(reason)
-        history = self._history
-        history.is_compiled |= _torch.has_compiled_parts(trainer.model_wrapped)
-        ranks = boundary.ranks(trainer.args.world_size > 1, trainer.model)
-        history.drop(set().union(*ranks.gather(stale_sites(history))))
-        history.log_to(folder := _log_folder_of(trainer.args, self._log_dir))
-        reporter = Reporter(folder, ranks.rank, history.cursor)
+        self._history.is_compiled |= _torch.has_compiled_parts(trainer.model_wrapped)
         deliveries = Deliveries(trainer.args.gradient_accumulation_steps)
-        patches.enter_context(deliveries.listening())
-        guard = Guard(self.policy, history, trainer.model, reporter, ranks, deliveries)
-        loop = TrainerLoop(guard, trainer, boundary)
 
-        def end(_: object, error: BaseException | None, __: object) -> None:
-            with survived():
-                guard.feed.end(error)
-                reporter.conclude(history.counts)
+        def install(guard: Guard) -> None:
+            def end(_: object, error: BaseException | None, __: object) -> None:
+                with survived():
+                    guard.feed.end(error)
+                    guard.audience.conclude(guard.history.counts)
 
-        running.push(end)
-        patches.enter_context(loop.installed())
-        patches.enter_context(checkpoints.kept(guard, trainer, boundary, loop.shielded))
+            patches.enter_context(deliveries.listening())
+            loop = TrainerLoop(guard, trainer, boundary)
+            running.push(end)
+            patches.enter_context(loop.installed())
+            running.enter_context(boundary.wrapped_on_all_ranks(trainer, "_finalize_training", loop.finalize))
+            running.enter_context(checkpoints.kept(guard, trainer, boundary, loop.shielded))
+
+        start(
+            self.policy,
+            self._history,
+            trainer.model,
+            boundary,
+            together=trainer.args.world_size > 1,
+            folder=_log_folder_of(trainer.args, self._log_dir),
+            deliveries=deliveries,
+            install=install,
+        )
 
 
 def _log_folder_of(args: Any, log_dir: str | None) -> Path:
