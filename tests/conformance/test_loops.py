@@ -14,8 +14,8 @@ from conformance.loops import LOOPS, Job, Net
 from gradguard import GuardWarning
 from gradguard.diagnosis.graph import Tape
 from gradguard.engine import rescue, scan
-from gradguard.report.reporter import Reporter
 from gradguard.state.window import ModelState
+from gradguard.storage import log_folder
 
 
 @pytest.fixture(params=LOOPS)
@@ -87,11 +87,11 @@ def test_state_that_only_the_gradient_shows_is_never_called_repaired(train, star
 
 
 BREAKAGES = {
-    "the scan": (scan, ["all_modest", "scan_with_sizes", "all_finite"], "repaired"),
+    "the scan": (scan, ["scan_with_sizes", "all_finite"], "repaired"),
     "the record": (ModelState, ["snapshot"], "skipped"),
     "the trace": (Tape, ["add"], "skipped"),
     "the verifier": (rescue, ["verify"], "skipped"),
-    "the report": (Reporter, ["_folder"], "repaired"),
+    "the report": (log_folder, ["create"], "repaired"),
 }
 
 
@@ -105,9 +105,7 @@ def test_an_error_in_the_guard_costs_at_most_the_bad_step(train, monkeypatch, ow
     kinds, actions = a_repair(train)
     with monkeypatch.context() as patch, warnings.catch_warnings(record=True, action="always") as warned:
         for name in names:
-            patch.setattr(
-                owner, name, property(broken, lambda *_: None) if name == "_folder" else broken, raising=False
-            )
+            patch.setattr(owner, name, broken)
         job = train(kinds)
     # With no replay, a fault cannot be told from an overflow of the loss scale.
     is_withheld = owner is ModelState and "withheld" in job.guard.summary()
