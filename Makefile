@@ -25,7 +25,7 @@ test-gpu:
 	$(GPU_PYTHON) benchmarks/on_a_gpu.py
 
 sweeps: $(VENV)/.gradguard
-	$(BIN)/python -m pytest --sweep tests/conformance tests/repair
+	$(BIN)/python -m pytest --sweep tests/conformance tests/repair tests/rules
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --sweep -n auto --dist worksteal tests/programs
 	$(BIN)/python -m pytest --sweep -n auto tests/no_harm
 	$(BIN)/python tests/sweeps/operators.py

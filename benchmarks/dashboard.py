@@ -14,10 +14,10 @@ from pathlib import Path
 from playwright.sync_api import expect
 
 from gradguard.dashboard.export import write_html
-from gradguard.progress import Progress, Sample, Share
-from gradguard.report.advice import advice_for
-from gradguard.report.text import describe
-from gradguard.storage.events import EventFile
+from gradguard.outputs.events import EventFile
+from gradguard.outputs.text import describe
+from gradguard.records.causes import advice_for
+from gradguard.records.progress import ChartPoint, Progress, Share
 
 sys.path[:0] = [str(Path(__file__).parents[1] / each) for each in ("tests", "examples")]
 from dashboard import serving, training  # noqa: E402
@@ -44,8 +44,8 @@ def write_run(scratch):
             step,
             {"clean": step + 1 - skipped, "skipped": skipped},
             by_place={incident.place: {"skipped": skipped}},
-            samples=tuple(
-                Sample(each, (2 + math.sin(each)) / (1 + each) ** 0.3, 2 + math.cos(each)) for each in sampled
+            points=tuple(
+                ChartPoint(each, (2 + math.sin(each)) / (1 + each) ** 0.3, 2 + math.cos(each)) for each in sampled
             ),
             shares=(Share(step, incident.place, 1 / 12),),
         )

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from gradguard import GuardedOptimizer
-from gradguard.report.fixes import suggest
+from gradguard.patch import suggest
 
 ADDED = "total = total + torch.where(z != 0, 1 / z, 1).sum()"
 FED_BACK = "z = torch.where(x != 0, 1 / z, 0)"

@@ -21,7 +21,14 @@ ROOT = Path(__file__).parents[1]
 PARTS = {
     "the tests": (
         260,
-        ["-m", "pytest", "-q", "-k", "cuda or accelerator", "tests/ops", "tests/conformance", "tests/repair"],
+        [
+            "-m",
+            "pytest",
+            "-q",
+            "-k",
+            "cuda or accelerator",
+            *(f"tests/{part}" for part in ("ops", "conformance", "repair", "rules")),
+        ],
     ),
     "the guard's cost": (230, ["benchmarks/cost.py", "healthy", "swaps", "first", "--accelerator", "cuda"]),
     "the safe ops": (90, ["benchmarks/ops.py", "--device", "cuda", "--seconds", "1"]),

@@ -25,8 +25,8 @@ import torch
 from torch import Tensor, nn
 
 from gradguard import GuardedOptimizer
-from gradguard.report.fixes import build_patch
-from gradguard.storage import incident_log
+from gradguard.outputs import incident_log
+from gradguard.patch import build_patch
 
 STEPS, POISONED = 5, (1, 3)
 TOLERANCE = 1e-3  # of each tensor's movement

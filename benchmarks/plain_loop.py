@@ -21,8 +21,8 @@ import workloads
 from workloads import WORKLOADS, Workload
 
 from gradguard import GuardedOptimizer
-from gradguard.engine import waiting
-from gradguard.integrations.listener import this_threads_listener
+from gradguard.loops.plain import waiting
+from gradguard.loops.plain.listener import this_threads_listener
 
 BURST = 5
 ARMS = {"plain": None, "healthy": 0, "waiting": 1, "with a swap": 3}

@@ -5,17 +5,18 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from gradguard.incident import Culprit, GuardWarning, Incident, TrainingHalted
+from gradguard.records.errors import GuardWarning, TrainingHalted
+from gradguard.records.incident import Culprit, Incident
 from gradguard.state.replaying import is_replaying
 
 if TYPE_CHECKING:
     from gradguard import ops
     from gradguard.callbacks import GradGuard
-    from gradguard.integrations.huggingface import protect
+    from gradguard.loops.huggingface import protect
     from gradguard.optimizer import GuardedOptimizer
     from gradguard.policy import Policy, PolicyError
-    from gradguard.repair.registry import register
     from gradguard.reproduction import replay
+    from gradguard.rules.registered.registry import register
 
 __all__ = [
     "Culprit",
@@ -39,8 +40,8 @@ _ON_DEMAND = {
     "GuardedOptimizer": "gradguard.optimizer",
     "Policy": "gradguard.policy",
     "PolicyError": "gradguard.policy",
-    "protect": "gradguard.integrations.huggingface",
-    "register": "gradguard.repair.registry",
+    "protect": "gradguard.loops.huggingface",
+    "register": "gradguard.rules.registered.registry",
     "replay": "gradguard.reproduction",
 }
 

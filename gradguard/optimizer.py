@@ -15,31 +15,31 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 
 from gradguard._torch import never_compiled
-from gradguard.diagnosis.deliveries import Deliveries
-from gradguard.engine.boundary import Boundary, warn_unprotected
-from gradguard.engine.guard import Guard
-from gradguard.engine.history import History
-from gradguard.engine.unguarded import UnguardedUpdates
-from gradguard.integrations.closures import ClosureLoop
-from gradguard.integrations.ending import end_with
-from gradguard.integrations.models import model_holding
-from gradguard.integrations.peers import WITH_SOME_RANKS, Company, Peers, TrialStep
-from gradguard.integrations.plain import PlainLoop
-from gradguard.integrations.request import claim
-from gradguard.integrations.scalers import tap_scalers
-from gradguard.integrations.start import start
-from gradguard.patching import patched
+from gradguard.core.boundary import Boundary, warn_unprotected
+from gradguard.core.guard import Guard
+from gradguard.core.history import History
+from gradguard.diagnosis.batch_indices import BatchIndices
+from gradguard.loops.closures import ClosureLoop
+from gradguard.loops.ending import end_with
+from gradguard.loops.models import model_holding
+from gradguard.loops.peers import WITH_SOME_RANKS, Company, Peers, TrialStep
+from gradguard.loops.plain.loop import PlainLoop
+from gradguard.loops.request import claim
+from gradguard.loops.scalers import tap_scalers
+from gradguard.loops.start import Run, start
+from gradguard.loops.unguarded import UnguardedUpdates
+from gradguard.monkeypatch import patched
+from gradguard.outputs.log_folder import log_folder
+from gradguard.outputs.summary import RunSummary
 from gradguard.policy import Policy, PolicyLike, load_policy
-from gradguard.report.results import Results
 from gradguard.state.weights import parameters_of
-from gradguard.storage.log_folder import log_folder
 
 
 def _of_the_inner(name: str) -> Any:
     return property(lambda self: getattr(self._inner, name), lambda self, value: setattr(self._inner, name, value))
 
 
-class GuardedOptimizer(Optimizer, Results):
+class GuardedOptimizer(Optimizer, RunSummary):
     """Wraps an optimizer so that `step(closure)` repairs or skips a step with non-finite gradients.
 
     The closure runs the forward and backward pass on a fixed batch and returns the loss; it is called again to replay.
@@ -88,15 +88,15 @@ class GuardedOptimizer(Optimizer, Results):
         self._plain = PlainLoop(self._model, self._loop.optimizers, self._boundary)
         self._plain.unguarded_updates = UnguardedUpdates()
         self._listening.callback(self._plain.close)
-        self._deliveries, patches = Deliveries(), self._listening.enter_context(ExitStack())
-        patches.enter_context(self._deliveries.listening())
+        self._batch_indices, patches = BatchIndices(), self._listening.enter_context(ExitStack())
+        patches.enter_context(self._batch_indices.listening())
         weakref.finalize(self, patches.close)
         self._is_attached = True
 
     def summary(self) -> str:
         """The table of steps by site and outcome."""
         if self._guard is not None:
-            self._guard.feed.flush()
+            self._guard.counters.flush()
         return super().summary()
 
     @cached_property
@@ -106,16 +106,17 @@ class GuardedOptimizer(Optimizer, Results):
     def _started(self) -> Guard:
         """Not before the first step: by then the process group exists and the model is on its device."""
         if self._guard is None:
-            self._guard = start(
+            together = self._peers.company is Company.ALL
+            run = Run(
                 self._policy,
-                self._history,
                 self._model,
-                self._boundary,
-                together=self._peers.company is Company.ALL,
-                folder=self._folder,
-                deliveries=self._deliveries,
+                self._history,
+                self._folder,
+                together=together,
+                batch_indices=self._batch_indices,
             )
-            end_with(self, self._guard.feed, self._folder)
+            self._guard = start(run, self._boundary)
+            end_with(self, self._guard.counters, self._folder)
         return self._guard
 
     # Read through each time: `load_state_dict` replaces them.
@@ -225,7 +226,7 @@ class GuardedOptimizer(Optimizer, Results):
                 return loop.result if result is None or step.was_undone else result
             finally:
                 self.skipped = step.was_undone
-                self._steps += bool(step.checks)
+                self._steps += bool(step.times_checked)
                 loop.end()
 
     def _step_plainly(self, update: Callable[[], Any], scaler: GradScaler | None) -> Any:

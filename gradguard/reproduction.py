@@ -13,18 +13,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradguard.engine.feed import Audience
-from gradguard.engine.guard import Guard
-from gradguard.engine.history import History
-from gradguard.engine.loop import Loop
-from gradguard.engine.ranks import Ranks
-from gradguard.engine.step import GuardedStep
-from gradguard.incident import Culprit, Fidelity, Incident
+from gradguard.core.boundary import Boundary
+from gradguard.core.history import History
+from gradguard.core.loop import Loop
+from gradguard.core.step import Step
+from gradguard.loops.start import Run, start
+from gradguard.outputs import incident_log, text
+from gradguard.outputs.reproducer import file as reproducer
+from gradguard.outputs.reproducer import plain_data
 from gradguard.policy import Policy
-from gradguard.report import text
+from gradguard.records.incident import Culprit, Fidelity, Incident
 from gradguard.state.batches import RecordedBatch
-from gradguard.state.window import ModelState, Rerun
-from gradguard.storage import incident_log, plain_data, reproducer
+from gradguard.state.step_record import ModelState, Rerun
 
 _TOLERANCE = 1e-3  # of each parameter's gradient norm
 _ROUNDING = 1e-6  # of the whole gradient's
@@ -88,7 +88,8 @@ def replay(
     finally:
         streams.restore()
     if found is not None:
-        now = replace(original, culprits=found.culprits, symptoms=found.symptoms, reason=found.reason, path=found.path)
+        now = replace(original, culprits=found.culprits, symptoms=found.symptoms, path=found.path)
+        now = replace(now, reason=found.reason, reason_codes=found.reason_codes)
         return Reproduction(original, now)
     if not saved["gradients"]:
         return Reproduction(original, None)
@@ -141,7 +142,7 @@ def _runner(module: nn.Module, recipe: dict[str, Any], step: int, loss: Any) -> 
             yield run
         return
     if recipe["loop"] == "huggingface":
-        from gradguard.integrations.huggingface import recipes
+        from gradguard.loops.huggingface import recipes
 
         with recipes.training_steps(module, recipe, loss) as run:
             yield run
@@ -181,8 +182,8 @@ class _SavedLoop(Loop):
         history, accept = History(), [*dict.fromkeys([*Policy().repair.accept, fidelity or "exact"])]
         history.recent_norms[0].extend(saved.get("recent_norms", ()))  # they bound a repair that changes the loss
         policy = Policy(repair={"accept": accept}, reproducers={"keep": 0})
-        guard = Guard(policy, history, self.state.model, Audience(), Ranks())
-        step = GuardedStep(guard, self, self._optimizer)
+        guard = start(Run(policy, self.state.model, history), Boundary())
+        step = Step(guard, self, self._optimizer)
         with guard.preinstalled():
             for index, (batch, plain) in enumerate(zip(saved["batches"], saved["streams"], strict=True)):
                 record, streams = (index, RecordedBatch(plain_data.decode(batch), clone=False)), self.state.streams()

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from gradguard.patching import collector_paused, fork_safe_lock
+from gradguard.monkeypatch import collector_paused, fork_safe_lock
 
 _lock = fork_safe_lock()
 

@@ -13,8 +13,8 @@ import pytest
 import stand_in
 import torch
 
-from gradguard.integrations.listener import this_threads_listener
-from gradguard.repair import registry
+from gradguard.loops.plain.listener import this_threads_listener
+from gradguard.rules.registered import registry
 
 
 def pytest_addoption(parser):

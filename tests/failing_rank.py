@@ -6,7 +6,7 @@ import warnings
 import torch.distributed as dist
 
 from gradguard import GuardWarning
-from gradguard.patching import patched
+from gradguard.monkeypatch import patched
 
 
 def standing_aside(owner, name, run, call=2):

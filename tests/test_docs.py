@@ -11,7 +11,7 @@ import yaml
 
 from gradguard.cli import main
 from gradguard.policy import load_policy
-from gradguard.repair import registry
+from gradguard.rules.registered import registry
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -22,7 +22,7 @@ def test_imports_point_one_way():
 
 
 def test_every_collective_is_made_in_one_file():
-    assert files_with(lambda node: isinstance(node, ast.Attribute) and node.attr in COLLECTIVES) == {"engine/ranks.py"}
+    assert files_with(lambda node: isinstance(node, ast.Attribute) and node.attr in COLLECTIVES) == {"ranks.py"}
 
 
 def test_torchs_private_modules_are_named_in_one_folder():

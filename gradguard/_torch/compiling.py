@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from gradguard.patching import patched
+from gradguard.monkeypatch import patched
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

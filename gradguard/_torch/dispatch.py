@@ -16,7 +16,7 @@ from torch.utils import _python_dispatch
 
 from gradguard._torch.autograd import BackwardCall
 from gradguard._torch.threads import ThisThread, wrapped_for_this_thread
-from gradguard.patching import patched
+from gradguard.monkeypatch import patched
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 push_dispatch_mode = _python_dispatch._push_mode

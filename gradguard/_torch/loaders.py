@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from gradguard.patching import patched
+from gradguard.monkeypatch import patched
 
 _PENDING = "_gradguard_indices"
 

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 
 from gradguard._torch.compiling import never_compiled, swap_compiler
 from gradguard._torch.distributed import collectives_so_far
-from gradguard.patching import wrap_for_good
+from gradguard.monkeypatch import wrap_for_good
 
 _WRAPPED = {"DistributedDataParallel": "module", "OptimizedModule": "_orig_mod", "_FabricModule": "_forward_module"}
 

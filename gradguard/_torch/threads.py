@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gradguard.patching import patched
+from gradguard.monkeypatch import patched
 
 
 def inside_backward() -> bool:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from gradguard.state.batches import RecordedBatch
-from gradguard.state.window import BatchIsFixed, Runner
+from gradguard.state.step_record import BatchIsFixed, Runner
 
 Arguments = OrderedDict[str, Any]
 

@@ -17,11 +17,11 @@ from torch.optim import Optimizer
 
 from gradguard.callbacks.arguments import Arguments, RecordedArguments, on_batch
 from gradguard.callbacks.loop import LightningLoop, Wrapper
-from gradguard.engine.boundary import Boundary
-from gradguard.engine.guard import Guard
-from gradguard.engine.step import GuardedStep
-from gradguard.state.window import Rerun
-from gradguard.storage.reproducer import modules_of
+from gradguard.core.boundary import Boundary
+from gradguard.core.guard import Guard
+from gradguard.core.step import Step
+from gradguard.outputs.reproducer.file import modules_of
+from gradguard.state.step_record import Rerun
 
 
 class _Closure:
@@ -39,11 +39,9 @@ class _Closure:
         "step",
     )
 
-    def __init__(
-        self, step: GuardedStep, arguments: RecordedArguments, index: int, first: Any, boundary: Boundary
-    ) -> None:
+    def __init__(self, step: Step, arguments: RecordedArguments, index: int, first: Any, boundary: Boundary) -> None:
         self.boundary = boundary
-        self.before_batch_end: Callable[[GuardedStep], object] = bool
+        self.before_batch_end: Callable[[Step], object] = bool
         self.step, self.arguments, self.index, self.more_follow = step, arguments, index, False
         self.first = self.counted = self.latest_replay = first
 
@@ -156,7 +154,7 @@ class AutomaticLoop(LightningLoop):
             step.take(plain, index, closure)
         finally:
             self._forget_step()
-            step.window.microbatches.clear()  # they and the closures refer to each other, and hold the batches
+            step.release_batches()  # they and the closures refer to each other, and hold the batches
             if step.was_undone:
                 if step.withdrew_state:
                     self._excuse_users_hooks()

@@ -12,22 +12,21 @@ import pytorch_lightning
 
 from gradguard.callbacks import spawn
 from gradguard.callbacks.automatic import AutomaticLoop
-from gradguard.callbacks.loop import LightningLoop, callbacks_of_kind
+from gradguard.callbacks.loop import LightningLoop, callbacks_of_kind, logged_step
 from gradguard.callbacks.manual import ManualLoop
 from gradguard.callbacks.support import why_unsupported
 from gradguard.callbacks.swa import SwaLoop
 from gradguard.callbacks.sweep import Sweep, recorder_in
-from gradguard.diagnosis.deliveries import Deliveries
-from gradguard.engine.boundary import Boundary, survived, warn_unprotected
-from gradguard.engine.guard import Guard
-from gradguard.engine.history import History
-from gradguard.engine.ranks import Ranks
-from gradguard.integrations.request import claim
-from gradguard.integrations.start import start
+from gradguard.core.boundary import Boundary, survived, warn_unprotected
+from gradguard.core.guard import Guard
+from gradguard.core.history import History
+from gradguard.diagnosis.batch_indices import BatchIndices
+from gradguard.loops.request import claim
+from gradguard.loops.start import Run, start
+from gradguard.outputs import checkpoint
+from gradguard.outputs.log_folder import log_folder
+from gradguard.outputs.summary import RunSummary
 from gradguard.policy import PolicyLike, load_policy
-from gradguard.report.results import Results
-from gradguard.storage import checkpoint
-from gradguard.storage.log_folder import log_folder
 
 
 class IdleCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
@@ -38,7 +37,7 @@ class IdleCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # t
     on_before_backward = on_after_backward = on_before_optimizer_step = None  # type: ignore[assignment]
 
 
-class GradGuard(IdleCallback, Results):  # type: ignore[misc]
+class GradGuard(IdleCallback, RunSummary):  # type: ignore[misc]
     """Finds the op behind a non-finite gradient, swaps it and replays the step, or else skips the step.
 
     Args:
@@ -49,7 +48,7 @@ class GradGuard(IdleCallback, Results):  # type: ignore[misc]
     _fitting: ExitStack | None = None
     """From `setup` on: what is to be undone when `fit` ends."""
     _loop: LightningLoop | None = None
-    _deliveries: Deliveries | None = None
+    _batch_indices: BatchIndices | None = None
     _patches: ExitStack | None = None
     """The loop's."""
     _boundary = Boundary()
@@ -60,7 +59,7 @@ class GradGuard(IdleCallback, Results):  # type: ignore[misc]
         self._address = spawn.expect_results(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        idle = dict.fromkeys(["_fitting", "_loop", "_patches", "_deliveries"])
+        idle = dict.fromkeys(["_fitting", "_loop", "_patches", "_batch_indices"])
         own = {name: value for name, value in vars(self).items() if name != "_boundary"}
         return {**own, "_address": spawn.expect_results(self), **idle}
 
@@ -88,8 +87,8 @@ class GradGuard(IdleCallback, Results):  # type: ignore[misc]
     def _listen(self, trainer: Any, fitting: ExitStack) -> None:
         fitting.enter_context(self._boundary.wrapped(trainer.fit_loop, "run", partial(self._run, trainer)))
         # Not later: `configure_optimizers` can start the loader.
-        self._deliveries = Deliveries(trainer.accumulate_grad_batches)
-        fitting.enter_context(self._deliveries.listening())
+        self._batch_indices = BatchIndices(trainer.accumulate_grad_batches)
+        fitting.enter_context(self._batch_indices.listening())
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._boundary.run(self._takes_on, trainer)
@@ -104,20 +103,20 @@ class GradGuard(IdleCallback, Results):  # type: ignore[misc]
     def _start(self, trainer: Any, fitting: ExitStack) -> None:
         if why_unsupported(trainer):
             return
-        start(
+        run = Run(
             self.policy,
-            self._history,
             trainer.lightning_module,
-            self._boundary,
+            self._history,
+            log_folder(self._log_dir or trainer.log_dir),
             together=trainer.world_size > 1,
-            folder=log_folder(self._log_dir or trainer.log_dir),
-            deliveries=self._deliveries,
-            install=partial(self._install, trainer, fitting),
+            first_step=logged_step(trainer),
+            batch_indices=self._batch_indices,
         )
+        start(run, self._boundary, partial(self._install, trainer, fitting))
 
     def _install(self, trainer: Any, fitting: ExitStack, guard: Guard) -> None:
         self._loop = self._loop_for(guard, trainer)
-        fitting.callback(guard.audience.conclude, self._history.counts)
+        fitting.callback(guard.counters.close)
         fitting.enter_context(self._loop.protecting_checkpoints())
         self._patches = fitting.enter_context(ExitStack())
         self._patches.enter_context(self._loop.installed())
@@ -142,7 +141,7 @@ class GradGuard(IdleCallback, Results):  # type: ignore[misc]
 
     def _stand_down(self, error: BaseException | None = None) -> None:
         fitting, loop = self._fitting or ExitStack(), self._loop
-        self._fitting = self._loop = self._patches = self._deliveries = None
+        self._fitting = self._loop = self._patches = self._batch_indices = None
         with survived(), fitting:
             if loop is not None:
                 loop.end(error)
@@ -163,10 +162,6 @@ class GradGuard(IdleCallback, Results):  # type: ignore[misc]
         claim(*trainer.optimizers)
         return reason is None
 
-    def _sweep_on(self, trainer: Any, ranks: Ranks) -> Sweep:
-        self._history.drop(set().union(*ranks.gather(checkpoint.stale_sites(self._history))))
-        return Sweep(trainer, self.policy, self._history, ranks)
-
     def _run(self, trainer: Any, plain: Callable[[], None]) -> None:
         """Lightning's tuners take the callbacks away for their trials, so only the fit loop itself tells of one."""
         if self not in trainer.callbacks:
@@ -185,8 +180,7 @@ class GradGuard(IdleCallback, Results):  # type: ignore[misc]
                 patches.close()
                 stack.callback(lambda: patches.enter_context(loop.installed()))
             if self._takes_on(trainer) and recorder_in(trainer) is not None:
-                make = partial(self._sweep_on, trainer)
-                sweep = self._boundary.join(trainer.world_size > 1, trainer.lightning_module, make)
+                sweep = Sweep(trainer, self.policy, self._history, self._boundary)
                 stack.enter_context(sweep.running(self._loop_for(sweep.guard, trainer), self._boundary))
             plain()
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
 
-from gradguard.engine.guard import Guard
-from gradguard.incident import GuardWarning
+from gradguard.core.guard import Guard
+from gradguard.records.errors import GuardWarning
 
 
 class CheckpointProtection:
@@ -20,15 +20,15 @@ class CheckpointProtection:
         self._spoiled: set[str] = set()
         self._last_was_spoiled = False
         if trainer.ckpt_path:
-            guard.explainer.checkpoints[os.fspath(trainer.ckpt_path)] = trainer.global_step
+            guard.divergence.note_checkpoint(trainer.ckpt_path, trainer.global_step)
 
     def save(self, plain: Callable[..., None], filepath: Any, *args: Any, **kwargs: Any) -> None:
         path = os.fspath(filepath)
-        self._last_was_spoiled = bool(self._guard.damage([]))
+        self._last_was_spoiled = bool(self._guard.bad_weights.damage([]))
         if not self._last_was_spoiled:
             self._spoiled.discard(path)
         else:
-            if self._guard.ranks.gather(path not in self._spoiled and get_filesystem(path).exists(path))[0]:
+            if self._guard.context.ranks.gather(path not in self._spoiled and get_filesystem(path).exists(path))[0]:
                 stem, suffix = os.path.splitext(path)
                 filepath = path = f"{stem}-nonfinite{suffix}"
             self._spoiled.add(path)
@@ -36,15 +36,18 @@ class CheckpointProtection:
             warnings.warn(message, GuardWarning, stacklevel=1)
         with self._shielded():
             plain(filepath, *args, **kwargs)
-        self._guard.explainer.checkpoints[path] = self._trainer.global_step
+        self._guard.divergence.note_checkpoint(path, self._trainer.global_step)
 
     def remove(self, plain: Callable[[Any], None], filepath: Any) -> None:
         """`ModelCheckpoint` removes the file that its newest one replaces."""
         if not self._last_was_spoiled or os.fspath(filepath) in self._spoiled:
             plain(filepath)
-            self._guard.explainer.checkpoints.pop(os.fspath(filepath), None)
+            self._guard.divergence.forget_checkpoints(lambda path: path == os.fspath(filepath))
 
     def link(self, plain: Callable[..., None], trainer: Any, filepath: Any, linkpath: Any) -> None:
         """With `save_last="link"`, `last.ckpt` stays with the last good checkpoint."""
-        if os.fspath(filepath) not in self._spoiled or not self._guard.ranks.gather(os.path.exists(linkpath))[0]:
+        if (
+            os.fspath(filepath) not in self._spoiled
+            or not self._guard.context.ranks.gather(os.path.exists(linkpath))[0]
+        ):
             plain(trainer, filepath, linkpath)

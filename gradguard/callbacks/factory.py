@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gradguard.integrations.request import requested
+from gradguard.loops.request import requested
 
 
 def callbacks() -> list[Any]:

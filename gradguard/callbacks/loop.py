@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import cached_property, partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
@@ -16,16 +16,17 @@ from gradguard.callbacks.arguments import Arguments, RecordedArguments
 from gradguard.callbacks.batch_end import HooksState, has_users_batch_end_hook
 from gradguard.callbacks.checkpoints import CheckpointProtection
 from gradguard.callbacks.logged_values import LoggedValues
-from gradguard.engine.boundary import Boundary
-from gradguard.engine.guard import Guard
-from gradguard.engine.loop import Loop
-from gradguard.engine.step import GuardedStep
-from gradguard.incident import GuardWarning
+from gradguard.core.boundary import Boundary
+from gradguard.core.guard import Guard
+from gradguard.core.loop import Loop
+from gradguard.core.step import Step
+from gradguard.records.errors import GuardWarning
+from gradguard.records.reasons import Reason
 from gradguard.state.edited_weights import SavedWeight
 from gradguard.state.python.code import UserCode
 from gradguard.state.snapshots import Saved, SavedBuffer, Snapshot
+from gradguard.state.step_record import ModelState
 from gradguard.state.structure import Structure
-from gradguard.state.window import ModelState
 
 Wrapper = tuple[object, str, Callable[..., Any]]
 """An owner, a method's name, and a function that gets the plain method and then its arguments."""
@@ -34,16 +35,15 @@ Wrapper = tuple[object, str, Callable[..., Any]]
 class LightningLoop(Loop):
     def __init__(self, guard: Guard, trainer: Any, boundary: Boundary) -> None:
         self._guard, self._trainer, self._boundary = guard, trainer, boundary
-        guard.feed.step = self._logged_step()
         self._logged = LoggedValues(trainer)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        self._step: GuardedStep | None = None
+        self._step: Step | None = None
         self._arguments: list[RecordedArguments] = []
         self._published: list[dict[str, Any]] = []
         self._logs_before_hooks: list[Saved] = []
         self._hooks_log: bool | None = None
-        self._intervenes = not guard.policy.only_observes
+        self._intervenes = not guard.context.policy.only_observes
         self._hooks_state = HooksState() if self._intervenes and has_users_batch_end_hook(trainer) else None
         # Patches that healthy steps do without.
         self._until_batch_end, self._while_hooks_log = ExitStack(), ExitStack()
@@ -83,8 +83,8 @@ class LightningLoop(Loop):
     def bystanders(self, record: Any) -> list[tuple[object, str]]:
         return [(self._trainer.fit_loop.epoch_loop._results, "log")]
 
-    def obstacle(self) -> str | None:
-        return next(filter(None, (batch.obstacle() for each in self._arguments for batch in each.records)), None)
+    def why_no_replay(self) -> Reason | None:
+        return next(filter(None, (batch.why_no_replay() for each in self._arguments for batch in each.records)), None)
 
     def batches(self) -> list[Any]:
         return [each.batch for each in self._arguments]
@@ -104,14 +104,14 @@ class LightningLoop(Loop):
 
     def flush(self) -> None:
         """Before a checkpoint, so that a resume finds the records of all steps up to it."""
-        self._guard.feed.flush()
+        self._guard.counters.flush()
 
     def end(self, error: BaseException | None) -> None:
-        self._guard.feed.end(error)
+        self._guard.counters.end(error)
 
     def conclude(self) -> None:
         if self._trainer.optimizers:
-            self._guard.conclude(self.number, self.optimizers())
+            self._guard.conclude(self)
 
     @cached_property
     def state(self) -> ModelState:  # type: ignore[override]
@@ -128,12 +128,8 @@ class LightningLoop(Loop):
     def number(self) -> int:  # type: ignore[override]
         return self._trainer.global_step
 
-    def _logged_step(self) -> int:
-        """Where Lightning's loggers draw this batch. It counts a batch once, however many optimizers step in it."""
-        return self._trainer.fit_loop.epoch_loop._batches_that_stepped
-
-    def _begin(self, optimizer: Optimizer) -> GuardedStep:
-        self._step, self._arguments = GuardedStep(self._guard, self, optimizer), []
+    def _begin(self, optimizer: Optimizer, parameters: list[Tensor] | None = None) -> Step:
+        self._step, self._arguments = Step(self._guard, self, optimizer, parameters), []
         self._published = self._logged.published()
         if self._hooks_log is None:
             self._hooks_log = self._logged.has_values_from("on_train_batch_start")
@@ -196,7 +192,7 @@ class LightningLoop(Loop):
             self._until_batch_end, self._trainer._logger_connector, "on_batch_end", partial(self._on_batch_end, undone)
         )
 
-    def _before_batch_end(self, step: GuardedStep, was_undone: bool = False) -> None:
+    def _before_batch_end(self, step: Step, was_undone: bool = False) -> None:
         """Call after each batch. If it is a bad one, the user's hooks are to keep nothing of it."""
         if (state := self._hooks_state) is None:
             return
@@ -240,6 +236,11 @@ class LightningLoop(Loop):
         if undone is not None:
             self._withdraw_logs(undone)
         plain()
+
+
+def logged_step(trainer: Any) -> int:
+    """Where Lightning's loggers draw this batch. It counts a batch once, however many optimizers step in it."""
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
 def callbacks_of_kind(trainer: Any, name: str) -> list[Any]:

@@ -20,7 +20,7 @@ from torch.optim import Optimizer
 
 from gradguard._torch import local_part
 from gradguard.callbacks.arguments import Arguments, RecordedArguments, on_batch
-from gradguard.callbacks.loop import LightningLoop, Wrapper
+from gradguard.callbacks.loop import LightningLoop, Wrapper, logged_step
 from gradguard.callbacks.manual_records import (
     Arrival,
     ManualPass,
@@ -37,26 +37,33 @@ from gradguard.callbacks.paused_frames import (
     users_frames,
     variables_of,
 )
-from gradguard.engine.boundary import Boundary, warn_unprotected
-from gradguard.engine.guard import Guard
-from gradguard.engine.step import GuardedStep
-from gradguard.engine.unguarded import BYPASSED, UnguardedUpdates
-from gradguard.incident import warn_of
+from gradguard.core.boundary import Boundary, warn_unprotected
+from gradguard.core.guard import Guard
+from gradguard.core.step import Step
+from gradguard.loops.unguarded import BYPASSED, UnguardedUpdates
+from gradguard.monkeypatch import patched
 from gradguard.ops import all_finite
-from gradguard.patching import patched
+from gradguard.records.errors import warn_of
+from gradguard.records.reasons import Reason
 from gradguard.state.gradients import StartingGradients, gradients_of
 from gradguard.state.replaying import in_a_replay
+from gradguard.state.step_record import Rerun
 from gradguard.state.weights import may_act_around_its_closure, parameters_of
-from gradguard.state.window import Rerun
 from gradguard.tensors import kept
 
 OWN_SCALER = "it cannot replay a GradScaler of your own; use `precision='16-mixed'` instead"
 
 _MAX_WINDOW = 256  # batches, for a loop that never steps
-_NO_COPY = "an earlier optimizer had stepped in this batch, and no copy of its weights was kept; from now on one is"
-_STALE = "its loss was built from values that an earlier optimizer's repair has changed"
-_LEFT = "`training_step` had raised, so it could not go on to step its optimizer"
-_MOVED = "an optimizer changed the weights or the gradients before it called its closure, which a replay would not do"
+_NO_COPY = Reason(
+    "earlier_optimizer",
+    "an earlier optimizer had stepped in this batch, and no copy of its weights was kept; from now on one is",
+)
+_STALE = Reason("stale_values", "its loss was built from values that an earlier optimizer's repair has changed")
+_LEFT = Reason("left_training_step", "`training_step` had raised, so it could not go on to step its optimizer")
+_MOVED = Reason(
+    "optimizer_acted_first",
+    "an optimizer changed the weights or the gradients before it called its closure, which a replay would not do",
+)
 
 
 class _Arrived(BaseException):
@@ -86,7 +93,7 @@ class ManualLoop(LightningLoop):
         self._pass: ManualPass | None = None
         self._taken: list[TakenStep] = []
         self._most_steps = 0
-        self._obstacle: str | None = None
+        self._obstacle: Reason | None = None
         self._stepping, self._kept = False, _Kept.NONE
         self._closure_is_due = True
         """False while the passes before an optimizer's step are checked, without its closure."""
@@ -119,22 +126,22 @@ class ManualLoop(LightningLoop):
                 stack.enter_context(patched(kind, "step", partialmethod(wrapper)))
             yield
 
-    def obstacle(self) -> str | None:
+    def why_no_replay(self) -> Reason | None:
         if any(each.weights_before is None for each in self._taken):
             return _NO_COPY
         if any(each.acted_around_closure() for each in self._taken) or self._acted_first():
             return _MOVED
-        return self._obstacle or super().obstacle()
+        return self._obstacle or super().why_no_replay()
 
     def _advance(self, plain: Callable[[Arguments], None], kwargs: Arguments) -> None:
-        self._guard.feed.chart_step = self._logged_step()
+        self.chart_step = logged_step(self._trainer)
         if not self._most_steps and self._unguarded_updates.show_now(lambda: self._parameters):
             warn_unprotected(BYPASSED)
         if self._step is None or len(self._arguments) >= _MAX_WINDOW:
-            self._begin(self._trainer.optimizers[0]).parameters = self._parameters
+            self._begin(self._trainer.optimizers[0], self._parameters)
             self._gradients = StartingGradients(self._parameters, copy=self._copies_gradients is not False)
         assert self._step is not None
-        whole, window, arguments, position = self._step, self._step.window, self._record(kwargs), self._position()
+        whole, window, arguments, position = self._step, self._step.record, self._record(kwargs), self._position()
         self._pass, self._taken = (first := ManualPass(sys._getframe())), []
         self._scheduled_before, self._scheduled = self._scheduled, set()
         try:
@@ -150,7 +157,7 @@ class ManualLoop(LightningLoop):
             self._pass, taken, self._taken = None, self._taken, []
             first.outermost = None  # that frame refers to the pass in turn
             at_the_skip, self._at_the_skip = self._at_the_skip, []
-        window.close(first.loss, more_follow=not taken)
+        whole.close_pass(first.loss, more_follow=not taken)
         if taken:
             self._most_steps = max(self._most_steps, len(taken))
             self._forget_step()
@@ -160,14 +167,13 @@ class ManualLoop(LightningLoop):
                 self._excuse_users_hooks()
             self._after_batch(window.start, weights_moved=not all(each.was_undone for each in taken))
             self._withdraw_logs(window.start)
-            take_back(window.start, at_the_skip, taken, whole.guard.scanner)
+            take_back(window.start, at_the_skip, taken, whole.guard.non_finite)
         self._before_batch_end(whole, any(each.was_undone for each in taken))
 
-    def _skips_for(self, error: Exception, whole: GuardedStep) -> bool:
+    def _skips_for(self, error: Exception, whole: Step) -> bool:
         stepped = [each.optimizer for each in self._taken]
         optimizer = next((each for each in self.optimizers() if each not in stepped), self.optimizers()[0])
-        step = self._branch(whole, optimizer)
-        step.parameters = self._parameters
+        step = self._branch(whole, optimizer, self._parameters)
         with self._resumable(self._parameters):
             if not step.absorbs(error):
                 return False
@@ -181,9 +187,9 @@ class ManualLoop(LightningLoop):
         self._taken.append(TakenStep([], step.start, step.was_undone, optimizer))
         return True
 
-    def _branch(self, whole: GuardedStep, optimizer: Optimizer) -> GuardedStep:
+    def _branch(self, whole: Step, optimizer: Optimizer, parameters: list[Tensor] | None = None) -> Step:
         """A skip goes back to the moment at which another optimizer last stepped."""
-        return whole.branch(optimizer, self._taken[-1].state_after if self._taken else None)
+        return whole.branch(optimizer, parameters, self._taken[-1].state_after if self._taken else None)
 
     def _position(self) -> Callable[[], None]:
         """A function that puts `global_step` and `toggle_optimizer`'s work back as they are now."""
@@ -233,13 +239,13 @@ class ManualLoop(LightningLoop):
         is_own = self.hands_over_closure and may_act_around_its_closure(optimizer)
         # SAM is given the gradient of one pass, and moves the weights by it for another.
         self._closure_is_due = not (is_own and current.losses and not current.losses_are_used)
-        self._guard.closures_repeat |= not self._closure_is_due
+        self.repeats_passes |= not self._closure_is_due
 
         def checked(closure: Any) -> Any:
-            if is_own and not step.checks:
+            if is_own and not step.times_checked:
                 self._acted_first = arrival.changes_so_far()
             result = closure() if closure else None
-            self._obstacle = _MOVED if step.checks else None
+            self._obstacle = _MOVED if step.times_checked else None
             self._check(step, current)
             return result
 
@@ -252,28 +258,29 @@ class ManualLoop(LightningLoop):
         arrival = Arrival(step.parameters if is_own else [], self.state.edited_weights)
         is_last = self._most_steps and len(self._taken) + 1 >= max(self._most_steps, len(self._trainer.optimizers))
         before = None if is_last else [(each, local_part(each.detach()).clone()) for each in step.parameters]
-        found = None if is_last else step.window.python.now()
+        found = None if is_last else step.record.python.now()
         self._stepping, current.innermost = True, sys._getframe(1)
         try:
             result = step.take(update)
         finally:
-            acted = self._acted_first if step.checks <= 1 else lambda: True
+            acted = self._acted_first if step.times_checked <= 1 else lambda: True
             self._stepping, self._closure_is_due, self._acted_first = False, True, bool
             current.innermost = None
         if step.was_undone and not self._at_the_skip:
             self._at_the_skip = [(each, kept(local_part(each.detach()))) for each in self._module.parameters()]
-        taken = TakenStep(before, step.window.snapshot(), step.was_undone, optimizer, acted)
+        taken = TakenStep(before, step.record.snapshot(), step.was_undone, optimizer, acted)
         if found is not None:
-            streams = self.state.streams(step.window.libraries)
+            streams = self.state.streams(step.record.libraries)
             taken.side_effects = partial(repeat_side_effects, found, found.again(may_wait=False), streams)
         self._taken.append(taken)
         return result
 
-    def _check(self, step: GuardedStep, current: ManualPass) -> None:
+    def _check(self, step: Step, current: ManualPass) -> None:
         if (survived := self._gradients.survive_in(step.parameters)) is not None:
             self._copies_gradients = bool(self._copies_gradients) or survived
         shares_a_backward = current.losses_are_used
-        step.window.losses[-1], current.losses_are_used = current.loss, True
+        step.note_loss(current.loss)
+        current.losses_are_used = True
         if current.has_failed_values and shares_a_backward:  # then the repair has given this optimizer its gradient too
             self._hand_over(current, step.optimizer)
         # A gradient that is not finite gets a repair of its own. A finite one would be taken as it is.

@@ -13,10 +13,10 @@ from torch.optim import Optimizer
 
 from gradguard._torch import local_part, without_function_modes
 from gradguard.callbacks.paused_frames import Stale, Variables, users_frames
-from gradguard.engine.giving_up import stamp_of
-from gradguard.engine.scan import Scanner
+from gradguard.checks.non_finite import NonFinite
 from gradguard.ops import all_finite
 from gradguard.state.edited_weights import Checksums
+from gradguard.state.gradients import stamp_of
 from gradguard.state.python.leaf_gradients import LeafGradient
 from gradguard.state.python.snapshot import PythonState, redo
 from gradguard.state.random_streams import RandomStreams
@@ -90,14 +90,16 @@ def repeat_side_effects(before: PythonState, after: PythonState, streams: Random
     streams.restore()
 
 
-def take_back(start: Snapshot, weights: list[tuple[Tensor, Tensor]], taken: list[TakenStep], scanner: Scanner) -> None:
+def take_back(
+    start: Snapshot, weights: list[tuple[Tensor, Tensor]], taken: list[TakenStep], non_finite: NonFinite
+) -> None:
     """What `training_step` wrote after a skipped step. If another was taken, only what it has spoiled."""
     if all(each.was_undone for each in taken):
         load_weights(weights)
         start.restore()
     else:
         load_weights((each, old) for each, old in weights if not all_finite([local_part(each)]) and all_finite([old]))
-        Snapshot(scanner.spoiled_buffers(start, step_is_healthy=False)).restore()
+        Snapshot(non_finite.spoiled_buffers(start, step_is_healthy=False)).restore()
 
 
 def load_weights(values: Any) -> None:

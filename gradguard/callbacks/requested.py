@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from gradguard.callbacks.callback import GradGuard, IdleCallback
-from gradguard.integrations.request import Request
+from gradguard.loops.request import Request
 from gradguard.optimizer import GuardedOptimizer
 
 

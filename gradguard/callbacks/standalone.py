@@ -12,7 +12,7 @@ import lightning.pytorch
 import pytorch_lightning
 from torch import Tensor
 
-from gradguard.patching import patched
+from gradguard.monkeypatch import patched
 
 
 @contextmanager

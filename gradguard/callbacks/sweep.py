@@ -12,18 +12,16 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-from tqdm import tqdm
-
 from gradguard.callbacks.loop import LightningLoop
-from gradguard.engine.boundary import Boundary
-from gradguard.engine.feed import Audience
-from gradguard.engine.guard import Guard
-from gradguard.engine.history import History
-from gradguard.engine.ranks import Ranks
-from gradguard.incident import Incident
+from gradguard.core.boundary import Boundary
+from gradguard.core.history import History
+from gradguard.core.output import Output
+from gradguard.loops.start import Run, start
+from gradguard.outputs import checkpoint, text
+from gradguard.outputs.console import say
+from gradguard.patch import suggest
 from gradguard.policy import Policy, ReproducerPolicy, SamplesPolicy, SkipPolicy
-from gradguard.report import fixes, text
-from gradguard.storage import checkpoint
+from gradguard.records.incident import Incident
 
 _GOOD, _DIVERGED = 4, 1000  # times the first loss. By default Lightning stops the sweep between the two.
 _FEWEST_POINTS = 10  # Lightning suggests nothing from so few, so a sweep that ends there did not run its course
@@ -34,11 +32,15 @@ def recorder_in(trainer: Any) -> Any:
     return next((each for each in trainer.callbacks if type(each).__name__ == "_LRCallback"), None)
 
 
-class Sweep(Audience):
-    def __init__(self, trainer: Any, policy: Policy, history: History, ranks: Ranks) -> None:
-        self._trainer, self._recorder, self._ranks = trainer, recorder_in(trainer), ranks
+class Sweep(Output):
+    def __init__(self, trainer: Any, policy: Policy, history: History, boundary: Boundary) -> None:
+        self._recorder = recorder_in(trainer)
         own = checkpoint.from_state(checkpoint.to_state(history))  # it starts with the run's swaps
-        self.guard = Guard(_never_halting(policy), own, trainer.lightning_module, self, ranks)
+        run = Run(
+            _never_halting(policy), trainer.lightning_module, own, outputs=[self], together=trainer.world_size > 1
+        )
+        self.guard = start(run, boundary)
+        self._ranks = self.guard.context.ranks
         self._totals, self._skips = own.counts.totals, own.counts.totals["skipped"]
         self._incidents: dict[tuple[str, str], Incident] = {}
         self._patches = ExitStack()
@@ -114,5 +116,5 @@ def _never_halting(policy: Policy) -> Policy:
 
 def _print(incident: Incident) -> None:
     with suppress(Exception):  # a report can do without its fix
-        incident = replace(incident, fix=fixes.suggest(incident))
-    tqdm.write(f"In the learning rate finder's sweep:\n{text.describe(incident)}", file=sys.stderr)
+        incident = replace(incident, fix=suggest(incident))
+    say(f"In the learning rate finder's sweep:\n{text.describe(incident)}")

@@ -9,8 +9,8 @@ from argparse import ArgumentParser, Namespace
 
 import yaml
 
-from gradguard.incident import GuardWarning
 from gradguard.policy import Policy, PolicyError, load_policy
+from gradguard.records.errors import GuardWarning
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -32,8 +32,9 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace, parser: ArgumentParser) -> int:
     from gradguard.cli.loading import models
     from gradguard.cli.loading.sources import Sources, current_project
+    from gradguard.outputs.reproducer import file as reproducer
+    from gradguard.outputs.reproducer import plain_data
     from gradguard.reproduction import replay
-    from gradguard.storage import plain_data, reproducer
 
     if arguments.project and not arguments.project.is_dir():
         parser.error(f"--project: {arguments.project} is not a folder")

@@ -10,15 +10,17 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from gradguard.incident import Incident
-from gradguard.report import text
-from gradguard.report.advice import advice_for
-from gradguard.report.commands import located
-from gradguard.report.fixes import build_patch
-from gradguard.storage import incident_log
-from gradguard.storage.incident_log import Log
+from gradguard.outputs import incident_log, text
+from gradguard.outputs.commands import located
+from gradguard.outputs.incident_log import Log
+from gradguard.patch import build_patch
+from gradguard.records.causes import advice_for, cause_of
+from gradguard.records.incident import Incident
+
+if TYPE_CHECKING:
+    from gradguard.repair.rule import Rules
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -87,13 +89,19 @@ def _seen_from(place: str, incident: Incident) -> Incident:
     own = tuple(each for each in incident.culprits if each.origin == place)
     if place == incident.place or not own:
         return incident
-    from gradguard.diagnosis.causes import cause_of  # these load torch, which most reports can do without
-    from gradguard.repair.rules import advice_after, why_it_is_right
-
     seen = replace(incident, culprits=own, fix=None, advice="")
     if incident.action == "repaired":
-        seen = replace(seen, advice=advice_after(own), reason=why_it_is_right(own) or seen.reason)
+        seen = replace(seen, advice=_rules().advise(own))
+        if reason := _rules().explain(own):
+            seen = replace(seen, reason=reason.text, reason_codes=reason.codes)
     return seen if incident.cause == "divergence" else replace(seen, cause=cause_of(seen))
+
+
+def _rules() -> Rules:
+    from gradguard.repair.rule import Rules  # these load torch, which most reports can do without
+    from gradguard.rules import RULES
+
+    return Rules(RULES)
 
 
 def _print_sites(root: Path, logs: dict[Path, Log]) -> None:

@@ -9,8 +9,8 @@ import sys
 from argparse import REMAINDER, ArgumentParser, Namespace
 from pathlib import Path
 
-from gradguard.integrations import startup
-from gradguard.integrations.request import Request
+from gradguard.loops.launcher import startup
+from gradguard.loops.request import Request
 
 _OPTIONS_WITH_A_VALUE = ("-W", "-X", "--check-hash-based-pycs")
 

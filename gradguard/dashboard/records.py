@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gradguard.dashboard.series import Series
-from gradguard.progress import Cursor
+from gradguard.records.progress import Cursor
 
 # What this reader understands. Importing the writer's would bring the whole reporter into TensorBoard.
 NEWEST_FORMAT = 1

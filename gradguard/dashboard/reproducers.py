@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gradguard.dashboard.runs import Entry, Run
-from gradguard.report.commands import located, replay_command
+from gradguard.outputs.commands import located, replay_command
 
 
 @dataclass(frozen=True)

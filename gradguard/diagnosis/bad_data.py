@@ -8,25 +8,25 @@ from typing import Any
 
 from torch import Tensor
 
-from gradguard.diagnosis.deliveries import Deliveries
+from gradguard.diagnosis.batch_indices import BatchIndices
 from gradguard.diagnosis.evidence import column_of, rows_of
-from gradguard.incident import Culprit
+from gradguard.records.incident import Culprit
 from gradguard.state.batches import named_tensors
 from gradguard.state.rows import length_of
 
 
-def located(culprits: Sequence[Culprit], batch: Any, deliveries: Deliveries) -> list[Culprit]:
+def located(culprits: Sequence[Culprit], batch: Any, batch_indices: BatchIndices) -> list[Culprit]:
     """`batch` is as it arrived. An op is given samples only where no input is to blame, and most rows are sound."""
     tensors, blames_an_input = dict(named_tensors(batch)), any(each.phase == "input" for each in culprits)
     of_ops: dict[int, tuple[int, ...]] = {}
 
     def locate(culprit: Culprit) -> Culprit:
         if culprit.input in tensors:
-            return _with_input(culprit, tensors[culprit.input], batch, deliveries)
+            return _with_input(culprit, tensors[culprit.input], batch, batch_indices)
         if blames_an_input or not culprit.samples or 2 * len(culprit.samples) > (count := culprit.shape[0]):
             return culprit
         if count not in of_ops:
-            of_ops[count] = deliveries.indices_of(batch, count)
+            of_ops[count] = batch_indices.indices_of(batch, count)
         return replace(culprit, dataset_indices=indices_at(culprit.samples, of_ops[count]))
 
     return [*map(locate, culprits)]
@@ -37,12 +37,12 @@ def indices_at(rows: Sequence[int], indices: tuple[int, ...]) -> tuple[int, ...]
     return tuple(dict.fromkeys(indices[row] for row in rows)) if indices else ()
 
 
-def _with_input(culprit: Culprit, tensor: Tensor, batch: Any, deliveries: Deliveries) -> Culprit:
+def _with_input(culprit: Culprit, tensor: Tensor, batch: Any, batch_indices: BatchIndices) -> Culprit:
     if not (count := length_of(tensor)):
         return culprit
     mask = ~tensor.isfinite()
     rows = rows_of(mask)
     if len(rows) == count > 1:  # infinities in every row are a mask, not bad samples
         rows = rows_of(tensor.isnan())
-    indices = indices_at(rows, deliveries.indices_of(batch, count, tensor))
+    indices = indices_at(rows, batch_indices.indices_of(batch, count, tensor))
     return replace(culprit, bad_column=column_of(mask), dataset_indices=indices)

@@ -39,8 +39,8 @@ from gradguard.diagnosis.orderings import (
     tests_for_bad_values,
 )
 from gradguard.diagnosis.sites import call_site
-from gradguard.incident import Site
 from gradguard.ops import all_finite
+from gradguard.records.incident import Site
 from gradguard.tensors import floats_in
 
 WATCHED_CALLS = ORDERING_CALLS | DISCRETIZERS | NAN_TESTS | STATISTICS | READS

@@ -17,8 +17,8 @@ from gradguard.diagnosis.made_up_labels import MadeUpLabels
 from gradguard.diagnosis.operations import family
 from gradguard.diagnosis.python_reads import Fate, fate_of_this_read
 from gradguard.diagnosis.sites import call_site, is_called_by_a_trainer
-from gradguard.incident import Site
 from gradguard.ops import all_finite
+from gradguard.records.incident import Site
 from gradguard.tensors import flattened, floats_in, is_dense
 
 _BRANCHES = family("bool is_nonzero")

@@ -9,10 +9,10 @@ from dataclasses import asdict, dataclass, replace
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from gradguard.diagnosis.graph import Call, Tape
+from gradguard.diagnosis.forward_trace import ForwardTrace, Origin
+from gradguard.diagnosis.graph import Call, NodeIndex
 from gradguard.diagnosis.sites import expression_at
-from gradguard.diagnosis.trace import Origin, Trace
-from gradguard.incident import Culprit, Frame, Site
+from gradguard.records.incident import Culprit, Frame, Site
 
 MAX_CULPRITS = 200
 _ILLUSTRATED = 4
@@ -29,11 +29,11 @@ class Birth:
     """Whether infinities computed from data alone are as harmless here as written ones."""
 
 
-def by_call(tape: Tape, masks: Mapping[Node, Tensor | None]) -> dict[Call, Birth]:
-    return {tape.calls[node]: Birth(mask) for node, mask in masks.items() if node in tape.calls}
+def by_call(node_index: NodeIndex, masks: Mapping[Node, Tensor | None]) -> dict[Call, Birth]:
+    return {node_index.calls[node]: Birth(mask) for node, mask in masks.items() if node in node_index.calls}
 
 
-def name_culprits(trace: Trace, births: Mapping[Call, Birth], origins: Iterable[Origin] = ()) -> list[Culprit]:
+def name_culprits(trace: ForwardTrace, births: Mapping[Call, Birth], origins: Iterable[Origin] = ()) -> list[Culprit]:
     """The births, and the origins of the non-finite values that they met or that are given."""
     found = set(origins).union(*(trace.records[call].fed_by for call in births))
     excused = ("literal", "constant") if any(birth.excuses_constants for birth in births.values()) else ("literal",)

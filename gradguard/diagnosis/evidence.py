@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard.diagnosis.invocation import Invocation, is_pointwise
-from gradguard.incident import ElementMap
+from gradguard.records.incident import ElementMap
 from gradguard.tensors import is_dense, is_freed, non_finite
 
 MAX_SAMPLES = 32

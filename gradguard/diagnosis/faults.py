@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradguard.diagnosis.invocation import Invocation
-from gradguard.incident import Fault
+from gradguard.records.incident import Fault
 
 _QUOTIENTS = frozenset({"div", "divide", "true_divide", "reciprocal", "rsqrt", "pow", "float_power"})
 _LOGARITHMS = frozenset({"log", "log2", "log10"})

@@ -22,7 +22,7 @@ from gradguard.diagnosis.operations import family, only_copies_a_shape
 from gradguard.diagnosis.orderings import PREDICATES, RANKINGS
 from gradguard.diagnosis.python_reads import Fate, fate_past_warnings
 from gradguard.diagnosis.sites import call_site
-from gradguard.incident import Site
+from gradguard.records.incident import Site
 from gradguard.tensors import flattened, is_dense
 
 _HIDE_A_NAN = RANKINGS | family("nan_to_num nansum nanmean sign sgn foreach_sign fmin fmax heaviside")

@@ -20,7 +20,7 @@ from gradguard._torch import BackwardCall, Edge
 from gradguard.diagnosis.quick_sites import Callers
 from gradguard.diagnosis.recording import Entry
 from gradguard.diagnosis.reentrant import is_a_shut_block
-from gradguard.incident import Fidelity, Site
+from gradguard.records.incident import Fidelity, Site
 from gradguard.tensors import non_finite
 
 _COLLECTIVE = re.compile("c10d|CppNode|AllReduce|AllGather|AllToAll|ReduceScatter|WaitTensor", re.IGNORECASE)
@@ -42,7 +42,7 @@ class Call:
     """Known in a loop with no replays."""
 
 
-class Tape:
+class NodeIndex:
     """What the forward pass left to know about nodes."""
 
     def __init__(self) -> None:

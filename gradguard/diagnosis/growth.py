@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from statistics import median
 
-from gradguard.incident import Growth
+from gradguard.records.incident import Growth
 
 _BASELINE = 20  # steps
 _RISEN, _HIGH = 1.5, 3.0  # times the baseline

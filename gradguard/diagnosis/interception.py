@@ -18,8 +18,8 @@ from torch.utils.checkpoint import CheckpointFunction
 from gradguard import _torch
 from gradguard._torch import BackwardCall
 from gradguard.diagnosis.reentrant import OpenedBlocks
-from gradguard.incident import is_the_guards_own
-from gradguard.patching import patched
+from gradguard.monkeypatch import patched
+from gradguard.records.errors import is_the_guards_own
 from gradguard.state.replaying import in_a_replay
 
 _BACKWARD_PASSES = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)

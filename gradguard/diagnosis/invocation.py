@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from gradguard import _torch
-from gradguard.incident import Site
 from gradguard.ops import all_finite
+from gradguard.records.incident import Site
 from gradguard.tensors import flattened, floats_in, is_dense, is_dense_float, mapped
 
 _TRANSPARENT = frozenset({"BackwardHookFunction.apply", "_DDPSink.apply", "RegisterPostBackwardFunction.apply"})

@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage
 
 from gradguard.diagnosis.operations import SUMS, family, only_copies_a_shape
 from gradguard.diagnosis.orderings import BINNINGS, CONTESTS
-from gradguard.incident import Site
+from gradguard.records.incident import Site
 from gradguard.tensors import is_zero_one
 
 _MASKINGS = family("where masked_fill masked_select getitem setitem index_put mul and logical_and")

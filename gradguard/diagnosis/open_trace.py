@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from gradguard import _torch
+from gradguard.diagnosis.backward_trace import BackwardTrace, Gradients
 from gradguard.diagnosis.evidence import gather
+from gradguard.diagnosis.forward_trace import CallRecord, ForwardTrace, Origin, Provenance
 from gradguard.diagnosis.graph import Call, Graph, has_side_effects
 from gradguard.diagnosis.invocation import BadValue
 from gradguard.diagnosis.operations import family
 from gradguard.diagnosis.quick_sites import QuickContext
-from gradguard.diagnosis.survey import Gradients, Survey
-from gradguard.diagnosis.trace import CallRecord, Origin, Provenance, Trace
 from gradguard.ops import all_finite
 from gradguard.tensors import is_dense, non_finite
 
@@ -25,7 +25,7 @@ _MOST_ITEMS = 32
 _ENDS_OF_MEANS = family("div divide true_divide mul mean nanmean")
 
 
-class OpenTrace(Trace):
+class OpenTrace(ForwardTrace):
     was_given_the_batch = False
 
     def __init__(self, model: nn.Module, microbatch: int) -> None:
@@ -58,7 +58,7 @@ class OpenTrace(Trace):
         origin = frozenset({Origin("input", name)})
         self._merge(tensor, Provenance(origin, origin))
 
-    def continue_from(self, earlier: Trace) -> None:
+    def continue_from(self, earlier: ForwardTrace) -> None:
         """A backward pass has reached a graph that was made before this trace began."""
         for order, record in enumerate(reversed(earlier.records.values()), start=1):
             record.order = -order
@@ -90,7 +90,7 @@ def _share_memory(first: Tensor, second: Tensor) -> bool:
     return first.data_ptr() == second.data_ptr()
 
 
-class ScaledSurvey(Survey):
+class ScaledSurvey(BackwardTrace):
     """Also tells a fault from an overflow of the loss scale, while the node still has its saved tensors."""
 
     def __init__(self, graph: Graph, is_fatal: Callable[[Node], bool], can_rerun: bool, scale: Tensor | None) -> None:

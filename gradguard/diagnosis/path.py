@@ -8,25 +8,25 @@ from itertools import groupby
 from torch import nn
 from torch.autograd.graph import Node
 
-from gradguard.diagnosis.graph import Call, Tape, leaf_of
-from gradguard.diagnosis.trace import Origin, Trace
-from gradguard.incident import Hop
+from gradguard.diagnosis.forward_trace import ForwardTrace, Origin
+from gradguard.diagnosis.graph import Call, NodeIndex, leaf_of
+from gradguard.records.incident import Hop
 
 _HEAD, _TAIL = 3, 1
 
 
 def path_of(
-    trace: Trace, tape: Tape, model: nn.Module, loss_origins: set[Origin], route: Sequence[Node]
+    trace: ForwardTrace, node_index: NodeIndex, model: nn.Module, loss_origins: set[Origin], route: Sequence[Node]
 ) -> tuple[Hop, ...]:
     """`loss_origins` is empty for a finite loss. `route` is the bad gradient's, from its birth."""
-    birth = tape.calls.get(route[0]) if route else None
+    birth = node_index.calls.get(route[0]) if route else None
     origins = loss_origins or (trace.records[birth].fed_by if birth else frozenset())
     origins = {each for each in origins if each.kind != "literal"} or origins
     end = trace.records[birth].order if birth and not loss_origins else len(trace.records)
     carried = [
         c for c, r in trace.records.items() if r.order <= end and r.evidence and not r.fed_by.isdisjoint(origins)
     ]
-    returned = [call for call, _ in groupby(tape.calls[node] for node in route if node in tape.calls)]
+    returned = [call for call, _ in groupby(node_index.calls[node] for node in route if node in node_index.calls)]
     leaf = leaf_of(route[-1]) if route else None
     return (
         *(Hop("input", path or "batch") for path in trace.inputs if Origin("input", path) in origins),

@@ -20,7 +20,7 @@ from typing import Any
 
 from gradguard.diagnosis.own_checks import TESTS_FOR_NAN
 from gradguard.diagnosis.sites import frames_of_the_step, site_in
-from gradguard.incident import Site
+from gradguard.records.incident import Site
 from gradguard.state.python.code import is_local
 from gradguard.syntax import tree_of
 

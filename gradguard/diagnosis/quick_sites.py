@@ -11,7 +11,7 @@ from types import FrameType
 from gradguard import _torch
 from gradguard.diagnosis import sites
 from gradguard.diagnosis.sites import Context
-from gradguard.incident import Site
+from gradguard.records.incident import Site
 
 _MOST_CODES = 8192
 

@@ -16,9 +16,12 @@ from torch.autograd.graph import Node
 
 from gradguard import _torch
 from gradguard._torch import Edge
+from gradguard.records.reasons import Reason
 from gradguard.state.random_streams import RandomStreams
 
-HIDES_ITS_BLOCK = "a checkpoint with `use_reentrant=True` may hide the fault, and one with `False` would not"
+HIDES_ITS_BLOCK = Reason(
+    "reentrant_checkpoint", "a checkpoint with `use_reentrant=True` may hide the fault, and one with `False` would not"
+)
 
 
 @dataclass

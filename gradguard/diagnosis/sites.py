@@ -11,7 +11,7 @@ from functools import lru_cache
 from types import CodeType, FrameType
 
 from gradguard import _torch
-from gradguard.incident import Excerpt, Frame, Site
+from gradguard.records.incident import Excerpt, Frame, Site
 
 _NEVER_A_SITE = ("torch", "gradguard")
 _TRAINING_LOOPS = ("lightning", "pytorch_lightning", "lightning_fabric", "contextlib")

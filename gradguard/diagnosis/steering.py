@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from gradguard.diagnosis.choices import Choices, dense_in
+from gradguard.diagnosis.forward_trace import ForwardTrace
 from gradguard.diagnosis.invocation import BadValue, Invocation, is_pointwise
 from gradguard.diagnosis.operations import ASSEMBLIES, REARRANGEMENTS, only_copies_a_shape
 from gradguard.diagnosis.orderings import (
@@ -39,7 +40,6 @@ from gradguard.diagnosis.orderings import (
     shrinks,
     tests_for_bad_values,
 )
-from gradguard.diagnosis.trace import Trace
 from gradguard.ops import all_finite
 from gradguard.tensors import is_dense_float
 
@@ -50,7 +50,7 @@ _SELECTIONS = REARRANGEMENTS | ASSEMBLIES | {"nan_to_num"}
 class Steering:
     """Of one traced pass."""
 
-    def __init__(self, trace: Trace, choices: Choices) -> None:
+    def __init__(self, trace: ForwardTrace, choices: Choices) -> None:
         self._trace = trace
         self._choices = choices
         self._stand_ins: WeakSet[UntypedStorage] = WeakSet()

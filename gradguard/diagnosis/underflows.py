@@ -15,7 +15,7 @@ from gradguard.diagnosis.evidence import Evidence
 from gradguard.diagnosis.invocation import Invocation, is_pointwise
 from gradguard.diagnosis.operations import only_copies_a_shape
 from gradguard.diagnosis.sites import Context
-from gradguard.incident import Site
+from gradguard.records.incident import Site
 from gradguard.tensors import flattened, is_dense, is_dense_float
 
 _LOGARITHMS = frozenset({"log", "log2", "log10", "xlogy"})

@@ -12,7 +12,6 @@ from typing import Annotated, Any, Literal, TypeAlias, get_args
 
 from pydantic import AfterValidator, Field, ValidationError, field_serializer, field_validator
 
-from gradguard.incident import Culprit, Fidelity, GuardWarning
 from gradguard.policy.file import read_policy_file
 from gradguard.policy.globs import doubtful_globs
 from gradguard.policy.values import (
@@ -27,6 +26,8 @@ from gradguard.policy.values import (
     as_switch,
     problems_in,
 )
+from gradguard.records.errors import GuardWarning
+from gradguard.records.incident import Culprit, Fidelity
 
 __all__ = ["Policy", "PolicyError", "PolicyLike", "load_policy"]
 

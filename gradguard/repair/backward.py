@@ -13,11 +13,11 @@ from gradguard import _torch
 from gradguard._torch import BackwardCall
 from gradguard.diagnosis.graph import Graph, has_side_effects
 from gradguard.diagnosis.reentrant import is_a_shut_block
-from gradguard.incident import Fidelity
 from gradguard.ops import all_finite
-from gradguard.repair.mending import Fill, MendingPass
+from gradguard.records.incident import Fidelity
+from gradguard.repair.context import Pass
+from gradguard.repair.mending.mending_pass import Fill, MendingPass
 from gradguard.repair.plan import MEND, Use
-from gradguard.repair.scene import Pass
 
 
 class Backward:
@@ -31,7 +31,7 @@ class Backward:
     @cached_property
     def swapped(self) -> set[Node]:
         """A non-finite loss is never mended: `clamp` gives a NaN no gradient, and yet passes it on."""
-        findings = self._run.findings
+        findings = self._run.report
         nodes = (
             set()
             if findings.errors or findings.is_steered or self._is_left_as_written()
@@ -39,7 +39,7 @@ class Backward:
         )
         if not (nodes and all_finite([root for root in self.request.roots if isinstance(root, Tensor)])):
             return set()
-        return self._run.exposed({node: self._run.tape.calls[node] for node in nodes})
+        return self._run.exposed({node: self._run.node_index.calls[node] for node in nodes})
 
     def _is_left_as_written(self) -> bool:
         """A first pass's inner gradient may feed a `sign`, which would leave the step finite without any mend."""
@@ -50,25 +50,25 @@ class Backward:
 
     def mending(self, fills: Mapping[str, Fill], explain: bool) -> MendingPass:
         run = self._run
-        return MendingPass(self.graph, run.tape, run.inert, self.swapped, fills, explain, run.hears_all)
+        return MendingPass(self.graph, run.node_index, run.inert, self.swapped, fills, explain, run.hears_all)
 
     def nodes_at(self, use: Use, fidelity: Fidelity | None = None) -> set[Node]:
         """Those made at the plan's sites for this use, where the policy accepts this fidelity, or with None any."""
-        sites, calls = self._run.plan[use], self._run.tape.calls.items()
+        sites, calls = self._run.plan[use], self._run.node_index.calls.items()
         nodes = (n for n, c in calls if c.site in sites and (fidelity in c.accepted if fidelity else c.accepted))
         return {each for each in nodes if not is_a_shut_block(each)}
 
     def can_run(self, node: Node) -> bool:
         """By itself and on this rank alone, without leaving a mark."""
         interceptor = self._run.interceptor
-        call = self._run.tape.calls.get(node)
+        call = self._run.node_index.calls.get(node)
         recomputes = call.under_checkpoint if call else interceptor.saw_checkpoint
-        cannot_recompute = self._run.scene.is_sharded or interceptor.backward_runs_once
+        cannot_recompute = self._run.context.is_sharded or interceptor.backward_runs_once
         return not has_side_effects(node) and not (recomputes and cannot_recompute)
 
     def _may_be_singular(self, node: Node) -> bool:
         """Tries the node alone, unless running it twice could have side effects or recompute a block."""
-        if self._run.scene.is_sharded or has_side_effects(node) or self._run.tape.calls[node].under_checkpoint:
+        if self._run.context.is_sharded or has_side_effects(node) or self._run.node_index.calls[node].under_checkpoint:
             return True
         try:
             with torch.no_grad():

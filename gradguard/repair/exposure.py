@@ -16,8 +16,8 @@ from torch.autograd.graph import Node
 
 from gradguard.diagnosis.graph import Call, leaves_below
 from gradguard.diagnosis.quick_sites import Function, Lines
-from gradguard.incident import Site
 from gradguard.ops import all_finite
+from gradguard.records.incident import Site
 
 
 @dataclass

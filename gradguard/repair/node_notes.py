@@ -13,11 +13,11 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from gradguard.diagnosis.evidence import Operands
+from gradguard.diagnosis.forward_trace import ForwardTrace
 from gradguard.diagnosis.graph import Call, Graph, made_since
 from gradguard.diagnosis.open_trace import OpenTrace
-from gradguard.diagnosis.trace import Trace
-from gradguard.repair.mending import Unmoved
-from gradguard.repair.scene import Pass
+from gradguard.repair.context import Pass
+from gradguard.repair.mending.mending_pass import Unmoved
 
 _KEY = "gradguard"
 
@@ -25,7 +25,7 @@ _KEY = "gradguard"
 @dataclass(slots=True)
 class Note:
     call: Call
-    trace: Trace | None
+    trace: ForwardTrace | None
     operands: Operands | None
     bad_outputs: dict[int, Tensor] = field(default_factory=dict)
     inert: dict[int, Unmoved] = field(default_factory=dict)
@@ -42,12 +42,12 @@ def leave_on(outputs: list[Tensor], note: Note) -> None:
 
 def leave(run: Pass) -> None:
     """Move all that the pass holds of nodes to the nodes."""
-    tape, records = run.tape, run.trace.records if run.trace else {}
-    for node, call in tape.calls.items():
+    node_index, records = run.node_index, run.trace.records if run.trace else {}
+    for node, call in node_index.calls.items():
         _metadata(node)[_KEY] = Note(call, run.trace, records[call].operands if call in records else None)
-    for call in records.keys() & tape.calls.values():
+    for call in records.keys() & node_index.calls.values():
         records[call].operands = None
-    for (node, index), mask in tape.bad_outputs.items():
+    for (node, index), mask in node_index.bad_outputs.items():
         if note := _metadata(node).get(_KEY):
             note.bad_outputs[index] = mask
     for (node, index), unmoved in run.inert.items():
@@ -57,7 +57,7 @@ def leave(run: Pass) -> None:
 
 
 def forget(run: Pass) -> None:
-    for holder in (run.tape.calls, run.tape.bad_outputs, run.inert):
+    for holder in (run.node_index.calls, run.node_index.bad_outputs, run.inert):
         holder.clear()
 
 
@@ -67,10 +67,12 @@ def of(graph: Graph, are_needed_again: bool) -> dict[Node, Note]:
 
 
 def read(notes: dict[Node, Note], run: Pass) -> None:
-    tape, trace = run.tape, run.trace
+    node_index, trace = run.node_index, run.trace
     for node, note in notes.items():
-        tape.calls |= dict.fromkeys([node] if note.first_node is None else _made_with(node, note.first_node), note.call)
-        tape.bad_outputs |= {(node, index): mask for index, mask in note.bad_outputs.items()}
+        node_index.calls |= dict.fromkeys(
+            [node] if note.first_node is None else _made_with(node, note.first_node), note.call
+        )
+        node_index.bad_outputs |= {(node, index): mask for index, mask in note.bad_outputs.items()}
         run.inert |= {(node, index): unmoved for index, unmoved in note.inert.items()}
         if isinstance(trace, OpenTrace):
             if note.call not in trace.records and note.trace is not None:

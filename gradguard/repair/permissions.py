@@ -7,8 +7,8 @@ from functools import cached_property
 from torch import nn
 
 from gradguard.diagnosis.sites import Context
-from gradguard.incident import Culprit, Fidelity, Site
 from gradguard.policy import Policy
+from gradguard.records.incident import Culprit, Fidelity, Site
 
 Accepted = frozenset[Fidelity]
 

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gradguard.diagnosis.choice_watch import WATCHED_CALLS
-from gradguard.incident import Site
+from gradguard.records.incident import Site
 
 Sites = frozenset[Site]
 
@@ -24,7 +24,7 @@ class Use(NamedTuple):
     changes_values: bool = False
     """Whether the forward pass can give other values, so that a non-finite loss may be cured."""
     changes_batch: bool = False
-    """Whether it is for `Rule.edit`, and so needs nothing while the pass runs."""
+    """Whether it is for `BatchRule.edit`, and so needs nothing while the pass runs."""
     needs_replay: bool = False
     """Whether its proof takes replays. Then no first pass has it, and it only tells `Rule.recall` what to try."""
     lasts: bool = True
@@ -37,6 +37,8 @@ class Use(NamedTuple):
 
 MEND = Use("mend", looks_back=False)
 """Keep dead elements out of the site's gradient, and offer its singular slopes to the rules."""
+FLOAT_MASKS = Use("float_masks", is_swap=False, hears_all=True)
+"""A site that is mended behind a product with float zeros and ones. Every call is heard, to know what made those."""
 
 
 @dataclass(frozen=True)
@@ -73,12 +75,16 @@ class Plan:
         return frozenset(use for use, _ in self.entries)
 
     @cached_property
+    def changes_values(self) -> bool:
+        return any(use.changes_values for use in self.uses)
+
+    @cached_property
     def changes_batches(self) -> bool:
         return any(use.changes_batch for use in self.uses)
 
     @cached_property
     def can_start_late(self) -> bool:
-        """Whether a `Sentry` can stand in for a session. It sees only what a function mode does."""
+        """Whether a `LazyPass` can stand in for a session. It sees only what a function mode does."""
         is_hidden = any(op.endswith(".apply") or op == "autograd.grad" for op in self.ops)
         return not is_hidden and not any(use.looks_back for use in self.uses)
 

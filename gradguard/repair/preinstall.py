@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from gradguard import _torch, ops
-from gradguard.patching import patched
+from gradguard.monkeypatch import patched
 from gradguard.tensors import is_dense
 
 _BILINEAR = 0

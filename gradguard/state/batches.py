@@ -12,11 +12,15 @@ import numpy as np
 from torch import Tensor, nn
 
 from gradguard import _torch
+from gradguard.records.reasons import Reason
 
 OPAQUE = (str, bytes, int, float, type(None), type, types.ModuleType, types.FunctionType, nn.Module, Iterator)
 _TENSORS = frozenset({Tensor})
 MAX_DEPTH = 8  # also ends reference cycles
-_EDITED = "the step edited its batch in place, so it could not be replayed; from now on batches are copied first"
+_EDITED = Reason(
+    "edits_batch",
+    "the step edited its batch in place, so it could not be replayed; from now on batches are copied first",
+)
 
 
 class Variables(dict[str, Any]):
@@ -80,10 +84,10 @@ class RecordedBatch:
     def was_edited(self) -> bool:
         return self._versions != _torch.versions(self._tensors)
 
-    def obstacle(self) -> str | None:
+    def why_no_replay(self) -> Reason | None:
         """Why a replay cannot have the batch as it arrived."""
         if self._error is not None:
-            return f"the step's batch could not be copied: {self._error}"
+            return Reason("batch_not_copied", f"the step's batch could not be copied: {self._error}")
         return _EDITED if self.was_edited() and not self._is_clone else None
 
     def fresh_copy(self) -> Any:

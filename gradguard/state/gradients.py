@@ -9,17 +9,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradguard._torch import local_part
+from gradguard._torch import local_part, versions
 from gradguard.ops import all_finite
 from gradguard.tensors import all_set, is_dense, kept
 
 _GRADIENT = attrgetter("grad")
+
+Stamp = list[int]
 
 
 def gradients_of(parameters: list[Tensor]) -> list[Tensor]:
     """This rank's part of each gradient that exists."""
     found = map(_GRADIENT, parameters)
     return [each if type(each) is Tensor else local_part(each) for each in found if each is not None]
+
+
+def stamp_of(parameters: list[Tensor]) -> Stamp:
+    """A value that changes when a gradient is replaced or edited, as by backward. It does not wait for the device."""
+    gradients = gradients_of(parameters)
+    return [*map(id, gradients), *versions(gradients)]
 
 
 class StartingGradients:

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from gradguard import _torch
+from gradguard.state.buffer_file import BufferFile
 from gradguard.state.edited_weights import SavedWeight
 from gradguard.state.metrics import SavedMetric, is_metric
 from gradguard.state.python.finder import Finder
-from gradguard.state.shelf import Shelf
 from gradguard.state.snapshots import Saved, SavedBuffer, ShelvedBuffer, Slot, Snapshot
 from gradguard.state.structure import Structure
 from gradguard.tensors import all_kept
@@ -53,7 +53,7 @@ class ModuleTree:
     """
 
     def __init__(self, model: nn.Module, extra: Callable[[], Iterable[Saved]] = tuple) -> None:
-        self.model, self.shelf, self._extra = model, Shelf(), extra
+        self.model, self.shelf, self._extra = model, BufferFile(), extra
         self.edited_weights: dict[Tensor, None] = {}
         self.finder = Finder(model)
         self._is_sharded = _torch.any_sharded(model.parameters())

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import default_generator
 
-from gradguard.patching import collector_paused
+from gradguard.monkeypatch import collector_paused
 
 
 class _Library(NamedTuple):

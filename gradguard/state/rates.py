@@ -14,6 +14,11 @@ LR_FACTOR = "gradguard_lr_factor"
 """A key in each parameter group, so that it is saved and loaded with the optimizer."""
 
 
+def factor_of(optimizer: Optimizer, default: float) -> float:
+    """By how much rollbacks have lowered its rate. `default` is for one that has lost the key, or is new."""
+    return optimizer.param_groups[0].get(LR_FACTOR, default)
+
+
 def set_factor(optimizer: Optimizer, factor: float) -> None:
     for group in optimizer.param_groups:
         group[LR_FACTOR] = factor

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from gradguard import _torch
 from gradguard.ops import all_finite
+from gradguard.state.buffer_file import Shelved
 from gradguard.state.edited_weights import SavedWeight
 from gradguard.state.python.snapshot import PythonState
-from gradguard.state.shelf import Shelved
 from gradguard.state.structure import Structure
 from gradguard.tensors import kept
 

@@ -20,12 +20,12 @@ from torch.distributed.nn.functional import all_reduce
 from torch.nn.parallel import DistributedDataParallel
 
 from gradguard import GradGuard, GuardedOptimizer, is_replaying
-from gradguard.diagnosis.trace import Trace
-from gradguard.engine import rescue
-from gradguard.engine.guard import Guard
-from gradguard.engine.passes import PATIENCE
-from gradguard.engine.step import GuardedStep
-from gradguard.patching import patched
+from gradguard.core.first_passes import PATIENCE
+from gradguard.core.guard import Guard
+from gradguard.core.step import Step
+from gradguard.diagnosis.forward_trace import ForwardTrace
+from gradguard.monkeypatch import patched
+from gradguard.repair import confirmation, search
 
 TIMEOUT = timedelta(seconds=60)
 
@@ -238,10 +238,10 @@ SCENARIOS = {
     "a counter on one rank": lambda: compare(CountsOnOneRank, ".r" + "." * PATIENCE + "r"),
     "a counter that one rank reads": lambda: compare(ReadsItsCount, ".r.", lost="r"),
     "error in a replay": lambda: compare(FailsOnReplay, ".r.", lost="r"),
-    "error in the trace": lambda: with_an_error_in(Trace, "add"),
-    "error in the trace, fsdp": lambda: with_an_error_in(Trace, "__init__", cls=sharded(Task), fsdp=True),
-    "error between replays": lambda: with_an_error_in(rescue.Rescue, "_proposal"),
-    "error after the replays": lambda: with_an_error_in(rescue, "verify"),
+    "error in the trace": lambda: with_an_error_in(ForwardTrace, "add"),
+    "error in the trace, fsdp": lambda: with_an_error_in(ForwardTrace, "__init__", cls=sharded(Task), fsdp=True),
+    "error between replays": lambda: with_an_error_in(search, "proposal"),
+    "error after the replays": lambda: with_an_error_in(confirmation, "verify"),
     "rollback": lambda: rollback(Task),
     "rollback, fsdp": lambda: rollback(sharded(Task), fsdp=True),
     "divergence": divergence,
@@ -254,9 +254,9 @@ HEALTHY_RUNS = {
     "plain": lambda: plain_loop(".....", has_closure=False),
 }
 SCENARIOS |= {
-    f"{loop} fails in {name}": partial(standing_aside, GuardedStep, name, run)
+    f"{loop} fails in {name}": partial(standing_aside, Step, name, run)
     for loop, run in HEALTHY_RUNS.items()
-    for name in ("__init__", "_scan", "end")
+    for name in ("__init__", "_end_passes", "end")
 }
 SCENARIOS |= {
     f"{loop} fails at the start": partial(standing_aside, Guard, "__init__", run, 0)
@@ -264,9 +264,9 @@ SCENARIOS |= {
 }
 SCENARIOS |= {
     "fails before the start": partial(standing_aside, GradGuard, "_takes_on", HEALTHY_RUNS["automatic"], 0),
-    "fails after the last vote": partial(standing_aside, GuardedStep, "end", lambda: compare(Task, "...")),
-    "fails before a checkpoint": partial(standing_aside, GuardedStep, "end", lambda: compare(Saves, ".....")),
-    "fails under fsdp": partial(standing_aside, GuardedStep, "end", lambda: compare(sharded(Task), ".....", fsdp=True)),
+    "fails after the last vote": partial(standing_aside, Step, "end", lambda: compare(Task, "...")),
+    "fails before a checkpoint": partial(standing_aside, Step, "end", lambda: compare(Saves, ".....")),
+    "fails under fsdp": partial(standing_aside, Step, "end", lambda: compare(sharded(Task), ".....", fsdp=True)),
 }
 
 

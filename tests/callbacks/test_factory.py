@@ -14,7 +14,7 @@ from harness import fit, loader
 from tasks import Task, Training, actions, batches, everything
 
 from gradguard import GradGuard, GuardedOptimizer, GuardWarning
-from gradguard.integrations import request
+from gradguard.loops import request
 
 ROOT = Path(__file__).parents[2]
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -142,7 +142,7 @@ def test_unasked_it_is_silent_and_light_and_asked_it_reaches_every_rank_of_ddp(a
     assert done.returncode == 0, done.stderr[-6000:]
     loaded = json.loads(done.stdout.splitlines()[0])
     assert "gradguard.callbacks.factory" in loaded
-    assert not {"lightning", "gradguard.ops", "gradguard.policy", "gradguard.engine"} & set(loaded)
+    assert not {"lightning", "gradguard.ops", "gradguard.policy", "gradguard.core"} & set(loaded)
     assert "gradguard" not in done.stderr.partition("Now on request")[0].lower()
     # Rank 0's slopes are (-1, -1/2) and rank 1's (0, -1).
     assert [torch.load(f"weights {rank}").tolist() for rank in range(2)] == [[1.5, 1.75]] * 2

@@ -13,7 +13,7 @@ from torch.nn.utils import prune
 
 import gradguard
 from gradguard import GradGuard, GuardedOptimizer, GuardWarning
-from gradguard.engine.passes import PATIENCE
+from gradguard.core.first_passes import PATIENCE
 
 
 def test_a_factor_that_a_hook_sets_for_each_microbatch():

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, StochasticWeightAveragi
 from tasks import Task, actions, batches
 
 from gradguard import GradGuard, GuardWarning
-from gradguard.storage.log_folder import log_folder
+from gradguard.outputs.log_folder import log_folder
 
 WeightAveraging = getattr(L.pytorch.callbacks, "WeightAveraging", None)
 

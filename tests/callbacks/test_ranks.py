@@ -75,7 +75,7 @@ def test_an_error_on_one_rank_costs_the_step_on_all(folder, name):
     assert "the replay failed on rank 1" in incident.reason
 
 
-@pytest.mark.parametrize("function", ["__init__", "_scan", "end"])
+@pytest.mark.parametrize("function", ["__init__", "_end_passes", "end"])
 @pytest.mark.parametrize("loop", ["automatic", "manual", "closure", "plain"])
 def test_a_guard_that_stands_aside_on_one_rank_does_so_on_all(folder, loop, function):
     (warning,) = on_both_ranks(folder, f"{loop} fails in {function}")["warnings"]

@@ -13,7 +13,7 @@ import torch
 
 from gradguard import GradGuard, demo
 from gradguard.cli import main
-from gradguard.report.commands import replay_command
+from gradguard.outputs.commands import replay_command
 
 LIGHTNING = """
 import lightning as L, torch
@@ -210,7 +210,7 @@ def test_the_demos_command(replay, shown, monkeypatch):
 
 def test_building_a_command_imports_no_torch():
     script = "import sys; sys.modules['torch'] = None\n"
-    script += "from gradguard.report.commands import replay_command; print(replay_command('a b'))"
+    script += "from gradguard.outputs.commands import replay_command; print(replay_command('a b'))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "gradguard replay 'a b'\n"
 
 

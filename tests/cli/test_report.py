@@ -8,7 +8,7 @@ from user_code import FAULTY, git_apply, incident_in, load, value_and_gradient, 
 
 from gradguard import Culprit, Incident
 from gradguard.cli import main
-from gradguard.storage import incident_log
+from gradguard.outputs import incident_log
 
 
 def skip(step, key="x"):

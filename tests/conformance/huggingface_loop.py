@@ -5,7 +5,7 @@ from conformance.loops import loop
 
 @loop
 def huggingface(job):
-    from integrations.huggingface_jobs import trainer_for  # transformers is slow to import
+    from loops.huggingface_jobs import trainer_for  # transformers is slow to import
 
     import gradguard
 

@@ -14,7 +14,7 @@ from torch import nn
 from conformance.loops import Job, Net, with_closures
 from conformance.test_rules import CASES
 from gradguard import GuardedOptimizer
-from gradguard.report.reporter import Reporter
+from gradguard.core.output import Reporter
 
 
 @pytest.fixture
@@ -112,7 +112,7 @@ def test_the_charted_loss_keeps_its_sign_and_the_norm_loses_its_scale(counters, 
     model, samples = Weights([3.0, 4.0]).to(stand_in.device()), []
     scaler = torch.amp.GradScaler(stand_in.NAME, init_scale=64.0)
     optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), lr=0), model, scaler=scaler)
-    monkeypatch.setattr(Reporter, "progress", lambda _, progress: samples.extend(progress.samples))
+    monkeypatch.setattr(Reporter, "progress", lambda _, progress: samples.extend(progress.points))
 
     def closure():
         scaler.scale(loss := model.w.square().sum() / 10 + offset).backward()

@@ -12,10 +12,11 @@ import gradguard
 from conformance import huggingface_loop  # noqa: F401
 from conformance.loops import LOOPS, Job, Net
 from gradguard import GuardWarning
-from gradguard.diagnosis.graph import Tape
-from gradguard.engine import rescue, scan
-from gradguard.state.window import ModelState
-from gradguard.storage import log_folder
+from gradguard.checks import scan
+from gradguard.diagnosis.graph import NodeIndex
+from gradguard.outputs import log_folder
+from gradguard.repair import confirmation
+from gradguard.state.step_record import ModelState
 
 
 @pytest.fixture(params=LOOPS)
@@ -89,8 +90,8 @@ def test_state_that_only_the_gradient_shows_is_never_called_repaired(train, star
 BREAKAGES = {
     "the scan": (scan, ["scan_with_sizes", "all_finite"], "repaired"),
     "the record": (ModelState, ["snapshot"], "skipped"),
-    "the trace": (Tape, ["add"], "skipped"),
-    "the verifier": (rescue, ["verify"], "skipped"),
+    "the trace": (NodeIndex, ["add"], "skipped"),
+    "the verifier": (confirmation, ["verify"], "skipped"),
     "the report": (log_folder, ["create"], "repaired"),
 }
 
@@ -100,7 +101,7 @@ def test_an_error_in_the_guard_costs_at_most_the_bad_step(train, monkeypatch, ow
     def broken(*_, **__):
         raise MemoryError("on purpose")
 
-    if train.loses and owner in (ModelState, rescue):
+    if train.loses and owner in (ModelState, confirmation):
         pytest.skip("only a replay needs it")
     kinds, actions = a_repair(train)
     with monkeypatch.context() as patch, warnings.catch_warnings(record=True, action="always") as warned:

@@ -17,7 +17,7 @@ from tasks import batches
 import gradguard
 from conformance import huggingface_loop  # noqa: F401
 from conformance.loops import LOOPS, Job, Net
-from gradguard.integrations.listener import this_threads_listener
+from gradguard.loops.plain.listener import this_threads_listener
 
 PACKAGE = str(Path(gradguard.__file__).parent)
 CPU = torch.device("cpu")

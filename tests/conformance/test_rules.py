@@ -7,11 +7,11 @@ from harness import INF, NAN, Guarded, Weights, assert_repairs, assert_skips
 from torch.utils.checkpoint import checkpoint
 
 from gradguard import GradGuard
-from gradguard.engine.history import History
+from gradguard.core.history import History
+from gradguard.outputs import checkpoint as stored
 from gradguard.repair.plan import Plan, Use
 from gradguard.repair.rule import Hooks, Rule
-from gradguard.repair.rules import RULES
-from gradguard.storage import checkpoint as stored
+from gradguard.rules import RULES
 
 POINTS = [[3.0, 4.0], [0.0, 0.0], [1.0, 1.0]]
 PADDED = [[3.0, 4.0], [NAN, NAN], [1.0, 1.0]]

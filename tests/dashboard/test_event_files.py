@@ -8,7 +8,7 @@ from gradguard.dashboard import records
 from gradguard.dashboard.event_files import read_folders
 from gradguard.dashboard.reproducers import Reproducers
 from gradguard.dashboard.views import incident_view, overview, run_view
-from gradguard.storage import events
+from gradguard.outputs import events
 
 SAMPLE = Path(__file__).with_name("format_1")
 

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from dashboard import training
 from dashboard.written import incident, launch, progress, raw_record
 from gradguard.dashboard.export import write_html
-from gradguard.incident import Excerpt, Fix, Incident
+from gradguard.records.incident import Excerpt, Fix, Incident
 
 
 def show(page, log_dir):

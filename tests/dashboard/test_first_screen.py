@@ -10,9 +10,9 @@ from playwright.sync_api import expect
 from dashboard.training import MARKUP
 from dashboard.written import PLACE, clock_at, incident, launch, progress, write
 from gradguard.dashboard.export import write_html
-from gradguard.incident import Culprit, Growth, Incident
-from gradguard.progress import Progress
-from gradguard.storage.events import EventFile
+from gradguard.outputs.events import EventFile
+from gradguard.records.incident import Culprit, Growth, Incident
+from gradguard.records.progress import Progress
 
 RUNS = 32
 LOG = incident(0).culprits[0]

@@ -12,7 +12,7 @@ from dashboard.serving import eventually, tensorboard
 from dashboard.training import RUNS
 from dashboard.written import incident, launch, progress, raw_record
 from gradguard import Incident
-from gradguard.storage.events import EventFile
+from gradguard.outputs.events import EventFile
 
 # Two on each step, and then a resume that goes back to step 1000.
 CROWD = [each // 2 for each in range(3000)], list(range(1000, 3000))

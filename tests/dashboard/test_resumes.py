@@ -6,7 +6,7 @@ import pytest
 
 from dashboard.written import incident, launch, progress, read_runs, write
 from gradguard.dashboard.views import run_view
-from gradguard.storage.events import EventFile
+from gradguard.outputs.events import EventFile
 
 
 @pytest.fixture

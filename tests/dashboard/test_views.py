@@ -4,7 +4,7 @@ import pytest
 
 from dashboard.written import PLACE, clock_at, incident, launch, progress, read_runs
 from gradguard.dashboard.views import curves_view, run_view
-from gradguard.storage import events
+from gradguard.outputs import events
 
 
 def views(log_dir):

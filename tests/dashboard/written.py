@@ -11,9 +11,9 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from gradguard.dashboard.event_files import read_folders
 from gradguard.dashboard.launches import launches_in
 from gradguard.dashboard.resumes import runs_of
-from gradguard.incident import Culprit, Incident
-from gradguard.progress import Progress, Sample
-from gradguard.storage import events
+from gradguard.outputs import events
+from gradguard.records.incident import Culprit, Incident
+from gradguard.records.progress import ChartPoint, Progress
 
 PLACE = "log at model.py:7"
 
@@ -25,8 +25,8 @@ def incident(step, action="skipped", **fields):
 
 def progress(steps, loss=1.0, state=None, error="", **totals):
     by_place = {PLACE: {"skipped": totals["skipped"]}} if "skipped" in totals else {}
-    samples = tuple(Sample(each, loss, 2.0) for each in steps)
-    return Progress(steps[-1], totals, by_place=by_place, samples=samples, state=state, error=error)
+    points = tuple(ChartPoint(each, loss, 2.0) for each in steps)
+    return Progress(steps[-1], totals, by_place=by_place, points=points, state=state, error=error)
 
 
 def write(file, *items):

@@ -11,8 +11,8 @@ from harness import INF, NAN, Guarded, Weights
 from torch import nn
 
 from gradguard import GuardedOptimizer, TrainingHalted
-from gradguard.repair.rules.discarded import Discarded
-from gradguard.storage import incident_log
+from gradguard.outputs import incident_log
+from gradguard.rules.discarded.rule import Discarded
 
 AT = 30
 LEADS = {

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-import gradguard.integrations.script  # noqa: F401 (loading it starts no guard)
+import gradguard.loops.launcher.script  # noqa: F401 (loading it starts no guard)
 
 torch.compiler.disable(print)  # each optimizer would import the compiler
 gc.freeze()  # or each fork would copy all of this memory to collect it

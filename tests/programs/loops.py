@@ -9,9 +9,9 @@ import torch
 from harness import fit, unseen
 
 from gradguard import GradGuard, GuardedOptimizer, TrainingHalted, is_replaying
-from gradguard.integrations.listener import this_threads_listener
+from gradguard.core.output import Reporter
+from gradguard.loops.plain.listener import this_threads_listener
 from gradguard.policy import load_policy
-from gradguard.report.reporter import Reporter
 from programs.oracle import Record, is_finite
 from programs.trainee import Trainee
 
@@ -151,7 +151,7 @@ def without_reports():
     def ignore(*arguments):
         pass
 
-    silenced = dict.fromkeys(["incident", "progress", "conclude"], ignore)
+    silenced = dict.fromkeys(["incident", "progress", "close"], ignore)
     return patch.multiple(Reporter, with_fix=lambda self, incident: incident, **silenced)
 
 

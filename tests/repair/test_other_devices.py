@@ -7,7 +7,7 @@ from harness import NAN, assert_repairs
 from torch import nn
 
 from gradguard.repair import double
-from gradguard.repair.kernels import Kernel
+from gradguard.repair.mending.kernels import Kernel
 from gradguard.state.random_streams import RandomStreams
 from gradguard.tensors import Noise
 

@@ -5,11 +5,11 @@ from unittest.mock import Mock
 import pytest
 import torch
 from harness import INF, Guarded, Weights, assert_repairs, assert_skips, flat_gradient, plain_gradient
-from repair.later_steps import AfterARepair, in_both_loops
+from rules.later_steps import AfterARepair, in_both_loops
 from torch import nn
 
 import gradguard
-from gradguard.repair import registry
+from gradguard.rules.registered import registry
 
 POINTS = torch.tensor([[3.0, 4.0], [0.0, 0.0], [1.0, 1.0]])
 

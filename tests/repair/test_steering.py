@@ -10,7 +10,7 @@ import pytest
 import torch
 from harness import INF, NAN, Guarded, Weights, plain_gradient, stepper
 
-from gradguard.engine.passes import PATIENCE
+from gradguard.core.first_passes import PATIENCE
 
 LABELS = torch.tensor([[NAN, 3.0], [1.0, 2.0]])
 KNOWN = LABELS.isfinite().float()

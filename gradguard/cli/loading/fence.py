@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gradguard.patching import patched
+from gradguard.monkeypatch import patched
 from gradguard.state.python.code import is_local
 
 _STARTS_A_PROCESS = frozenset({"subprocess.Popen", "os.system", "os.exec", "os.fork", "os.posix_spawn"})

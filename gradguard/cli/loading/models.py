@@ -10,9 +10,9 @@ from typing import Any
 from torch import nn
 
 from gradguard.cli.loading.sources import PASS_MODULE, Sources
-from gradguard.storage import blueprint, plain_data
-from gradguard.storage.reproducer import arguments_for, modules_of, weights_of
-from gradguard.storage.variables import constructor_of
+from gradguard.outputs.reproducer import blueprint, plain_data
+from gradguard.outputs.reproducer.file import arguments_for, modules_of, weights_of
+from gradguard.outputs.reproducer.variables import constructor_of
 
 
 def named(reference: str, saved: dict[str, Any], sources: Sources) -> Any:

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-from gradguard.storage import plain_data
-from gradguard.storage.variables import top_level_of
+from gradguard.outputs.reproducer import plain_data
+from gradguard.outputs.reproducer.variables import top_level_of
 
 SCRIPTS = ("__main__", "__mp_main__")
 _MISSING: Any = object()

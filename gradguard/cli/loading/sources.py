@@ -22,8 +22,8 @@ import torch
 from gradguard.cli.loading.definitions import cut_down
 from gradguard.cli.loading.fence import fenced
 from gradguard.cli.loading.settings import SCRIPTS, RunsSettings
-from gradguard.patching import patched
-from gradguard.storage.blueprint import Origin, origins_in
+from gradguard.monkeypatch import patched
+from gradguard.outputs.reproducer.blueprint import Origin, origins_in
 
 PASS_MODULE = "pass --module FILE.py:MAKE, where MAKE() returns a new model"
 

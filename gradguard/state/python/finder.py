@@ -112,7 +112,7 @@ class Finder:
         self._hook_tables = [*self._module_hooks, *_torch.gradient_hook_tables(self._weights)]
         self._roots = [*self._classes, *(hook for table in self._hook_tables for hook in table.values())]
         self._roots += self.surroundings.written_callbacks()
-        self.surroundings.survey(self._named_weights)
+        self.surroundings.backward_trace(self._named_weights)
 
     def _survey_module(self, module: nn.Module, place: Place) -> None:
         attributes = vars(module)
@@ -158,7 +158,7 @@ class Finder:
             search.run((root, OUTSIDE) for root in roots)
             if depth is _LEARNING:
                 around.read_code([*self._modules, *search.all_but_data()])
-                around.survey(self._named_weights)
+                around.backward_trace(self._named_weights)
             if is_thorough:
                 self._search_the_surroundings(search)
             else:

@@ -40,7 +40,7 @@ class Surroundings:
         self.names = self.names.union(*map(words_in, bodies))
         self._names_on.clear()
 
-    def survey(self, weights: Mapping[str, Tensor]) -> None:
+    def backward_trace(self, weights: Mapping[str, Tensor]) -> None:
         """Find the weights that the user's code has given attributes."""
         self._weights = [
             (weight, Place(None, name, True))

@@ -1,0 +1,1 @@
+"""The guard itself, for any loop. Start with `step.py`."""

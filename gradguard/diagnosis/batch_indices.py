@@ -1,0 +1,107 @@
+"""Which of a dataset's samples a batch holds.
+
+A step's batch is matched with what loaders have lately delivered by its values, never by counting. So prefetching,
+a resume or a second loader can cost the answer, but cannot make it wrong.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import deque
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import data
+
+from gradguard._torch import Delivery, deliveries_told_to
+from gradguard.state.batches import named_tensors
+from gradguard.state.rows import length_of
+from gradguard.tensors import is_dense
+
+_MOST_DATASETS, _MOST_BATCHES = 4, 65
+
+
+class BatchIndices:
+    """Holds references to each loader's latest batches: those of one step, and one that was fetched ahead."""
+
+    def __init__(self, batches_per_step: int = 1) -> None:
+        self._by_dataset: dict[int, deque[Delivery]] = {}
+        self._depth = 0
+        self.expect(batches_per_step)
+
+    def listening(self) -> AbstractContextManager[None]:
+        """Enter it before the loader's iterator is made."""
+        return deliveries_told_to(self._add)
+
+    def expect(self, batches_per_step: int) -> None:
+        if (depth := min(batches_per_step + 1, _MOST_BATCHES)) > self._depth:
+            self._depth = depth
+            self._by_dataset = {key: deque(each, depth) for key, each in self._by_dataset.items()}
+
+    def _add(self, delivery: Delivery) -> None:
+        if not torch.is_grad_enabled():  # validation
+            return
+        if delivery.dataset_id not in self._by_dataset:
+            latest = list(self._by_dataset.items())[1 - _MOST_DATASETS :]
+            self._by_dataset = {**dict(latest), delivery.dataset_id: deque(maxlen=self._depth)}
+        self._by_dataset[delivery.dataset_id].append(delivery)
+
+    def indices_of(self, batch: Any, count: int, blamed: Tensor | None = None) -> tuple[int, ...]:
+        """Each row's index in its dataset, or nothing. `blamed` decides where several loaders made the batch."""
+        holders = self._holders_of(blamed) if blamed is not None else []
+        if not holders:  # it may have been changed on its way, and the labels not
+            tensors = (each for _, each in named_tensors(batch) if length_of(each) == count and _tells_rows_apart(each))
+            groups = [*filter(None, map(self._holders_of, tensors))]
+            holders = [each for each in (groups[0] if groups else []) if all(_is_among(each, g) for g in groups)]
+        answers = {_indices_in(each, count) for each in holders}
+        return answers.pop() if len(answers) == 1 else ()
+
+    def stacked_together(self, tensors: list[Tensor]) -> bool:
+        """Whether one loader has stacked all of them from the same samples, so that each has one entry a sample."""
+        if not tensors or not all(map(length_of, tensors)):
+            return False
+        stacked = [each for each in self._holders_of(tensors[0]) if _indices_in(each, len(tensors[0]))]
+        for tensor in tensors[1:]:
+            holders = self._holders_of(tensor) if stacked else []
+            stacked = [each for each in stacked if _is_among(each, holders)]
+        return bool(stacked)
+
+    def _holders_of(self, tensor: Tensor) -> list[Delivery]:
+        if not is_dense(tensor):
+            return []
+        recent = [each for batch_indices in self._by_dataset.values() for each in tuple(batch_indices)]
+        held = [(each, own) for each in recent for _, own in named_tensors(each.batch)]
+        if holders := [each for each, own in held if own is tensor]:
+            return holders
+        on_host = tensor.detach().cpu()
+        return [each for each, own in held if is_dense(own) and own.shape == tensor.shape and _equal(own, on_host)]
+
+
+def _is_among(delivery: Delivery, others: list[Delivery]) -> bool:
+    return any(delivery is each for each in others)
+
+
+def _equal(delivered: Tensor, tensor: Tensor) -> bool:
+    """A precision setting may have cast it."""
+    if delivered.dtype != tensor.dtype and not (delivered.is_floating_point() and tensor.is_floating_point()):
+        return False
+    return bool(torch.isclose(delivered.to(tensor), tensor, rtol=0, atol=0, equal_nan=True).all())
+
+
+def _tells_rows_apart(tensor: Tensor) -> bool:
+    return is_dense(tensor) and (len(tensor) == 1 or bool((tensor != tensor[:1]).any()))
+
+
+def _indices_in(delivery: Delivery, count: int | None) -> tuple[int, ...]:
+    """A collate function of the user's may sort its samples or leave some out."""
+    collate = getattr(delivery.collate, "data_collator", delivery.collate)  # transformers wraps the user's own
+    package = (getattr(collate, "__module__", None) or "").partition(".")[0]
+    if collate is not data.default_collate and package != "transformers":
+        return ()
+    try:
+        indices = tuple(map(operator.index, delivery.indices))
+    except TypeError:  # an iterable dataset, or keys that are not numbers
+        return ()
+    return indices if len(indices) == count else ()

@@ -1,0 +1,1 @@
+"""How `gradguard run` guards a script that knows nothing of the guard."""

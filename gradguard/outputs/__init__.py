@@ -1,0 +1,1 @@
+"""What a run tells and leaves behind: the console, the incident log, TensorBoard, reproducers and checkpoint state."""

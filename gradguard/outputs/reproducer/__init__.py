@@ -1,0 +1,1 @@
+"""The `.ggrepro` file, from which `gradguard replay` runs one step again."""

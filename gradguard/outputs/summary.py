@@ -1,0 +1,23 @@
+"""What every kind of guard tells of its run."""
+
+from __future__ import annotations
+
+from gradguard.core.history import History
+from gradguard.outputs import text
+from gradguard.records.incident import Incident, Swap
+
+
+class RunSummary:
+    _history: History
+
+    @property
+    def incidents(self) -> tuple[Incident, ...]:
+        return self._history.incidents()
+
+    @property
+    def swaps(self) -> tuple[Swap, ...]:
+        return tuple(self._history.swaps.values())
+
+    def summary(self) -> str:
+        """The table of steps by site and outcome."""
+        return text.summary(self._history.counts)

@@ -1,0 +1,114 @@
+"""The two shapes of a guard in the source: `where` around an operand, and a helper around a call."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from gradguard.patch.calls import Op, number_in
+from gradguard.patch.edits import TORCH, Edit, Local, Part, joined
+from gradguard.patch.helpers import Helper
+from gradguard.patch.source import NoFix, Source, Span
+
+_OPERATOR_SIGN = re.compile(rb"(?:#[^\r\n]*|[\s\\)])*?([ \t]*(?:\*\*|[*/@+-]))")
+
+
+@dataclass(frozen=True)
+class Operand:
+    """An operand that a rewrite reads several times, and evaluates once."""
+
+    first: tuple[Part, ...]
+    again: Part
+
+    @classmethod
+    def at(cls, source: Source, node: ast.expr, hint: str = "operand") -> Operand:
+        if isinstance(node, ast.Name):
+            return cls((node.id,), node.id)
+        local = Local(hint, source.span(node))
+        return cls(("(", local, " := ", source.span(node), ")"), local)
+
+    def fill(self, template: str, already_read: bool = False) -> list[Part]:
+        """The template with this operand for each `{}`."""
+        head, *tails = template.split("{}")
+        parts: list[Part] = [head]
+        for index, tail in enumerate(tails):
+            parts += [self.again, tail] if index or already_read else [*self.first, tail]
+        return parts
+
+
+def where(condition: Sequence[Part], chosen: Sequence[Part], other: Sequence[Part]) -> list[Part]:
+    return [TORCH, ".where(", *joined([condition, chosen, other]), ")"]
+
+
+def around_operand(source: Source, op: Op, index: int, parts: Sequence[Part]) -> list[Edit]:
+    if op.in_place:
+        name = _edited_name(op)
+        if index or op.form != "method":
+            raise NoFix("the op works in place")
+        method = op.node.func  # type: ignore[union-attr]
+        arguments = Span(source.span(method).end, source.span(op.node).end)
+        return [Edit(source.span(op.node), (f"{name}.copy_(", *parts, f".{op.name}", arguments, ")"))]
+    start, end = source.span(op.operands[index])
+    has_own_brackets = op.form == "operator" or (op.form == "method" and index == 0)
+    inside = start > source.span(op.node).start and end < source.span(op.node).end
+    if has_own_brackets and inside and (source.text[start - 1 : start], source.text[end : end + 1]) == (b"(", b")"):
+        start, end = start - 1, end + 1
+    return [Edit(Span(start, end), tuple(parts), wraps=True)]
+
+
+def through_helper(source: Source, op: Op, helper: Helper, pass_op: bool = True) -> list[Edit]:
+    """`helper(torch.div, a, b)` for `a / b`. The operands keep their order, their text and their comments."""
+    node, (start, end) = op.node, source.span(op.node)
+    function: list[Part] = [TORCH, f".{op.name}"]
+    copy = ".clone()" if op.in_place and helper.saves_operands else ""
+    arguments: list[Part]
+    if isinstance(node, ast.AugAssign):
+        _require_a_tensor(source, node)
+        arguments = [f"{_edited_name(op)}{copy}, ", _after(source, b"=", node.target, end), ")"]
+    elif isinstance(node, ast.BinOp):
+        sign = _OPERATOR_SIGN.match(source.text, source.span(node.left).end)
+        assert sign is not None
+        arguments = [Span(start, sign.start(1)), "," if source.text[sign.end()] in b" \r\n" else ", "]
+        arguments += [Span(sign.end(), end), ")"]
+    else:
+        arguments = [_after(source, b"(", node.func, end)]
+        if op.form == "function":
+            function = [source.span(node.func)]
+        else:
+            dot = source.text.rindex(b".", start, source.span(node.func).end)
+            arguments = [Span(start, dot), copy, ", " if node.args or node.keywords else "", *arguments]
+    call: list[Part] = [helper, "(", *((*function, ", ") if pass_op else ()), *arguments]
+    if op.in_place:  # copy_ keeps what an edit in place means: the dtype, and every alias seeing it
+        call = [f"{_edited_name(op)}.copy_(", *call, ")"]
+    return [Edit(Span(start, end), tuple(call))]
+
+
+def _edited_name(op: Op) -> str:
+    if not isinstance(op.operands[0], ast.Name):
+        raise NoFix("the op works in place on something that would be evaluated twice")
+    return op.operands[0].id
+
+
+def _require_a_tensor(source: Source, edit: ast.AugAssign) -> None:
+    """After `total = 0` and a loop that did not run, `total /= count` works and `total.copy_` does not."""
+    for mention in source.scope_of(edit).mentions.get(ast.unparse(edit.target), ()):
+        if isinstance(mention.ctx, ast.Store):
+            statement = source.statement_of(mention)
+            if isinstance(statement, ast.Assign | ast.AnnAssign) and _may_be_a_number(statement.value):
+                raise NoFix("the op works in place on something that may be a Python number")
+
+
+def _may_be_a_number(value: ast.expr | None) -> bool:
+    if isinstance(value, ast.Tuple):
+        return any(map(_may_be_a_number, value.elts))
+    if isinstance(value, ast.IfExp):
+        return _may_be_a_number(value.body) or _may_be_a_number(value.orelse)
+    is_a_builtin_sum = isinstance(value, ast.Call) and getattr(value.func, "id", None) == "sum"
+    return is_a_builtin_sum or (value is not None and number_in(value) is not None)
+
+
+def _after(source: Source, sign: bytes, node: ast.AST, end: int) -> Span:
+    start = source.text.index(sign, source.span(node).end) + 1
+    return Span(start + (source.text[start : start + 1] == b" "), end)

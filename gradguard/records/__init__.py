@@ -1,0 +1,1 @@
+"""Plain data about a run and its incidents. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Follow which elements a selection has discarded through a backward pass, and keep NaNs out of them."""

@@ -1,1 +1,0 @@
-"""Run a step again, and decide whether a replay counts."""

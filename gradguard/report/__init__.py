@@ -1,1 +1,0 @@
-"""What people read: console text, advice and source patches."""
