@@ -45,77 +45,63 @@ class Ranks:
     def __init__(self, together: bool = False, model: nn.Module | None = None) -> None:
         """`together` must be known, since a vote hangs if a rank stays away. They vote on `model`'s device."""
         has_group = dist.is_available() and dist.is_initialized()
-        joined = together and has_group
+        self.rank = 0
+        self.size = 1
         self.are_apart = has_group and not together and dist.get_world_size() > 1
         """Whether there are other ranks, which do not vote with this one."""
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
-        tensors = chain(model.parameters(), model.buffers()) if joined and model is not None else ()
-        self._device = next((each.device for each in tensors if not (each.is_cpu or each.is_meta)), None)
-        self._model = ref(model) if model is not None else lambda: None
-        self._collectives = _torch.collectives_so_far()[0] if joined else 0
-        """How many the process had made by the end of the latest of these."""
         self.have_parted = False
         """Whether all have heard that some rank's guard has stood aside. No vote follows that."""
+        self.collectives_so_far = 0
+        """How many the process had made by the end of the guard's latest."""
+        self._model = ref(model) if model is not None else lambda: None
+        self._device: torch.device | None = None
+        if together and has_group:
+            self.rank = dist.get_rank()
+            self.size = dist.get_world_size()
+            self.collectives_so_far = _torch.collectives_so_far()[0]
+            tensors = chain(model.parameters(), model.buffers()) if model is not None else ()
+            self._device = next((tensor.device for tensor in tensors if not (tensor.is_cpu or tensor.is_meta)), None)
 
     def total(self, values: list[float]) -> list[float]:
         """The sums over all ranks, in one collective unless there are very many. Raises if a rank has left."""
         if self.size == 1:
             return values
-        ballot = [0.0, *values]
+        ballot = [0.0, *values]  # the first place is for a rank that leaves
         have_left, *sums = self._summed(ballot[:_BALLOT] + [0.0] * (_BALLOT - len(ballot)))
         if have_left:
             self.have_parted = True
             raise RuntimeError("the guard of another rank has stood aside")
         return sums + self._summed(ballot[_BALLOT:]) if len(ballot) > _BALLOT else sums[: len(values)]
 
-    def call_the_roll(self, has_left: bool) -> None:
-        """A vote on nothing, which a rank whose guard has stood aside answers too. Raises on the others."""
-        if has_left:
-            self._cast_last_vote()
-        else:
-            self.total([])
-
-    def _cast_last_vote(self) -> None:
+    def cast_last_vote(self) -> None:
+        """Answer the other ranks' `total` with the news that this one's guard has stood aside."""
         self.have_parted = True
         self._summed([1.0] + [0.0] * (_BALLOT - 1))
 
     def _summed(self, values: list[float]) -> list[float]:
         sums = torch.tensor(values, dtype=torch.float64, device=_torch.collective_device(self._device))
         dist.all_reduce(sums)
-        self._collectives = _torch.collectives_so_far()[0]
+        self.collectives_so_far = _torch.collectives_so_far()[0]
         return sums.tolist()
 
-    @staticmethod
-    def leave(parties: list[Ranks]) -> None:
-        """Call when a guard stands aside. The other ranks expect one more vote, which tells them to do the same."""
-
-        def after_a_step(optimizer: Optimizer, *_: object) -> None:
-            if any(each.have_parted for each in parties):
-                return
-            has_shared_a_pass = _torch.collectives_so_far()[0] > max(each._collectives for each in parties)
-            if has_shared_a_pass and (ranks := next((each for each in parties if each._votes_on(optimizer)), None)):
-                ranks._cast_last_vote()
-
-        if parties and not any(each.have_parted for each in parties):
-            register_optimizer_step_post_hook(after_a_step)  # for good: torch's hooks cannot remove themselves
-
-    def _votes_on(self, optimizer: Optimizer) -> bool:
+    def votes_on(self, optimizer: Optimizer) -> bool:
         model = self._model()
         return model is not None and not set(model.parameters()).isdisjoint(parameters_of(optimizer))
 
     def gather(self, value: T) -> list[T]:
+        """Each rank's value. Inside `attempt`, it raises if another rank has failed."""
         values = [value] * self.size
         if self.size > 1:
             with _as_the_current(_torch.collective_device(self._device)):
                 dist.all_gather_object(values, value)
-            self._collectives = _torch.collectives_so_far()[0]
-        for rank, each in enumerate(values):
-            if isinstance(each, _Failure):
-                raise _RankFailed(f"on rank {rank}: {each.error}")
+            self.collectives_so_far = _torch.collectives_so_far()[0]
+        for rank, answer in enumerate(values):
+            if isinstance(answer, _Failure):
+                raise _RankFailed(f"on rank {rank}: {answer.error}")
         return values
 
     def first(self, value: T | None) -> T | None:
-        """That of the first rank that has one."""
+        """The value of the first rank that has one."""
         return next(filter(None, self.gather(value)), None)
 
     def attempt(self, work: Callable[[], object]) -> str | None:
@@ -134,9 +120,43 @@ class Ranks:
         return None
 
 
+class Parties:
+    """The ranks that the guards behind one boundary vote with, who must be told when those stand aside."""
+
+    def __init__(self) -> None:
+        self._parties: list[Ranks] = []
+
+    def add(self, ranks: Ranks) -> None:
+        self._parties.append(ranks)
+
+    @property
+    def _expect_a_vote(self) -> bool:
+        return bool(self._parties) and not any(ranks.have_parted for ranks in self._parties)
+
+    def call_the_roll(self, has_left: bool) -> None:
+        """Vote on nothing. If some rank `has_left`, this raises on the others."""
+        if self._expect_a_vote and has_left:
+            self._parties[-1].cast_last_vote()
+        elif self._expect_a_vote:
+            self._parties[-1].total([])
+
+    def leave(self) -> None:
+        """Have the next step cast the one more vote that the others expect."""
+        if self._expect_a_vote:
+            register_optimizer_step_post_hook(self._after_a_step)  # for good: torch's hooks cannot remove themselves
+
+    def _after_a_step(self, optimizer: Optimizer, *_: object) -> None:
+        if not self._expect_a_vote:
+            return
+        has_shared_a_pass = _torch.collectives_so_far()[0] > max(ranks.collectives_so_far for ranks in self._parties)
+        if has_shared_a_pass and (voters := [ranks for ranks in self._parties if ranks.votes_on(optimizer)]):
+            voters[0].cast_last_vote()
+
+
 def all_ranks_arrive() -> bool:
     """Whether they all call this within a few seconds. Unlike a collective it cannot hang, and all get one answer."""
-    store, place = _torch.store_of_all_ranks(), _torch.collectives_so_far()[0]
+    store = _torch.store_of_all_ranks()
+    place = _torch.collectives_so_far()[0]
     _meetings[place] += 1
     key = f"gradguard/{place}/{_meetings[place]}"
     if store.add(f"{key}/arrived", 1) == dist.get_world_size():
@@ -148,11 +168,11 @@ def all_ranks_arrive() -> bool:
 
 
 def _as_the_current(device: torch.device) -> AbstractContextManager[object]:
-    """Torch sends objects by way of the current device."""
+    """Make it the current device, by way of which torch sends objects."""
     return nullcontext() if device.index is None else torch.get_device_module(device).device(device)
 
 
 def pooled(symptoms: Iterable[Iterable[str]]) -> tuple[str, ...]:
     """Each symptom that some rank has, the loss first."""
-    found = dict.fromkeys(symptom for each in symptoms for symptom in each)
+    found = dict.fromkeys(symptom for own in symptoms for symptom in own)
     return tuple(sorted(found, key=lambda symptom: (symptom != LOSS, symptom != GRADIENTS)))

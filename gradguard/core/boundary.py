@@ -13,7 +13,7 @@ from torch import nn
 
 from gradguard._torch import never_compiled, swap_compiler
 from gradguard.monkeypatch import wrapped
-from gradguard.ranks import Ranks
+from gradguard.ranks import Parties, Ranks
 from gradguard.records.errors import GuardWarning, TrainingHalted, warn_of
 
 T = TypeVar("T")
@@ -31,14 +31,14 @@ _MEANT = (StepSkipped, TrainingHalted, Warning)  # a warning is raised only if t
 
 
 class Boundary:
-    """One for each guard. After an error that nothing inside has handled, the run goes on without that guard."""
+    """Stands between the user's code and one guard. After an unhandled error, the run goes on without that guard."""
 
     def __init__(self, stand_down: Callable[[], object] = bool) -> None:
         """`stand_down` takes off whatever the guard has put in the run's way that does not pass through here."""
         self.has_failed = False
         self._stand_down = stand_down
         self._has_met_a_capture = False
-        self._parties: list[Ranks] = []
+        self._parties = Parties()
 
     def join(self, together: bool, model: nn.Module, make: Callable[[Ranks], T]) -> T:
         """Make a guard that votes with the other ranks' guards. If one of them cannot be made, this raises on all."""
@@ -55,7 +55,7 @@ class Boundary:
         elif error := ranks.attempt(attempt):
             raise RuntimeError(error)
         else:
-            self._parties.append(ranks)
+            self._parties.add(ranks)
         return made[0]
 
     def run_on_all_ranks(self, work: Callable[..., object], /, *args: Any) -> None:
@@ -69,8 +69,7 @@ class Boundary:
 
     def call_the_roll(self) -> None:
         """Stand aside if any rank's guard has. Call on all ranks, before collectives that are no part of a step."""
-        if self._parties and not any(each.have_parted for each in self._parties):
-            self.run_on_all_ranks(self._parties[-1].call_the_roll, self.has_failed)
+        self.run_on_all_ranks(self._parties.call_the_roll, self.has_failed)
 
     def wrapped_on_all_ranks(
         self, owner: object, name: str, guarded: Callable[..., Any]
@@ -114,7 +113,7 @@ class Boundary:
         return wrapped(owner, name, partial(self.cross, guarded))
 
     def run(self, work: Callable[..., object], /, *args: Any) -> None:
-        """For a hook, which stands in for nothing of the user's."""
+        """Cross for a hook, which stands in for nothing of the user's."""
         self.cross(lambda _: work(*args), bool)
 
     def _fail(self, error: Exception) -> None:
@@ -122,7 +121,7 @@ class Boundary:
             return
         self.has_failed = True
         with survived():
-            Ranks.leave(self._parties)
+            self._parties.leave()
             self._stand_down()
         warn_unprotected(f"it has met an error of its own, and stands aside from here on: {error!r}")
 
@@ -133,7 +132,10 @@ class Boundary:
 
 
 class _UsersCall:
-    """Remembers how its first call ended. Any later one is a replay. It has no constructor, as a step makes three."""
+    """The user's own call, which remembers how it first ended. Any later call is a replay.
+
+    It has no constructor, since a step makes three of these.
+    """
 
     plain: Callable[..., Any]
     compiler: Any
@@ -165,13 +167,13 @@ class _UsersCall:
 
 
 def is_capturing() -> bool:
-    """Reading a value from the device would then be an error."""
+    """Whether a CUDA graph is being captured, during which reading a value from the device is an error."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 @contextmanager
 def survived() -> Iterator[None]:
-    """For work after whose failure the guard can go on as before."""
+    """Turn an error into a warning, for work after whose failure the guard can go on as before."""
     try:
         yield
     except _MEANT:

@@ -23,10 +23,14 @@ COST_OF_HEARING_ALL = 8
 
 
 class IdleTimer:
-    """Watching for a site costs a little on each step, and a replay a lot once: rare faults get the replay."""
+    """Decides when first passes stop watching the swapped sites.
+
+    Watching costs a little on each step, and a replay a lot once, so rare faults get the replay.
+    """
 
     def __init__(self) -> None:
-        self._quiet_steps, self._patience = 0, PATIENCE
+        self._quiet_steps = 0
+        self._patience = PATIENCE
         self._spent = 0
         self.needs_whole_passes = False
         """Whether this model's sites have shown that a `LazyPass` would miss their faults."""
@@ -37,9 +41,11 @@ class IdleTimer:
 
     @property
     def expects_a_fault(self) -> bool:
+        """Whether the last step needed a swap."""
         return not self._quiet_steps
 
     def count(self, swaps: Plan, needed_swaps: bool) -> None:
+        """Count a finished step. A fault that returns after the swaps went idle has them wait longer next time."""
         if needed_swaps and self.is_idle:
             self._patience = min(2 * self._patience, _MOST_PATIENCE)
         self._quiet_steps = 0 if needed_swaps else self._quiet_steps + 1
@@ -47,25 +53,30 @@ class IdleTimer:
 
 
 class MendedPasses:
-    def __init__(self, plan: Plan, context: RunContext, alertness: IdleTimer) -> None:
-        self.plan, self._context, self._alertness = plan, context, alertness
+    """Runs one step's first passes with the swaps at hand, and keeps the reports of those that did something."""
+
+    def __init__(self, plan: Plan, context: RunContext, timer: IdleTimer) -> None:
+        self.plan = plan
+        self._context = context
+        self._timer = timer
         self._running: InstrumentedPass | LazyPass | None = None
         self._finished: list[PassReport] = []
 
     def run(self, runner: Runner, parameters: list[Tensor], bystanders: Iterable[Method]) -> Any:
-        plan, context, alertness = self.plan, self._context, self._alertness
-        follows_a_mend = any(each.entries for each in self._finished)
-        starts_late = plan.can_start_late and not (
-            follows_a_mend or alertness.expects_a_fault or alertness.needs_whole_passes or context.is_sharded
-        )
-        running = self._running = (LazyPass if starts_late else InstrumentedPass)(plan, context, parameters)
+        """Run one batch: lazily where no fault is expected and that is enough, or else fully instrumented."""
+        timer = self._timer
+        follows_a_mend = any(report.entries for report in self._finished)
+        expects_a_fault = follows_a_mend or timer.expects_a_fault
+        can_be_lazy = self.plan.can_start_late and not (timer.needs_whole_passes or self._context.is_sharded)
+        kind = LazyPass if can_be_lazy and not expects_a_fault else InstrumentedPass
+        running = self._running = kind(self.plan, self._context, parameters)
         if follows_a_mend and isinstance(running, InstrumentedPass):
-            running.listen_for_tests()
+            running.listen_for_tests()  # of the gradients that an earlier batch's mend has left
         try:
             return running.run(runner, bystanders)
         finally:
             self._running = None
-            alertness.needs_whole_passes |= running.needs_the_whole_pass
+            timer.needs_whole_passes |= running.needs_the_whole_pass
             if running.report is not None and running.report.matter:
                 self._finished.append(running.report)
 
@@ -74,11 +85,12 @@ class MendedPasses:
         return self._running is not None and self._running.interceptor.is_listening()
 
     def paused(self) -> AbstractContextManager[object]:
-        """Under manual optimization the guard does its work in the middle of a pass."""
+        """Stop hearing torch calls, since under manual optimization the guard works in the middle of a pass."""
         return self._running.interceptor.paused() if self._running else nullcontext()
 
     def take_reports(self) -> list[PassReport]:
         """What the swaps have done since the last call."""
-        found, self._finished = self._finished, []
+        finished = self._finished
+        self._finished = []
         so_far = self._running and self._running.report
-        return [*found, so_far.taken()] if so_far else found
+        return [*finished, so_far.taken()] if so_far else finished

@@ -22,15 +22,19 @@ _MOST_FOLDERS = 8
 
 
 class History:
+    """A checkpoint holds it, and it runs on from one `fit` to the next."""
+
     def __init__(self) -> None:
         self.plan = NOTHING
+        """All that repairs have installed."""
         self.swaps: dict[Site, Swap] = {}
         self.place_of: dict[Site, str] = {}
         """The input or the line whose bad value each swap mends."""
         self.fingerprints: dict[Site, str] = {}
+        """Of each installed site's source, to tell after a resume whether it has changed."""
         self.counts = Counts()
         self.is_compiled = False
-        """A function mode would recompile such code."""
+        """Whether the step has compiled code, which a function mode would recompile."""
         self.tests_gradients = False
         """Whether the step's own code looks for NaNs in its gradients, and so may clean them."""
         self.seen = Counter[tuple[str, str]]()
@@ -60,16 +64,17 @@ class History:
         return tuple(incident for _, incident in sorted(kept, key=lambda entry: entry[0]))
 
     def log_to(self, folder: Path) -> None:
+        """Note a folder that later incidents are logged in."""
         self.log_folders = [*dict.fromkeys([*self.log_folders, str(folder)])][-_MOST_FOLDERS:]
 
     def has_seen(self, place: str) -> bool:
-        return any(each == place for each, _ in self.seen)
+        return any(known == place for known, _ in self.seen)
 
     def wants_details(self, incident: Incident) -> bool:
         return self.seen[incident.place, incident.action] < DETAILED and len(self._detailed) < _MAX_DETAILED
 
     def add(self, incident: Incident) -> Incident:
-        """Returns the incident as it is stored."""
+        """Keep an incident, in less detail if it is a repeat. Returns it as it is kept."""
         self._serial += 1
         if self.wants_details(incident):
             self._detailed.append((self._serial, incident))
@@ -80,7 +85,8 @@ class History:
         return incident
 
     def _lightened(self, incident: Incident) -> Incident:
-        culprits = tuple(replace(each, excerpt=None, element_map=None) for each in incident.culprits[:DETAILED])
+        """The incident without its source, pictures, path and fix."""
+        culprits = tuple(replace(culprit, excerpt=None, element_map=None) for culprit in incident.culprits[:DETAILED])
         if len(self._shared) > _MAX_DETAILED:
             self._shared.clear()
         earlier = self._shared.setdefault((incident.place, len(culprits)), culprits)
@@ -91,21 +97,23 @@ class History:
         )
         return replace(incident, culprits=earlier if culprits == earlier else culprits, path=(), fix=None, growth=None)
 
-    def install(self, repair: Plan, findings: list[PassReport], incident: Incident) -> bool:
-        """Returns whether this is news: a site, or a rule at a site, that no earlier repair needed."""
+    def install(self, repair: Plan, reports: list[PassReport], incident: Incident) -> bool:
+        """Add a repair to the plan. Returns whether it has a site, or a rule at a site, that no earlier one needed."""
         repair = repair.lasting
         new = repair - self.plan
         is_news = bool(new.swapped or new - new.within_passes)  # such as another fault in a function that ran wide
         self.plan |= repair
         for site in repair.sites - self.fingerprints.keys():
             self.fingerprints[site] = fingerprint_of(site)
-        origins = {each.place: each.origin for each in reversed(incident.culprits)}
+        origins = {culprit.place: culprit.origin for culprit in reversed(incident.culprits)}
         for site in repair.swapped:
-            self.swaps.setdefault(site, Swap(site)).rules.update(*(each.rules.get(site, ()) for each in findings))
+            swap = self.swaps.setdefault(site, Swap(site))
+            swap.rules.update(*(report.rules.get(site, ()) for report in reports))
             self.place_of.setdefault(site, origins.get(str(site)) or incident.place)
         return is_news
 
     def drop(self, sites: set[Site]) -> None:
+        """Uninstall these sites."""
         self.plan = self.plan.without(sites)
         for site in sites:
             self.swaps.pop(site, None)

@@ -18,6 +18,7 @@ from gradguard.state.step_record import Loss
 _STEPS = 256
 
 _Entry = tuple[int, Any, float, float, list[float], float]
+"""A step's number, scheduled rate, rate factor, loss, gradient norms and loss scale. A plain tuple is cheapest."""
 
 
 class RecentSteps:
@@ -29,28 +30,31 @@ class RecentSteps:
     def note(
         self, number: int, optimizer: Optimizer, lr_factor: float, losses: Readout | list[Any], norms: list[float]
     ) -> None:
-        """After the scan. A plain list is for losses that are on the host, and have no scale."""
+        """Add a step, after its scan. A plain list is for losses that are on the host, and have no scale."""
         if type(losses) is list and len(losses) == 1 and losses[0] is not None and not losses[0].ndim:
-            loss, scale = losses[0].item(), 1.0
+            loss = losses[0].item()
+            scale = 1.0
         else:
             loss, scale = _read(losses)
         rate = optimizer.param_groups[0].get("lr")
         if type(rate) is not float and isinstance(rate, Tensor):
             rate = rate.clone()  # schedulers write into it, and reading it would wait for the device
         if self._latest_owner() is not optimizer:
-            self._latest_owner, self._latest = ref(optimizer), self._entries.setdefault(optimizer, deque(maxlen=_STEPS))
+            self._latest_owner = ref(optimizer)  # which spares most steps the look-up
+            self._latest = self._entries.setdefault(optimizer, deque(maxlen=_STEPS))
         self._latest.append((number, rate, lr_factor, loss, norms, scale))
 
     def points(self, optimizer: Optimizer) -> list[Point]:
-        """A repaired step was noted twice, and its later entry counts."""
-        latest, not_taken = {each[0]: each for each in self._entries.get(optimizer, ())}, set(self.not_taken)
+        """This optimizer's recent steps. A repaired step was noted twice, and its later entry counts."""
+        latest = {entry[0]: entry for entry in self._entries.get(optimizer, ())}
+        not_taken = set(self.not_taken)
         return [
             Point(step, math.nan if rate is None else float(rate) * factor, loss, norms, scale, step not in not_taken)
             for step, rate, factor, loss, norms, scale in latest.values()
         ]
 
     def forget_from(self, number: int) -> None:
-        """A rollback has undone these steps."""
+        """Drop this step and later ones, which a rollback has undone."""
         for entries in self._entries.values():
             while entries and entries[-1][0] >= number:
                 entries.pop()

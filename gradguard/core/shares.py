@@ -24,7 +24,7 @@ class Shares:
                 self._largest[place] = Share(step, place, share)
 
     def add_inputs(self, step: int, places: Collection[str], batches: Callable[[], list[Any]]) -> None:
-        """A swap downstream cannot tell how much of an input was bad. Finding the inputs is slow, so this is rare."""
+        """Measure the inputs at these places, which a swap downstream cannot. Once for each point, as it is slow."""
         if self._measured.issuperset(places):
             return
         self._measured.update(places)
@@ -35,10 +35,14 @@ class Shares:
                     self.add(step, {place: int(bad.count_nonzero()) / bad.numel()})
 
     def settle(self) -> None:
+        """Close the stretch of steps that ends at a chart point."""
         self._settled += self._largest.values()
-        self._largest, self._measured = {}, set()
+        self._largest = {}
+        self._measured = set()
 
     def take(self) -> tuple[Share, ...]:
+        """Those that have not been reported yet."""
         self.settle()
-        taken, self._settled = tuple(self._settled), []
+        taken = tuple(self._settled)
+        self._settled = []
         return taken
