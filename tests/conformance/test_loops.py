@@ -84,7 +84,7 @@ def test_state_that_only_the_gradient_shows_is_never_called_repaired(train, star
     passes = unseen(itertools.count(start).__next__)
     job = train(".r.", between=lambda x: reversed_by(passes() / start, x))
     assert job.actions() == [(1, "skipped")]
-    assert "another gradient" in job.guard.incidents[0].reason
+    assert "other_gradient" in job.guard.incidents[0].reason_codes
 
 
 BREAKAGES = {

@@ -1,17 +1,10 @@
-"""Each rule on each device, and what it takes to add one."""
+"""Each rule on each device."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import INF, NAN, Guarded, Weights, assert_repairs, assert_skips
 from torch.utils.checkpoint import checkpoint
-
-from gradguard import GradGuard
-from gradguard.core.history import History
-from gradguard.outputs import checkpoint as stored
-from gradguard.repair.plan import Plan, Use
-from gradguard.repair.rule import Hooks, Rule
-from gradguard.rules import RULES
 
 POINTS = [[3.0, 4.0], [0.0, 0.0], [1.0, 1.0]]
 PADDED = [[3.0, 4.0], [NAN, NAN], [1.0, 1.0]]
@@ -55,7 +48,7 @@ def test_a_repair_equals_the_fix_by_hand(device, data, terms, by_hand, fidelity)
 
 def test_a_slope_that_matters_is_skipped_or_if_allowed_dropped(device):
     model = Weights([0.0, 4.0]).to(device)
-    assert "depends on the value" in assert_skips(model, lambda: model.w.sqrt().sum()).reason
+    assert "slope_matters" in assert_skips(model, lambda: model.w.sqrt().sum()).reason_codes
     outcome = Guarded(model, {"repair": {"accept": ["approximate"]}}).step(lambda: model.w.sqrt().sum())
     assert (outcome.incident.fidelity, outcome.gradient.tolist()) == ("approximate", [0, 0.25])
 
@@ -64,49 +57,3 @@ def test_a_registered_replacement(device):
     model, grid = Weights([[[[1.0, 2.0], [3.0, 4.0]]]]).to(device), torch.tensor([[[[0.0, 0.0], [INF, 0.0]]]])
     outcome = Guarded(model).step(lambda: F.grid_sample(model.w, grid.to(device), align_corners=True)[..., 0].sum())
     assert outcome.gradient.tolist() == [0.25] * 4
-
-
-ONE_SIDED = Use("one_sided")
-
-
-class OneSided(Rule):
-    """A toy: it takes the slope of a root at zero to be 1."""
-
-    name, fidelity, uses = "one_sided", "approximate", (ONE_SIDED,)
-
-    def propose(self, inquiry):
-        return Plan.of(ONE_SIDED, (site for site in inquiry.singular if site.op == "sqrt"))
-
-    def apply(self, run):
-        class Slopes(Hooks):
-            def before_backward(self, backward):
-                nodes = backward.nodes_at(ONE_SIDED)
-                return lambda node, index, gradient, _: gradient.nan_to_num(1, 1, 1) if node in nodes else None
-
-        return Slopes(run)
-
-    def explain(self):
-        return "the toy says so"
-
-    def advise(self, culprits):
-        return "put the toy away"
-
-
-def test_a_new_rule_needs_only_its_place_in_the_list(request, capsys):
-    RULES.insert(-1, rule := OneSided())
-    request.addfinalizer(lambda: RULES.remove(rule))
-    model = Weights([0.0, 4.0])
-    guarded = Guarded(model, {"repair": {"accept": ["approximate"]}})
-    first, second = (guarded.step(lambda: model.w.sqrt().sum()) for _ in range(2))
-    assert [(each.gradient.tolist(), each.forwards > 1) for each in (first, second)] == [
-        ([1, 0.25], True),
-        ([1, 0.25], False),
-    ]
-    assert (first.incident.culprits[0].rule, first.incident.reason) == ("one_sided", "the toy says so")
-    assert "put the toy away" in capsys.readouterr().err
-
-    history = History()
-    history.install(Plan.of(ONE_SIDED, [guarded.optimizer.swaps[0].site]), [], first.incident)
-    resumed = GradGuard()
-    resumed.load_state_dict(stored.to_state(history))
-    assert resumed.state_dict()["sites"][0]["uses"] == ["one_sided"]

@@ -74,7 +74,7 @@ def test_a_batch_that_is_accumulated_outside_the_closure(outside, weight):
     backward(outside)
     optimizer.step(lambda: backward(1 - outside))
     assert model.w.item() == weight
-    assert ("before the closure" in optimizer.incidents[0].reason) == (not outside)
+    assert ("earlier_fault" in optimizer.incidents[0].reason_codes) == (not outside)
 
 
 def test_a_trainer_can_be_copied_during_fit_and_the_copy_is_its_own(tmp_path):

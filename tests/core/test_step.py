@@ -115,7 +115,7 @@ def test_strict_halts_at_once(model, kind):
 def test_a_fault_that_does_not_come_back(model, later, gradient):
     is_first, guarded = unseen(partial(next, iter([True]), False)), Guarded(model)
     outcome = guarded.step(lambda: (X * model.w).sqrt()[1] if is_first() else later(model.w))
-    assert "did not come back" in outcome.incident.reason
+    assert "no_return" in outcome.incident.reason_codes
     assert outcome.incident.action == ("repaired" if gradient else "skipped")
     assert (outcome.gradient.tolist() if gradient else outcome.gradient, guarded.optimizer.swaps) == (gradient, ())
 
