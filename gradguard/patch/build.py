@@ -19,10 +19,13 @@ from gradguard.patch.source import NoFix, Source
 from gradguard.records.incident import Culprit, Fix, Incident, Site
 
 _SHOWN_REWRITES = 3
+_FaultKey = tuple[object, ...]
 
 
 @dataclass
 class Patch:
+    """A diff for a run's incidents, and why it leaves some of them out."""
+
     diff: bytes = b""
     """Bytes, because each file's lines are in that file's own encoding."""
     refused: dict[str, tuple[Incident, str]] = field(default_factory=dict)
@@ -36,15 +39,12 @@ def suggest(incident: Incident) -> Fix | None:
         editors = _editors(rewrites)
     except NoFix:
         return None
-    nodes = {rewrite.node: rewrite.source for rewrite in rewrites}
-    outermost = [(node, source) for node, source in nodes.items() if nodes.keys().isdisjoint(source.ancestors(node))]
-    shown = [on_one_line(editors[source].text_of(source.span(node))) for node, source in outermost]
+    code = _shown_code(rewrites, editors)
     try:
         _require_patchable(rewrites, Path.cwd())
         diff = _diff(editors, Path.cwd()).decode(errors="replace")
     except NoFix:
         diff = ""
-    code = "; ".join(shown[:_SHOWN_REWRITES] + ["..."] * (len(shown) > _SHOWN_REWRITES))
     parts = (part for rewrite in rewrites for edit in rewrite.edits for part in edit.parts)
     if not any(isinstance(part, Helper) for part in parts):
         return Fix(code, diff)
@@ -53,35 +53,68 @@ def suggest(incident: Incident) -> Fix | None:
     return Fix(f"{code}  # `gradguard report --patch` adds the helper", diff) if in_own_files else None
 
 
+def _shown_code(rewrites: Sequence[Rewrite], editors: Mapping[Source, Editor]) -> str:
+    """The first few rewritten expressions, on one line. One that lies within another shows as part of that."""
+    nodes = {rewrite.node: rewrite.source for rewrite in rewrites}
+    outermost = [(node, source) for node, source in nodes.items() if nodes.keys().isdisjoint(source.ancestors(node))]
+    shown = [on_one_line(editors[source].text_of(source.span(node))) for node, source in outermost]
+    if len(shown) > _SHOWN_REWRITES:
+        shown = [*shown[:_SHOWN_REWRITES], "..."]
+    return "; ".join(shown)
+
+
 def build_patch(incidents: Sequence[Incident], root: Path) -> Patch:
     """One diff for every site that can be fixed, with paths relative to `root`."""
     live = {site for incident in incidents for site in _live_sites(incident)}
-    # Detailed incidents first: the others cannot be checked against the source, and mostly repeat them.
-    distinct: dict[tuple[object, ...], Incident] = {}
-    for incident in sorted(incidents, key=lambda each: not any(culprit.excerpt for culprit in each.culprits)):
-        distinct.setdefault((_fault(incident), *(culprit.excerpt for culprit in incident.culprits)), incident)
+    distinct = _distinct(incidents)
     inseparable: set[Site] = set()
     while True:  # each refusal may take other incidents' rewrites with it
         builder = _PatchBuilder(root, live, inseparable)
-        builder.add(list(distinct.values()))
+        builder.add(distinct)
         more = {site for incident, _ in builder.unfixed() for site in _widened_together(incident)} - inseparable
         if not more:
             return builder.patch()
         inseparable |= more
 
 
+def _distinct(incidents: Sequence[Incident]) -> list[Incident]:
+    """One incident for each fault and each version of its source.
+
+    Those with an excerpt come first: the others cannot be checked against the source, and mostly repeat them.
+    """
+    distinct: dict[tuple[object, ...], Incident] = {}
+    for incident in sorted(incidents, key=_lacks_an_excerpt):
+        excerpts = (culprit.excerpt for culprit in incident.culprits)
+        distinct.setdefault((_fault(incident), *excerpts), incident)
+    return list(distinct.values())
+
+
+def _lacks_an_excerpt(incident: Incident) -> bool:
+    return not any(culprit.excerpt for culprit in incident.culprits)
+
+
 class _PatchBuilder:
+    """Gathers the rewrites that fit into one diff, and the reasons for the rest. `Planner` explains the sites."""
+
     def __init__(self, root: Path, live: Container[Site], inseparable: Container[Site]) -> None:
+        self._root = root
+        self._live = live
         self._inseparable = inseparable
-        self._root, self._live, self._open = root, live, cache(Source)
+        self._open = cache(Source)
         self._accepted: dict[ast.AST, Rewrite] = {}
-        self._fixed: set[tuple[object, ...]] = set()
+        self._fixed: set[_FaultKey] = set()
         self._refused: list[tuple[Incident, str]] = []
         self._diff = b""
 
     def add(self, incidents: Sequence[Incident]) -> None:
-        """Writing the files out is what costs, so it is done for all at once, and by halves only if that fails."""
-        accepted, fixed, refused = dict(self._accepted), set(self._fixed), list(self._refused)
+        """Accept or refuse each incident's rewrites.
+
+        Writing the files out is what costs, so it is done for all at once, and by halves only if that fails.
+        """
+        # Copies, which are kept only if the files can be written.
+        accepted = dict(self._accepted)
+        fixed = set(self._fixed)
+        refused = list(self._refused)
         for incident in incidents:
             try:
                 if _fault(incident) not in fixed:
@@ -91,7 +124,9 @@ class _PatchBuilder:
                 refused.append((incident, str(reason)))
         try:
             self._diff = _diff(_editors(list(accepted.values())), self._root)
-            self._accepted, self._fixed, self._refused = accepted, fixed, refused
+            self._accepted = accepted
+            self._fixed = fixed
+            self._refused = refused
         except NoFix as reason:
             if len(incidents) == 1:
                 self._refused.append((incidents[0], str(reason)))
@@ -100,13 +135,15 @@ class _PatchBuilder:
                 self.add(incidents[len(incidents) // 2 :])
 
     def _rewrites(self, incident: Incident, accepted: Mapping[ast.AST, Rewrite]) -> dict[ast.AST, Rewrite]:
+        """The incident's rewrites, by node. Raises `NoFix` if one differs from the one already accepted there."""
         rewrites = Planner(incident, self._open, self._live, self._inseparable).rewrites()
         _require_patchable(rewrites, self._root)
-        if any(accepted.get(each.node, each).edits != each.edits for each in rewrites):
+        if any(accepted.get(rewrite.node, rewrite).edits != rewrite.edits for rewrite in rewrites):
             raise NoFix("it needs another rewrite than an earlier incident there: apply this patch, then run again")
-        return {each.node: each for each in rewrites}
+        return {rewrite.node: rewrite for rewrite in rewrites}
 
     def unfixed(self) -> list[tuple[Incident, str]]:
+        """The refused incidents, with their reasons, unless another incident of the same fault got a rewrite."""
         return [(incident, reason) for incident, reason in self._refused if _fault(incident) not in self._fixed]
 
     def patch(self) -> Patch:
@@ -118,13 +155,13 @@ class _PatchBuilder:
 
 def _widened_together(incident: Incident) -> set[Site]:
     """The sites of a repair in a wider type, if it had several. A fix of only some could hide the others."""
-    sites = {each.site for each in incident.culprits if each.rule == "wider"}
+    sites = {culprit.site for culprit in incident.culprits if culprit.rule == "wider"}
     return sites if len(sites) > 1 else set()
 
 
 def _live_sites(incident: Incident) -> set[Site]:
-    """Those whose non-finite elements mattered. An op that only passed them on is known by its line alone."""
-    sites = {each.site for each in incident.culprits if _mattered(each, incident)}
+    """The sites whose non-finite elements mattered. An op that only passed them on is known by its line alone."""
+    sites = {culprit.site for culprit in incident.culprits if _mattered(culprit, incident)}
     if incident.culprits and _mattered(incident.culprits[0], incident):
         sites |= {Site(hop.label, hop.file or "", hop.line or 0) for hop in incident.path if hop.phase == "forward"}
     return sites
@@ -137,15 +174,17 @@ def _mattered(culprit: Culprit, incident: Incident) -> bool:
     if culprit.rule:
         return culprit.rule not in STOPPING_RULES
     if incident.action == "repaired":
-        return any(each.rule not in (None, "empty", *STOPPING_RULES) for each in incident.culprits)
+        return any(other.rule not in (None, "empty", *STOPPING_RULES) for other in incident.culprits)
     return incident.action != "observed"  # where no repair was tried, nothing is known
 
 
-def _fault(incident: Incident) -> tuple[object, ...]:
-    return incident.place, incident.action, *((each.site, each.rule) for each in incident.culprits)
+def _fault(incident: Incident) -> _FaultKey:
+    """What is equal for incidents that failed at the same sites and were handled alike."""
+    return incident.place, incident.action, *((culprit.site, culprit.rule) for culprit in incident.culprits)
 
 
 def _require_patchable(rewrites: Sequence[Rewrite], root: Path) -> None:
+    """Raise `NoFix` unless every rewrite is proven, and in a file of the user's own under `root`."""
     root = root.resolve()
     for rewrite in rewrites:
         if not rewrite.proven:
@@ -157,6 +196,7 @@ def _require_patchable(rewrites: Sequence[Rewrite], root: Path) -> None:
 
 
 def _editors(rewrites: Sequence[Rewrite]) -> dict[Source, Editor]:
+    """An editor for each file, with the edits of all the rewrites in it."""
     edits: dict[Source, list[Edit]] = defaultdict(list)
     for rewrite in rewrites:
         edits[rewrite.source] += rewrite.edits
@@ -166,14 +206,16 @@ def _editors(rewrites: Sequence[Rewrite]) -> dict[Source, Editor]:
 
 
 def _diff(editors: Mapping[Source, Editor], root: Path) -> bytes:
-    """Without `diff --git` headers, whose paths would have to start at the top of the repository."""
+    """The unified diff. It has no `diff --git` headers, whose paths would have to start at the repository's top."""
     lines: list[bytes] = []
     for source, editor in sorted(editors.items(), key=lambda item: item[0].path):
         name = source.path.relative_to(root.resolve()).as_posix()
         if not name.isprintable():
             raise NoFix("its file's name cannot stand in a diff")
-        name += "\t" * (" " in name)  # which tells where the name ends
-        before, after = (io.BytesIO(each).readlines() for each in (source.raw, editor.edited_file))
+        if " " in name:
+            name += "\t"  # which tells where the name ends
+        before = io.BytesIO(source.raw).readlines()
+        after = io.BytesIO(editor.edited_file).readlines()
         lines += [
             os.fsencode(f"--- a/{name}\n"),
             os.fsencode(f"+++ b/{name}\n"),

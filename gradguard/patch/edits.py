@@ -12,9 +12,11 @@ from functools import cached_property
 from typing import TypeAlias
 
 from gradguard.patch.helpers import Helper
-from gradguard.patch.hunks import Change
+from gradguard.patch.hunks import LineChange
 from gradguard.patch.source import NoFix, Source, Span, parse
 from gradguard.syntax import tree_of
+
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,13 @@ class _Torch:
 
 TORCH = _Torch()
 Part: TypeAlias = str | Span | Local | Helper | _Torch
-"""A `Span` is the user's own text, with the edits inside it."""
+"""A piece of an edit's new text. A `Span` is the user's own text, with the edits inside it."""
 
 
 @dataclass(frozen=True)
 class Edit:
+    """Replaces a span of the source by its parts, written one after another."""
+
     span: Span
     parts: tuple[Part, ...]
     wraps: bool = False
@@ -43,10 +47,11 @@ class Edit:
 
 
 class Editor:
-    """Raises `NoFix` unless the edits give a valid file."""
+    """Applies edits to a copy of one file, as `edited_file`. Raises `NoFix` unless they give a valid file."""
 
     def __init__(self, source: Source, edits: Iterable[Edit]) -> None:
         self._source = source
+        # In the file's order, and an edit before those that lie within it.
         self._edits = sorted(dict.fromkeys(edits), key=lambda edit: (edit.span.start, -edit.span.end, not edit.wraps))
         self._starts = [edit.span.start for edit in self._edits]
         self._names: dict[Local | Helper, str] = {}
@@ -57,41 +62,54 @@ class Editor:
         self.edited_file = self._checked_file()
 
     def text_of(self, span: Span, outer: tuple[Edit, ...] = ()) -> str:
+        """The span's text with its edits applied, but for the `outer` ones, which are being written."""
         return self._spliced(span, self._replacements(span, outer))
 
     def _replacements(self, span: Span, outer: tuple[Edit, ...] = ()) -> Iterator[tuple[Span, str]]:
         """The outermost edits within the span, written out."""
         position = span.start
-        for edit in self._edits[bisect.bisect_left(self._starts, span.start) : bisect.bisect(self._starts, span.end)]:
+        first = bisect.bisect_left(self._starts, span.start)
+        stop = bisect.bisect(self._starts, span.end)
+        for edit in self._edits[first:stop]:
             if position <= edit.span.start and edit.span.end <= span.end and edit not in outer:
                 self._used.add(edit)
                 yield edit.span, "".join(self._written(part, (*outer, edit)) for part in edit.parts)
                 position = edit.span.end
 
     def _spliced(self, span: Span, replacements: Iterable[tuple[Span, str]]) -> str:
-        pieces, position = [], span.start
+        """The span's text, with each replacement in its place."""
+        pieces = []
+        position = span.start
         for (start, end), text in replacements:
             pieces += [self._source.text[position:start].decode(), text]
             position = end
         return "".join(pieces) + self._source.text[position : span.end].decode()
 
     def _replacements_in_file(self) -> list[tuple[Span, str]]:
+        """All the outermost edits, written out, and what they need added after the imports."""
         rest = Span(self._end_of_imports, len(self._source.text))
-        head, body = list(self._replacements(Span(0, rest.start))), list(self._replacements(rest))
+        head = list(self._replacements(Span(0, rest.start)))
+        body = list(self._replacements(rest))
         if len(self._used) != len(self._edits):
             raise NoFix("two rewrites overlap")
         additions = self._additions(self._spliced(rest, body)).replace("\n", self._line_end)
-        return [*head, *([(Span(rest.start, rest.start), additions)] if additions else []), *body]
+        if additions:
+            head.append((Span(rest.start, rest.start), additions))
+        return head + body
 
-    def changes(self) -> Iterator[Change]:
-        """In lines as a diff counts them, which only a line feed ends."""
-        original, line, position = self._source.text, 0, 0
+    def changes(self) -> Iterator[LineChange]:
+        """Where the file changes, in lines as a diff counts them: only a line feed ends one."""
+        original = self._source.text
+        line = 0
+        position = 0
         for (start, end), text in self._file_replacements:
-            line, position = line + original.count(b"\n", position, start), start
+            line += original.count(b"\n", position, start)
+            position = start
             replaced = original.count(b"\n", start, end)
-            yield Change(line, line + replaced + 1, text.count("\n") - replaced)
+            yield LineChange(line, line + replaced + 1, text.count("\n") - replaced)
 
     def _checked_file(self) -> bytes:
+        """The edited file in its own encoding, provided that it compiles."""
         source = self._source
         text = self._spliced(Span(0, len(source.text)), self._file_replacements)
         try:
@@ -103,6 +121,7 @@ class Editor:
             raise NoFix("the rewrite is not valid Python in that position") from None
 
     def _additions(self, body: str) -> str:
+        """The import of torch and the helpers that the file lacks. `body` is the text that will follow them."""
         text = "" if self._imported_torch else "import torch\n"
         for helper, name in self._names.items():
             if isinstance(helper, Helper) and name not in self._source.bindings:
@@ -113,6 +132,7 @@ class Editor:
         return text
 
     def _written(self, part: Part, outer: tuple[Edit, ...]) -> str:
+        """The text of one part. A new variable or a helper gets its name the first time that it is written."""
         if isinstance(part, Span):
             return self.text_of(part, outer)
         if isinstance(part, Local | Helper):
@@ -122,6 +142,7 @@ class Editor:
         return part if isinstance(part, str) else self._torch
 
     def _name_for(self, part: Local | Helper) -> str:
+        """A name that the file does not use yet, or that of the same helper from an earlier patch."""
         hint = part.name if isinstance(part, Helper) else part.hint
         if isinstance(part, Helper) and self._an_earlier_patch_added(part):
             return hint
@@ -141,6 +162,7 @@ class Editor:
 
     @cached_property
     def _taken(self) -> set[str]:
+        """The names in the file, and those given out since."""
         return {node.id for node in self._source.parents if isinstance(node, ast.Name)} | set(self._source.bindings)
 
     @cached_property
@@ -156,20 +178,28 @@ class Editor:
 
     @cached_property
     def _torch(self) -> str:
+        """The name by which the edits call torch: the file's own, or `torch`, whose import is then added."""
         if self._imported_torch:
             return self._imported_torch
         for node, origin in self._source.bindings.get("torch", ()):
-            function = self._source.function_of(node)
-            # An import inside a function makes the name local there, and unbound on the lines above it.
-            unbound = Span(self._source.span(function).start, self._source.span(node).start) if function else Span(0, 0)
-            if origin != "torch" or any(unbound.start <= edit.span.start < unbound.end for edit in self._edits):
+            if origin != "torch" or self._is_unbound_at_an_edit(node):
                 raise NoFix("the name `torch` means something else there")
         return "torch"
 
+    def _is_unbound_at_an_edit(self, binding: ast.AST) -> bool:
+        """Whether an edit lies above this import in its function, where the name is local and has no value yet."""
+        function = self._source.function_of(binding)
+        if function is None:
+            return False
+        start = self._source.span(function).start
+        end = self._source.span(binding).start
+        return any(start <= edit.span.start < end for edit in self._edits)
+
     @cached_property
     def _end_of_imports(self) -> int:
-        """Of those that come before any edit; without any, of the docstring or the opening comments."""
-        body, last = self._source.tree.body, 0
+        """Where additions go: after the imports that precede every edit, or else the docstring or opening comments."""
+        body = self._source.tree.body
+        last = 0  # the number of the line after which they go
         while last < len(self._source.lines) and self._source.lines[last].startswith(b"#"):
             last += 1
         for statement, following in itertools.pairwise(body):
@@ -182,13 +212,11 @@ class Editor:
         return self._source.offset(last + 1, 0)
 
 
-_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-
-
 def on_one_line(code: str) -> str:
-    """As it was written if it has one line, else without its comments."""
+    """The code on one line: as it was written if it has only one, else without its comments."""
     return code if len(code.splitlines()) == 1 else ast.unparse(parse(f"({code}\n)".encode(), "<patch>"))
 
 
 def joined(items: Sequence[Sequence[Part]]) -> list[Part]:
+    """The items' parts, with a comma between items."""
     return [part for item in items for part in (", ", *item)][1:]

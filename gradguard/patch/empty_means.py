@@ -49,6 +49,7 @@ _OVER_LABELS = Helper(
 
 
 def as_zero(source: Source, op: Op | None, culprit: Culprit, incident: Incident) -> list[Edit]:
+    """The edits that pass the mean through a helper. Raises `NoFix` wherever a 0 might change another result."""
     if incident.fidelity != "convention":
         raise NoFix("the mean's value matters, so only you can say what it should be over nothing")
     helper = _helper_for(op) if op else None
@@ -63,7 +64,8 @@ def as_zero(source: Source, op: Op | None, culprit: Culprit, incident: Incident)
 
 
 def _helper_for(op: Op) -> Helper | None:
-    options = {each.arg for each in op.keywords}
+    """The helper for this spelling of a mean, if there is one."""
+    options = {keyword.arg for keyword in op.keywords}
     if op.name == "div":
         return _OVER_A_COUNT if op.is_elementwise else None
     if op.name in ("cross_entropy", "nll_loss"):

@@ -10,11 +10,13 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Helper:
+    """The source of one such function, and the name that it gets if that is free."""
+
     name: str
     definition: str
     """With `{name}` and `{torch}` to fill in."""
     saves_operands: bool = False
-    """For its backward pass, so an operand that is then overwritten must be passed as a copy."""
+    """Whether its backward pass needs them, so that an operand that is then overwritten must be passed as a copy."""
 
 
 WHERE_FINITE = Helper(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 _CONTEXT = 3
 
 
-class Change(NamedTuple):
+class LineChange(NamedTuple):
     """The old lines from `start` up to `stop`, counted from 0, give way to as many and `added` more."""
 
     start: int
@@ -16,49 +16,79 @@ class Change(NamedTuple):
     added: int
 
 
-class _Block(NamedTuple):
+class _Replacement(NamedTuple):
+    """Lines of the old file, and the lines of the new file that take their place."""
+
     old: range
     new: range
 
 
-def hunks(before: Sequence[bytes], after: Sequence[bytes], changes: Iterable[Change]) -> Iterator[bytes]:
-    """`changes` are in order, and may share lines."""
-    groups: list[list[_Block]] = []
-    for block in _blocks(before, after, changes):
-        if not groups or block.old.start - groups[-1][-1].old.stop > 2 * _CONTEXT:
+def hunks(before: Sequence[bytes], after: Sequence[bytes], changes: Iterable[LineChange]) -> Iterator[bytes]:
+    """The lines of one file's hunks. `changes` are in order, and may share lines."""
+    for group in _grouped(_replacements(before, after, changes)):
+        yield from _hunk(before, after, group)
+
+
+def _grouped(replacements: Iterable[_Replacement]) -> list[list[_Replacement]]:
+    """A group for each hunk: those whose context would touch or overlap. Adjacent replacements become one."""
+    groups: list[list[_Replacement]] = []
+    for replacement in replacements:
+        if not groups or replacement.old.start - groups[-1][-1].old.stop > 2 * _CONTEXT:
             groups.append([])
-        earlier = groups[-1].pop() if groups[-1] and groups[-1][-1].old.stop == block.old.start else block
-        groups[-1].append(_spanning(earlier, block))
-    for group in groups:
-        old, new = _spanning(group[0], group[-1])
-        above, below = min(old.start, _CONTEXT), min(len(before) - old.stop, _CONTEXT)
-        old, new = (range(each.start - above, each.stop + below) for each in (old, new))
-        yield b"@@ -%d,%d +%d,%d @@\n" % (old.start + 1, len(old), new.start + 1, len(new))
-        position = old.start
-        for block in group:
-            yield from (b" " + line for line in before[position : block.old.start])
-            yield from (b"-" + before[index] for index in block.old)
-            yield from (b"+" + after[index] for index in block.new)
-            position = block.old.stop
-        yield from (b" " + line for line in before[position : old.stop])
+        group = groups[-1]
+        if group and group[-1].old.stop == replacement.old.start:
+            group[-1] = _spanning(group[-1], replacement)
+        else:
+            group.append(replacement)
+    return groups
 
 
-def _spanning(first: _Block, last: _Block) -> _Block:
-    return _Block(range(first.old.start, last.old.stop), range(first.new.start, last.new.stop))
+def _hunk(before: Sequence[bytes], after: Sequence[bytes], group: list[_Replacement]) -> Iterator[bytes]:
+    """The header, and then the replacements among their context."""
+    old, new = _spanning(group[0], group[-1])
+    above = min(old.start, _CONTEXT)
+    below = min(len(before) - old.stop, _CONTEXT)
+    old = range(old.start - above, old.stop + below)
+    new = range(new.start - above, new.stop + below)
+    yield b"@@ -%d,%d +%d,%d @@\n" % (old.start + 1, len(old), new.start + 1, len(new))
+    position = old.start
+    for replacement in group:
+        yield from (b" " + line for line in before[position : replacement.old.start])
+        yield from (b"-" + before[index] for index in replacement.old)
+        yield from (b"+" + after[index] for index in replacement.new)
+        position = replacement.old.stop
+    yield from (b" " + line for line in before[position : old.stop])
 
 
-def _blocks(before: Sequence[bytes], after: Sequence[bytes], changes: Iterable[Change]) -> Iterator[_Block]:
-    """Changes that share a line are joined, and lose the lines at their ends that stayed the same."""
-    joined: list[Change] = []
-    for change in changes:
-        earlier = joined.pop() if joined and change.start < joined[-1].stop else change._replace(added=0)
-        joined.append(Change(earlier.start, change.stop, earlier.added + change.added))
+def _spanning(first: _Replacement, last: _Replacement) -> _Replacement:
+    return _Replacement(range(first.old.start, last.old.stop), range(first.new.start, last.new.stop))
+
+
+def _replacements(
+    before: Sequence[bytes], after: Sequence[bytes], changes: Iterable[LineChange]
+) -> Iterator[_Replacement]:
+    """Each change's lines in both files, without those at its ends that stayed the same."""
     shift = 0
-    for start, stop, added in joined:
-        old, new = range(start, stop), range(start + shift, stop + shift + added)
+    for start, stop, added in _joined(changes):
+        old = range(start, stop)
+        new = range(start + shift, stop + shift + added)
         shift += added
         while old and new and before[old[-1]] == after[new[-1]]:
-            old, new = old[:-1], new[:-1]
+            old = old[:-1]
+            new = new[:-1]
         while old and new and before[old[0]] == after[new[0]]:
-            old, new = old[1:], new[1:]
-        yield _Block(old, new)
+            old = old[1:]
+            new = new[1:]
+        yield _Replacement(old, new)
+
+
+def _joined(changes: Iterable[LineChange]) -> list[LineChange]:
+    """The changes, with those that share a line made into one."""
+    joined: list[LineChange] = []
+    for change in changes:
+        if joined and change.start < joined[-1].stop:
+            earlier = joined[-1]
+            joined[-1] = LineChange(earlier.start, change.stop, earlier.added + change.added)
+        else:
+            joined.append(change)
+    return joined

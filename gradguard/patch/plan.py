@@ -19,13 +19,15 @@ from gradguard.patch.wrapping import through_helper
 from gradguard.records.incident import Culprit, Incident, Site
 
 STOPPING_RULES = ("discarded", "planted", "immaterial")
-"""Those whose repair passes no gradient through the bad elements."""
+"""The rules whose repair passes no gradient through the bad elements."""
 _INNER_GRADIENT = "autograd.grad"
 _FULL_LIST = 200  # `MAX_CULPRITS`, whose module would load torch
 
 
 @dataclass(frozen=True)
 class Rewrite:
+    """The edits that fix one expression in one file."""
+
     source: Source
     node: ast.AST
     """What is shown to the user, once edited."""
@@ -35,9 +37,11 @@ class Rewrite:
 
 
 class Planner:
-    """`live` holds the sites at which some step's singular elements mattered, or its mean did.
+    """Chooses one incident's rewrites.
 
-    `inseparable` holds those that some step needed widened together with a call that gets no patch.
+    Args:
+        live: The sites at which some step's singular elements mattered, or its mean did.
+        inseparable: The sites that some step needed widened together with a call that gets no patch.
     """
 
     def __init__(
@@ -47,14 +51,18 @@ class Planner:
         live: Container[Site] = (),
         inseparable: Container[Site] = (),
     ) -> None:
+        self._incident = incident
+        self._open = open_source
+        self._live = live
         self._inseparable = inseparable
-        self._incident, self._open, self._live = incident, open_source, live
         self._ops = [culprit for culprit in incident.culprits if culprit.phase != "input"]
-        self._has_inner_gradient = any(each.op == _INNER_GRADIENT for each in self._ops)
-        self._spreads = {(each.shape, each.count) for each in self._ops if each.rule and each.op != _INNER_GRADIENT}
+        self._has_inner_gradient = any(culprit.op == _INNER_GRADIENT for culprit in self._ops)
+        self._mended_shapes_and_counts = {
+            (culprit.shape, culprit.count) for culprit in self._ops if culprit.rule and culprit.op != _INNER_GRADIENT
+        }
 
     def rewrites(self) -> list[Rewrite]:
-        """Raises `NoFix` if there are none."""
+        """The rewrites for the whole incident. Raises `NoFix` if there are none."""
         if not self._ops or (self._incident.action != "repaired" and self._incident.culprits[0].phase == "input"):
             raise NoFix("no op in the source is to blame")
         if self._incident.cause == "divergence":
@@ -66,47 +74,61 @@ class Planner:
         mended = [culprit for culprit in self._ops if culprit.rule and not self._follows_from_another(culprit)]
         if not mended:
             raise NoFix("no op in the source is to blame")
-        return [rewrite for culprit in mended for rewrite in self._like_the_repair(culprit)]
+        return [self._like_the_repair(culprit) for culprit in mended]
 
     def _follows_from_another(self, culprit: Culprit) -> bool:
-        """The backward of a mended op, differentiated again, fails on the same elements."""
-        return culprit.op == _INNER_GRADIENT and (culprit.shape, culprit.count) in self._spreads
+        """Whether this is the backward of a mended op, which fails on the same elements when differentiated again."""
+        return culprit.op == _INNER_GRADIENT and (culprit.shape, culprit.count) in self._mended_shapes_and_counts
 
     def _locate(self, culprit: Culprit) -> tuple[Source, ast.AST, Op | None]:
+        """The culprit's file, node and op. There is no op where the node does not spell it, as in `self.layer(x)`."""
         if not (culprit.file and culprit.line and culprit.end_line):
             raise NoFix("the op's place in the source is not known")
         source = self._open(culprit.file)
         source.require_unchanged(culprit)
         node = source.node_at(culprit)
-        if node is None or any(isinstance(each, ast.JoinedStr) for each in source.ancestors(node)):
+        if node is None or any(isinstance(outer, ast.JoinedStr) for outer in source.ancestors(node)):
             raise NoFix("the op is not a call or an operator in the source")
         op = op_at(source, node)
-        return source, node, op if op and op.operands and op.name == plain_name(culprit.op or "") else None
+        if op and op.operands and op.name == plain_name(culprit.op or ""):
+            return source, node, op
+        return source, node, None
 
     def _without_a_repair(self, culprit: Culprit) -> list[Rewrite]:
+        """For a step that was not repaired: an identity, which needs no replay to prove it, or an unproven guard."""
         source, node, op = self._locate(culprit)
         if op and (edits := identities.in_log_space(source, op)):
             # No replay has shown what else fails, and a `sign` or an `argmax` can hide that behind a finite gradient.
             formulas = dict.fromkeys(map(tuple, [edits, *identities.all_in_log_space(source, node)]))
-            return [self._stable(source, list(each), culprit) for each in formulas]
+            return [self._stable(source, list(formula), culprit) for formula in formulas]
         # Under a policy that tries no repair, a NaN that never reached the loss was most likely discarded.
         untried = self._incident.action != "skipped" and self._incident.symptoms == ("gradients",)
-        mask = mask_for(source, op) if op and untried and culprit.phase == "forward" else None
-        if op and mask and (edits := guards.by_the_selection(source, op, culprit, mask, twice=False)):
-            return [Rewrite(source, node, tuple(edits), proven=False)]
+        if op and untried and culprit.phase == "forward":
+            mask = mask_for(source, op)
+            if mask and (edits := guards.by_the_selection(source, op, culprit, mask, twice=False)):
+                return [Rewrite(source, node, tuple(edits), proven=False)]
         raise NoFix("no repair was proven, so a rewrite would be a guess")
 
-    def _like_the_repair(self, culprit: Culprit) -> list[Rewrite]:
+    def _like_the_repair(self, culprit: Culprit) -> Rewrite:
+        """The rewrite that does what the culprit's rule did."""
         if culprit.rule == "wider":
-            source, node, _ = self._locate(culprit)
-            self._require_all_failures_listed(source, node, culprit)
-            if edits := stable_form(source, node):
-                return [self._stable(source, edits, culprit)]
-            raise NoFix(f"no stable form of it is known: compute {culprit.widened}")
+            return self._without_a_wider_type(culprit)
         if culprit.rule == "empty":
-            return [self._as_zero(culprit)]
-        if culprit.rule not in STOPPING_RULES:
-            raise NoFix(f"the rule {str(culprit.rule).title()} does not say how the source should read")
+            return self._as_zero(culprit)
+        if culprit.rule in STOPPING_RULES:
+            return self._stopping_the_gradient(culprit)
+        raise NoFix(f"the rule {str(culprit.rule).title()} does not say how the source should read")
+
+    def _without_a_wider_type(self, culprit: Culprit) -> Rewrite:
+        """For the rule Wider: the formula in a stable form."""
+        source, node, _ = self._locate(culprit)
+        self._require_all_failures_listed(source, node, culprit)
+        if edits := stable_form(source, node):
+            return self._stable(source, edits, culprit)
+        raise NoFix(f"no stable form of it is known: compute {culprit.widened}")
+
+    def _stopping_the_gradient(self, culprit: Culprit) -> Rewrite:
+        """For `STOPPING_RULES`: a guard that passes no gradient through the bad elements."""
         source, node, op = self._locate(culprit)
         if _has_a_double(source, node, culprit):
             raise NoFix("its line has the same call twice, and the log lists only one")
@@ -117,18 +139,17 @@ class Planner:
             self._require_not_live(culprit.site)
             require_no_reliance(source, node, culprit, NAN_TESTS, self._open)
             edits = through_helper(source, product, helpers.MASKED_PRODUCT, pass_op=False)
-            return [Rewrite(source, node, tuple(edits))]
-        if op is not None:
-            edits = self._edits(source, op, culprit, selection)
+        elif op is not None:
+            edits = self._guard_for(source, op, culprit, selection)
         else:
             self._require_not_live(culprit.site, _line_of(culprit))
             edits = guards.around_a_module(source, node, culprit) if isinstance(node, ast.Call) else []
         if not edits:
             raise NoFix(f"no rewrite of `{culprit.op}` is known to be right for these operands")
-        return [Rewrite(source, node, tuple(edits))]
+        return Rewrite(source, node, tuple(edits))
 
     def _require_all_failures_listed(self, source: Source, node: ast.AST, culprit: Culprit) -> None:
-        """An incident holds a limited number of culprits."""
+        """Raise `NoFix` if the incident may have left a failing call out: it holds a limited number of culprits."""
         if _has_a_double(source, node, culprit) or len(self._incident.culprits) >= _FULL_LIST:
             raise NoFix(f"more calls may have failed than the log lists: compute {culprit.widened}")
 
@@ -137,6 +158,7 @@ class Planner:
             raise NoFix("on another step its singular elements did matter")
 
     def _as_zero(self, culprit: Culprit) -> Rewrite:
+        """For the rule Empty: a mean that is 0 over nothing."""
         source, node, op = self._locate(culprit)
         edits = empty_means.as_zero(source, op, culprit, self._incident)
         if culprit.site in self._live:
@@ -145,7 +167,10 @@ class Planner:
         return Rewrite(source, node, tuple(edits))
 
     def _stable(self, source: Source, edits: list[Edit], culprit: Culprit) -> Rewrite:
-        """A stable form is finite where the formula was not. Its last edit replaces the logarithm."""
+        """The rewrite to a stable form, unless later code may notice that it is finite where the formula was not.
+
+        The last of the edits replaces the logarithm.
+        """
         require_no_reliance(source, _node_of(source, edits[-1]), culprit, INFINITY_TESTS, self._open)
         if culprit.site in self._inseparable:
             cast = f": compute {culprit.widened}" if culprit.widened else ""
@@ -153,22 +178,22 @@ class Planner:
         return Rewrite(source, _node_of(source, edits[0]), tuple(edits))
 
     def _selection(self, source: Source, node: ast.AST, culprit: Culprit) -> ast.AST:
+        """The node that discarded the culprit's bad elements. It must be in the same function."""
         site = culprit.discarded_by
         selection = source.node_at(site) if site and site.file == culprit.file else None
         if selection is None or source.function_of(selection) is not source.function_of(node):
             raise NoFix("the selection is in another function, and other callers may need this gradient")
         return selection
 
-    def _edits(self, source: Source, op: Op, culprit: Culprit, selection: ast.AST | None) -> list[Edit]:
+    def _guard_for(self, source: Source, op: Op, culprit: Culprit, selection: ast.AST | None) -> list[Edit]:
+        """The edits of the first guard that fits, if any. Those under which a real fault still shows come first."""
         twice = self._has_inner_gradient or source.mentions_create_graph
         # In a step that also needed Immaterial, the selection may not cover all of this op's bad elements.
         mask = mask_for(source, op) if selection and self._incident.fidelity == "exact" else None
-        if (
-            mask
-            and mask.selection is selection
-            and (edits := guards.by_the_selection(source, op, culprit, mask, twice))
-        ):
-            return edits
+        if mask and mask.selection is selection:
+            edits = guards.by_the_selection(source, op, culprit, mask, twice)
+            if edits:
+                return edits
         factor = None if twice else _factor_of(source, op, selection)
         if factor and culprit.shape and (edits := guards.by_the_domain(source, op, culprit, twice, factor)):
             return edits
@@ -191,16 +216,18 @@ class Planner:
 
 
 def _has_a_double(source: Source, node: ast.AST, culprit: Culprit) -> bool:
-    """An incident holds one culprit for all calls on a line that read the same."""
+    """Whether the line has another call that reads the same. An incident holds one culprit for all such calls."""
     return source.analysed(_calls_by_line, node)[culprit.line, ast.dump(node)] > 1
 
 
 def _calls_by_line(_: Source, scope: Scope) -> Counter[tuple[int | None, str]]:
-    calls = (each for each in scope.nodes if isinstance(each, ast.Call | ast.BinOp))
-    return Counter((each.lineno, ast.dump(each)) for each in calls)
+    """How often each call or operator stands on each line."""
+    calls = (node for node in scope.nodes if isinstance(node, ast.Call | ast.BinOp))
+    return Counter((call.lineno, ast.dump(call)) for call in calls)
 
 
 def _line_of(culprit: Culprit) -> Site:
+    """The culprit's site without its columns, which is all that is known of an op that passed a bad value on."""
     return Site(culprit.op or "", culprit.file or "", culprit.line or 0)
 
 
@@ -213,12 +240,15 @@ def _factor_of(source: Source, op: Op, selection: ast.AST | None) -> ast.expr | 
         return None
     factor = product.operands[1 - product.operands.index(op.node)]
     plain = ast.Name | ast.Constant | ast.BinOp | ast.UnaryOp | ast.operator | ast.unaryop | ast.Load
-    rebinds = any(isinstance(each, ast.NamedExpr) for each in ast.walk(op.node))
-    return factor if not rebinds and all(isinstance(each, plain) for each in ast.walk(factor)) else None
+    if any(isinstance(node, ast.NamedExpr) for node in ast.walk(op.node)):  # it may rebind a name in the mask
+        return None
+    return factor if all(isinstance(node, plain) for node in ast.walk(factor)) else None
 
 
 def _serves_several_callers(source: Source, op: Op) -> bool:
-    function, operand = source.function_of(op.node), op.operands[0]
+    """Whether the op's operand comes from outside its function, and the file names that function more than once."""
+    function = source.function_of(op.node)
+    operand = op.operands[0]
     if not isinstance(function, ast.FunctionDef) or not isinstance(operand, ast.Name):
         return False
     is_as_passed = operand.id not in source.analysed(_assigned_names, op.node)
@@ -226,10 +256,11 @@ def _serves_several_callers(source: Source, op: Op) -> bool:
 
 
 def _assigned_names(source: Source, scope: Scope) -> set[str]:
-    """Those that the function itself binds, other than as arguments."""
+    """The names that the function itself binds, other than as arguments."""
     own = (node for node in scope.nodes if not isinstance(node, ast.arg))
     return {name for node in own for name, _ in names_bound_by(node) if source.function_of(node) is scope.root}
 
 
 def _node_of(source: Source, edit: Edit) -> ast.expr:
-    return next(each for each in source.parents if isinstance(each, ast.expr) and source.span(each) == edit.span)
+    """The expression that the edit replaces."""
+    return next(node for node in source.parents if isinstance(node, ast.expr) and source.span(node) == edit.span)

@@ -16,18 +16,23 @@ class Scope:
     """A function or a module, with everything that is nested in it."""
 
     def __init__(self, root: Function | ast.Module) -> None:
-        self.root, self.nodes = root, list(ast.walk(root))
+        self.root = root
+        self.nodes = list(ast.walk(root))
         self.names = sorted((node for node in self.nodes if isinstance(node, ast.Name)), key=_POSITION)
         self.mentions: dict[str, list[ast.Name]] = defaultdict(list)
+        """Each variable's reads and writes, in the order of the source."""
         for name in self.names:
             self.mentions[name.id].append(name)
         self.has_outer_variables = any(isinstance(node, ast.Global | ast.Nonlocal) for node in self.nodes)
         inner = (node for node in self.nodes[1:] if isinstance(node, Function))
-        self.in_inner_functions = {node.id for each in inner for node in ast.walk(each) if isinstance(node, ast.Name)}
+        self.in_inner_functions = {
+            node.id for function in inner for node in ast.walk(function) if isinstance(node, ast.Name)
+        }
+        """The variables that a nested function or a lambda mentions."""
 
 
 def names_bound_by(node: ast.AST) -> Iterator[tuple[str, str | None]]:
-    """Each with its import path, if it has one."""
+    """The names that this node binds, each with its import path if it has one."""
     match node:
         case ast.Import(names=aliases):
             for alias in aliases:

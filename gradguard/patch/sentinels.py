@@ -22,6 +22,7 @@ NAN_TESTS = frozenset(
 )
 INFINITY_TESTS = NAN_TESTS | {"isinf", "isneginf", "isposinf", "clamp", "clamp_min", "clamp_max", "clip"}
 _COLLECTING = frozenset({"append", "appendleft", "extend", "insert", "add", "update", "setdefault"})
+"""The methods that put their arguments into a container."""
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 
 
@@ -36,7 +37,7 @@ def require_no_reliance(
 def _is_tested_by_a_caller(
     source: Source, node: ast.AST, culprit: Culprit, tests: frozenset[str], open_source: Callable[[str], Source]
 ) -> bool:
-    """Looks in the files on the culprit's stack, and in those beside them that import its module."""
+    """Whether a caller may test the value: a file on the culprit's stack, or one beside those that imports its own."""
     for frame in culprit.stack:
         with suppress(NoFix):
             caller = open_source(frame.file)
@@ -47,15 +48,20 @@ def _is_tested_by_a_caller(
     if name is None or not source.is_the_users_own:
         return False
     folders = {source.path.parent, *(Path(frame.file).parent for frame in culprit.stack)}
-    return any(name in _tested_in(each, tests).functions for each in _importers(source, name, folders, open_source))
+    return any(
+        name in _tested_in(importer, tests).functions for importer in _importers(source, name, folders, open_source)
+    )
 
 
 def _importers(source: Source, name: str, folders: set[Path], open_source: Callable[[str], Source]) -> Iterator[Source]:
+    """The files in these folders that import the source's module and mention `name`."""
     stem = source.path.stem
-    for file in (file for folder in folders if "site-packages" not in folder.parts for file in folder.glob("*.py")):
+    own_folders = (folder for folder in folders if "site-packages" not in folder.parts)
+    files = (file for folder in own_folders for file in folder.glob("*.py"))
+    for file in files:
         with suppress(NoFix, OSError):
             text = file.read_bytes()
-            if stem.encode() in text and name.encode() in text:
+            if stem.encode() in text and name.encode() in text:  # which spares most files the parsing
                 other = open_source(str(file))
                 origins = (origin for bindings in other.bindings.values() for _, origin in bindings if origin)
                 if any(stem in origin.split(".") for origin in origins):
@@ -73,8 +79,9 @@ class _Tested:
         self._source = source
         self.nodes: set[ast.AST] = set()
         self.functions: set[str] = set()
-        """The names of those whose results may."""
+        """The names of the functions whose results may reach a test."""
         self.lines_of_calls: set[int] = set()
+        """The lines of the calls whose results may."""
         pending = [node for node in source.parents if _is_a_test(source, node, tests)]
         if not pending:
             return
@@ -84,7 +91,7 @@ class _Tested:
         for node in source.parents:
             self._index(node)
         for writes in self._sources.values():
-            writes.sort(key=lambda each: source.span(each).start, reverse=True)
+            writes.sort(key=lambda write: source.span(write).start, reverse=True)
         while pending:
             node = pending.pop()
             if node not in self.nodes:
@@ -92,6 +99,7 @@ class _Tested:
                 pending += [*ast.iter_child_nodes(node), *self._feeding(node)]
 
     def _index(self, node: ast.AST) -> None:
+        """Note what this node assigns, returns or calls."""
         match node:
             case ast.Assign(targets=targets, value=value):
                 for target in targets:
@@ -104,10 +112,12 @@ class _Tested:
                 self._sources[None, getattr(self._source.function_of(node), "name", "")].append(value)
             case ast.Call(func=function):
                 self._calls[_word(function)].append(node)
+                # `losses.append(x)` and `total.add_(x)` write to their owner.
                 if isinstance(function, ast.Attribute) and (function.attr in _COLLECTING or function.attr[-1] == "_"):
                     self._write(function.value, node)
 
     def _write(self, target: ast.AST, value: ast.AST) -> None:
+        """Note that the value may end up in each variable or attribute of the target."""
         match target:
             case ast.Name(id=name):
                 self._sources[self._source.function_of(target), name].append(value)
@@ -120,6 +130,7 @@ class _Tested:
                     self._write(part, value)
 
     def _feeding(self, node: ast.AST) -> Iterator[ast.AST]:
+        """What may give this node its value, besides its children. Each is taken out of the index, to come up once."""
         if isinstance(node, ast.Call):
             self.functions.add(_word(node.func))
             self.lines_of_calls.update(range(node.lineno, (node.end_lineno or node.lineno) + 1))
@@ -131,18 +142,20 @@ class _Tested:
             yield from self._feeding_a_variable(node)
 
     def _may_call_a_module(self, call: ast.Call) -> bool:
+        """Whether this is `model(x)` or `self.layer(x)`, which may run any `forward` in the file."""
         owner = call.func.value if isinstance(call.func, ast.Attribute) else call.func
         is_a_layer = isinstance(owner, ast.Name) and (owner is call.func or owner.id == "self")
         return is_a_layer and not self._source.import_path(call.func)
 
     def _feeding_a_variable(self, use: ast.Name) -> Iterator[ast.AST]:
+        """The writes that this use may see, and for a parameter the arguments of its function's calls."""
         source = self._source
         function = source.function_of(use)
-        outer = [each for each in source.ancestors(use) if isinstance(each, ast.FunctionDef) and each is not function]
+        outer = [node for node in source.ancestors(use) if isinstance(node, ast.FunctionDef) and node is not function]
         for scope in (*outer, None):
             yield from self._sources.pop((scope, use.id), ())
         # A later write counts only in a loop: `keep = ~error.isnan()` may come before `error = error * keep`.
-        loops = [each for each in source.ancestors(use) if isinstance(each, _LOOPS)]
+        loops = [node for node in source.ancestors(use) if isinstance(node, _LOOPS)]
         end = source.span(loops[-1] if loops else source.statement_of(use)).end
         writes = self._sources[function, use.id]
         while writes and source.span(writes[-1]).start < end:
@@ -152,17 +165,21 @@ class _Tested:
                 yield from (*call.args, *call.keywords)
 
     def _functions_that_take(self, use: ast.Name) -> Iterator[str]:
-        """The name of the one whose parameter this is. A lambda goes by the variable that holds it."""
+        """The names of the functions whose parameter this is. A lambda goes by the variable that holds it."""
         for scope in self._source.ancestors(use):
-            if isinstance(scope, ast.FunctionDef | ast.Lambda) and use.id in _parameters_of(scope):
+            if isinstance(scope, ast.FunctionDef) and use.id in _parameters_of(scope):
+                yield scope.name
+            elif isinstance(scope, ast.Lambda) and use.id in _parameters_of(scope):
                 holders = getattr(self._source.parents[scope], "targets", ())
-                yield from [scope.name] if isinstance(scope, ast.FunctionDef) else map(_word, holders)
+                yield from map(_word, holders)
 
 
+# Made once, since `Source.analysed` caches by the analysis itself.
 _ANALYSES = {tests: partial(_Tested, tests) for tests in (NAN_TESTS, INFINITY_TESTS)}
 
 
 def _is_a_test(source: Source, node: ast.AST, tests: frozenset[str]) -> bool:
+    """Whether the node treats a NaN in its own way: `x != x`, a threshold, or a call of one of the `tests`."""
     if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Eq | ast.NotEq):
         return ast.dump(node.left) == ast.dump(node.comparators[0])
     if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE):
@@ -171,19 +188,24 @@ def _is_a_test(source: Source, node: ast.AST, tests: frozenset[str]) -> bool:
 
 
 def _may_choose_a_result(source: Source, comparison: ast.Compare) -> bool:
-    """A threshold leaves out a NaN along with the outliers. An assertion chooses nothing, nor does `if loss < best`."""
-    statement, function = source.statement_of(comparison), source.function_of(comparison)
-    if function is None or isinstance(statement, ast.Assert):
+    """Whether this may be a threshold, which leaves out a NaN along with the outliers.
+
+    An assertion chooses nothing, nor does `if loss < best: best = loss`.
+    """
+    statement = source.statement_of(comparison)
+    if source.function_of(comparison) is None or isinstance(statement, ast.Assert):
         return False
-    assignments = (each for each in ast.walk(statement) if isinstance(each, ast.Assign) and each is not statement)
-    written = (target for each in assignments for whole in each.targets for target in ast.walk(whole))
+    assignments = (node for node in ast.walk(statement) if isinstance(node, ast.Assign) and node is not statement)
+    targets = (target for assignment in assignments for target in assignment.targets)
+    written = (node for target in targets for node in ast.walk(target))
     sides = {*map(ast.unparse, [comparison.left, *comparison.comparators])}
     return sides.isdisjoint(map(ast.unparse, written))
 
 
 def _word(node: ast.AST) -> str:
+    """The name of a variable or an attribute; empty for any other node."""
     return getattr(node, "id", None) or getattr(node, "attr", "")
 
 
 def _parameters_of(function: ast.FunctionDef | ast.Lambda) -> set[str]:
-    return {each.arg for each in ast.walk(function.args) if isinstance(each, ast.arg)} - {"self"}
+    return {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)} - {"self"}

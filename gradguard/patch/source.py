@@ -21,17 +21,18 @@ _Analysis = TypeVar("_Analysis")
 
 
 class NoFix(Exception):
-    """The message says why only advice can be given."""
+    """Raised where only advice can be given. The message says why."""
 
 
 class Span(NamedTuple):
-    """Offsets into `Source.text`."""
+    """A stretch of `Source.text`, by its offsets."""
 
     start: int
     end: int
 
 
 def parse(text: bytes, name: str) -> ast.Module:
+    """The tree of this text. Raises `SyntaxError` for all that Python would not compile."""
     with parsing():
         tree = ast.parse(text.decode(), name)
         compile(tree, name, "exec", dont_inherit=True)  # some rules, such as where `:=` may stand, are checked here
@@ -39,7 +40,10 @@ def parse(text: bytes, name: str) -> ast.Module:
 
 
 class Source:
-    """Each of an incident's ops asks the same questions, so no answer may cost a walk over the file."""
+    """One file, with indexes into its tree.
+
+    Each of an incident's ops asks the same questions, so no answer may cost a walk over the file.
+    """
 
     def __init__(self, file: str) -> None:
         try:
@@ -66,32 +70,38 @@ class Source:
 
     @cached_property
     def is_the_users_own(self) -> bool:
+        """Whether the file is outside the standard library, installed packages and GradGuard itself."""
         libraries = (Path(sysconfig.get_path("stdlib")).resolve(), Path(__file__).resolve().parents[1])
         installed = {"site-packages", "dist-packages"}.intersection(self.path.parts)
         return not installed and not any(map(self.path.is_relative_to, libraries))
 
     @cached_property
     def mentions_create_graph(self) -> bool:
+        """Whether the file may differentiate something twice."""
         return b"create_graph" in self.text
 
     def span(self, node: Any) -> Span:
         return Span(self.offset(node.lineno, node.col_offset), self.offset(node.end_lineno, node.end_col_offset))
 
     def offset(self, line: int, column: int) -> int:
+        """The place in `text` of a line, counted from 1, and a column."""
         return self._line_starts[min(line - 1, len(self.lines))] + column
 
     def text_of(self, node: ast.AST) -> str:
         return self.text[slice(*self.span(node))].decode()
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        """The nodes around this one, the innermost first."""
         while node in self.parents:
             node = self.parents[node]
             yield node
 
     def function_of(self, node: ast.AST) -> Function | None:
-        return next((each for each in self.ancestors(node) if isinstance(each, Function)), None)
+        """The innermost function around the node; None outside any."""
+        return next((outer for outer in self.ancestors(node) if isinstance(outer, Function)), None)
 
     def scope_of(self, node: ast.AST) -> Scope:
+        """The scope of the function around the node, or else of the module."""
         root = self.function_of(node) or self.tree
         if root not in self._scopes:
             self._scopes[root] = Scope(root)
@@ -105,28 +115,33 @@ class Source:
         return self._analyses[analysis, scope]
 
     def statement_of(self, node: ast.AST) -> ast.stmt:
-        return next(each for each in itertools.chain([node], self.ancestors(node)) if isinstance(each, ast.stmt))
+        """The innermost statement that is or holds the node."""
+        return next(outer for outer in itertools.chain([node], self.ancestors(node)) if isinstance(outer, ast.stmt))
 
     @cached_property
     def blocks(self) -> dict[ast.stmt, tuple[list[ast.stmt], int]]:
         """For each statement, the list that holds it and its index there."""
         owners = {parent for node, parent in self.parents.items() if isinstance(node, ast.stmt)}
         lists = (value for owner in owners for _, value in ast.iter_fields(owner) if isinstance(value, list))
-        return {each: (block, at) for block in lists for at, each in enumerate(block) if isinstance(each, ast.stmt)}
+        return {
+            node: (block, index) for block in lists for index, node in enumerate(block) if isinstance(node, ast.stmt)
+        }
 
     @cached_property
     def mention_counts(self) -> Counter[str | None]:
-        """Of each word, as a variable or as an attribute."""
+        """How often each word occurs, as a variable or as an attribute."""
         return Counter(getattr(node, "id", None) or getattr(node, "attr", None) for node in self.parents)
 
     def import_path(self, node: ast.AST) -> str | None:
         """`torch.nn.functional.relu` for `F.relu`; None unless the first name is only ever that import."""
         if isinstance(node, ast.Attribute):
-            return (owner := self.import_path(node.value)) and f"{owner}.{node.attr}"
+            owner = self.import_path(node.value)
+            return owner and f"{owner}.{node.attr}"
         return self._imports.get(node.id) if isinstance(node, ast.Name) else None
 
     @cached_property
     def _imports(self) -> dict[str, str | None]:
+        """The import path of each name whose bindings all agree; None for a name that is no import."""
         origins = {name: {origin for _, origin in bindings} for name, bindings in self.bindings.items()}
         return {name: found.pop() for name, found in origins.items() if len(found) == 1}
 
@@ -134,7 +149,7 @@ class Source:
         """The value of `self.name`, if its class assigns it once and nothing else in the file defines it."""
         if not (isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id == "self"):
             return None
-        owner = next((each for each in self.ancestors(node) if isinstance(each, ast.ClassDef)), None)
+        owner = next((outer for outer in self.ancestors(node) if isinstance(outer, ast.ClassDef)), None)
         targets = self._definitions.get(node.attr, [])
         if len(targets) != 1 or owner is None or owner not in self.ancestors(targets[0]):
             return None
@@ -152,11 +167,12 @@ class Source:
         return found
 
     def node_at(self, site: Site | Culprit) -> ast.expr | ast.AugAssign | None:
+        """The call, operator or subscript at exactly this position."""
         return self._operations.get((site.line, site.column, site.end_line, site.end_column))
 
     @cached_property
     def _operations(self) -> dict[tuple[int | None, ...], ast.expr | ast.AugAssign]:
-        """By position. Of two in one place, the outer counts."""
+        """The nodes that can run an op, by position. Of two in one place, the outer counts."""
         return {
             (*start, node.end_lineno, node.end_col_offset): node
             for node in reversed(self.parents)
@@ -165,6 +181,7 @@ class Source:
         }
 
     def require_unchanged(self, culprit: Culprit) -> None:
+        """Raise `NoFix` unless the culprit's expression and excerpt still read as they did in the incident."""
         assert culprit.line is not None
         now = self.text[self.offset(culprit.line, culprit.column) : self.offset(culprit.end_line, culprit.end_column)]
         same = now.decode(errors="replace").split() == (culprit.expression or "").split()
@@ -176,6 +193,7 @@ class Source:
 
 
 def _starts_of(node: ast.expr | ast.stmt) -> Iterator[tuple[int | None, int]]:
+    """The lines and columns at which Python may say that this node begins."""
     yield node.lineno, node.col_offset
     # In a chain of methods over several lines, Python places a call at its method's name.
     if isinstance(node, ast.Call) and isinstance(method := node.func, ast.Attribute):

@@ -14,7 +14,10 @@ _DETERMINANTS = ("torch.det", "torch.linalg.det")
 
 
 def stable_form(source: Source, culprit: ast.AST) -> list[Edit]:
-    """The first edit is the one to show. There are none unless the culprit itself is gone from the result."""
+    """The edits for the logarithm that the culprit is or feeds. The first is the one to show.
+
+    There are none unless the culprit itself is gone from the result.
+    """
     node: ast.AST | None = culprit
     for _ in range(_LONGEST_FORMULA):
         if (op := op_at(source, node)) and op.name in ("log", "log1p"):
@@ -28,17 +31,19 @@ def _reader_of(source: Source, node: ast.AST) -> ast.AST | None:
     """The op that takes this value, directly or through a variable that is used once."""
     parent = source.parents.get(node)
     if isinstance(parent, ast.Assign) and isinstance(name := parent.targets[0], ast.Name):
-        uses = [each for each in source.scope_of(node).mentions[name.id] if each is not name]
+        uses = [mention for mention in source.scope_of(node).mentions[name.id] if mention is not name]
         parent = source.parents[uses[0]] if len(uses) == 1 else None
     return source.parents[parent] if isinstance(parent, ast.Attribute) else parent
 
 
 def _of_a_determinant(source: Source, log: Op) -> list[Edit]:
+    """Rewrite `log(det(a))` with `logdet`, and `log(abs(det(a)))` with `slogdet`."""
     if (log.name, len(log.operands), log.keywords, log.in_place) != ("log", 1, [], False):
         return []
     inner = op_at(source, log.operands[0])
     is_absolute = inner is not None and (inner.name, len(inner.operands), inner.in_place) == ("abs", 1, False)
-    matrix = _matrix_in(source, inner.operands[0] if inner and is_absolute else log.operands[0])
+    determinant = inner.operands[0] if inner and is_absolute else log.operands[0]
+    matrix = _matrix_in(source, determinant)
     if matrix is None or "#" in source.text_of(log.node):
         return []
     start, end = (".linalg.slogdet(", ").logabsdet") if is_absolute else (".logdet(", ")")
@@ -56,6 +61,8 @@ def _matrix_in(source: Source, node: ast.expr) -> ast.expr | None:
 
 
 def _removes(edits: list[Edit], culprit: Span) -> bool:
+    """Whether an edit replaces the culprit, and none carries its text over."""
+
     def holds(span: Span) -> bool:
         return span.start <= culprit.start and culprit.end <= span.end
 

@@ -13,6 +13,7 @@ from gradguard.patch.helpers import Helper
 from gradguard.patch.source import NoFix, Source, Span
 
 _OPERATOR_SIGN = re.compile(rb"(?:#[^\r\n]*|[\s\\)])*?([ \t]*(?:\*\*|[*/@+-]))")
+"""From the end of a left operand, past comments and closing brackets, to the sign with the spaces before it."""
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,9 @@ class Operand:
     """An operand that a rewrite reads several times, and evaluates once."""
 
     first: tuple[Part, ...]
+    """Its first reading, which binds a new variable with `:=` unless the operand is a name."""
     again: Part
+    """Each later reading."""
 
     @classmethod
     def at(cls, source: Source, node: ast.expr, hint: str = "operand") -> Operand:
@@ -34,15 +37,18 @@ class Operand:
         head, *tails = template.split("{}")
         parts: list[Part] = [head]
         for index, tail in enumerate(tails):
-            parts += [self.again, tail] if index or already_read else [*self.first, tail]
+            is_first_reading = index == 0 and not already_read
+            parts += [*self.first, tail] if is_first_reading else [self.again, tail]
         return parts
 
 
 def where(condition: Sequence[Part], chosen: Sequence[Part], other: Sequence[Part]) -> list[Part]:
+    """A call of `torch.where`."""
     return [TORCH, ".where(", *joined([condition, chosen, other]), ")"]
 
 
 def around_operand(source: Source, op: Op, index: int, parts: Sequence[Part]) -> list[Edit]:
+    """Put `parts` in place of the op's operand at `index`. An op in place becomes `x.copy_(parts.op())`."""
     if op.in_place:
         name = _edited_name(op)
         if index or op.form != "method":
@@ -51,48 +57,67 @@ def around_operand(source: Source, op: Op, index: int, parts: Sequence[Part]) ->
         arguments = Span(source.span(method).end, source.span(op.node).end)
         return [Edit(source.span(op.node), (f"{name}.copy_(", *parts, f".{op.name}", arguments, ")"))]
     start, end = source.span(op.operands[index])
+    # A call needs no brackets around it, so those of `(a + b).sqrt()` go too. Those of `sqrt(a + b)` must stay.
     has_own_brackets = op.form == "operator" or (op.form == "method" and index == 0)
     inside = start > source.span(op.node).start and end < source.span(op.node).end
-    if has_own_brackets and inside and (source.text[start - 1 : start], source.text[end : end + 1]) == (b"(", b")"):
-        start, end = start - 1, end + 1
+    is_bracketed = source.text[start - 1 : start] == b"(" and source.text[end : end + 1] == b")"
+    if has_own_brackets and inside and is_bracketed:
+        start -= 1
+        end += 1
     return [Edit(Span(start, end), tuple(parts), wraps=True)]
 
 
 def through_helper(source: Source, op: Op, helper: Helper, pass_op: bool = True) -> list[Edit]:
-    """`helper(torch.div, a, b)` for `a / b`. The operands keep their order, their text and their comments."""
-    node, (start, end) = op.node, source.span(op.node)
-    function: list[Part] = [TORCH, f".{op.name}"]
-    copy = ".clone()" if op.in_place and helper.saves_operands else ""
-    arguments: list[Part]
-    if isinstance(node, ast.AugAssign):
-        _require_a_tensor(source, node)
-        arguments = [f"{_edited_name(op)}{copy}, ", _after(source, b"=", node.target, end), ")"]
-    elif isinstance(node, ast.BinOp):
-        sign = _OPERATOR_SIGN.match(source.text, source.span(node.left).end)
-        assert sign is not None
-        arguments = [Span(start, sign.start(1)), "," if source.text[sign.end()] in b" \r\n" else ", "]
-        arguments += [Span(sign.end(), end), ")"]
-    else:
-        arguments = [_after(source, b"(", node.func, end)]
-        if op.form == "function":
-            function = [source.span(node.func)]
-        else:
-            dot = source.text.rindex(b".", start, source.span(node.func).end)
-            arguments = [Span(start, dot), copy, ", " if node.args or node.keywords else "", *arguments]
-    call: list[Part] = [helper, "(", *((*function, ", ") if pass_op else ()), *arguments]
+    """Write `helper(torch.div, a, b)` for `a / b`, or without `pass_op`, `helper(a, b)`."""
+    call: list[Part] = [helper, "("]
+    if pass_op:
+        call += [*_function_of(source, op), ", "]
+    call += _arguments_of(source, op, copy_first=op.in_place and helper.saves_operands)
     if op.in_place:  # copy_ keeps what an edit in place means: the dtype, and every alias seeing it
         call = [f"{_edited_name(op)}.copy_(", *call, ")"]
-    return [Edit(Span(start, end), tuple(call))]
+    return [Edit(source.span(op.node), tuple(call))]
+
+
+def _function_of(source: Source, op: Op) -> list[Part]:
+    """The op as something to call: the user's own spelling if that is one, or else torch's function."""
+    if isinstance(op.node, ast.Call) and op.form == "function":
+        return [source.span(op.node.func)]
+    return [TORCH, f".{op.name}"]
+
+
+def _arguments_of(source: Source, op: Op, copy_first: bool) -> list[Part]:
+    """The operands as a call's arguments, with its closing bracket. They keep their order, text and comments."""
+    node = op.node
+    start, end = source.span(node)
+    copy = ".clone()" if copy_first else ""
+    if isinstance(node, ast.AugAssign):
+        _require_a_tensor(source, node)
+        return [f"{_edited_name(op)}{copy}, ", _after(source, b"=", node.target, end), ")"]
+    if isinstance(node, ast.BinOp):
+        sign = _OPERATOR_SIGN.match(source.text, source.span(node.left).end)
+        assert sign is not None
+        comma = "," if source.text[sign.end()] in b" \r\n" else ", "
+        return [Span(start, sign.start(1)), comma, Span(sign.end(), end), ")"]
+    arguments = _after(source, b"(", node.func, end)
+    if op.form == "function":
+        return [arguments]
+    dot = source.text.rindex(b".", start, source.span(node.func).end)
+    comma = ", " if node.args or node.keywords else ""
+    return [Span(start, dot), copy, comma, arguments]
 
 
 def _edited_name(op: Op) -> str:
+    """The variable that an op in place edits. Raises `NoFix` if it edits anything else."""
     if not isinstance(op.operands[0], ast.Name):
         raise NoFix("the op works in place on something that would be evaluated twice")
     return op.operands[0].id
 
 
 def _require_a_tensor(source: Source, edit: ast.AugAssign) -> None:
-    """After `total = 0` and a loop that did not run, `total /= count` works and `total.copy_` does not."""
+    """Raise `NoFix` if the edited variable may hold a Python number.
+
+    After `total = 0` and a loop that did not run, `total /= count` works and `total.copy_` does not.
+    """
     for mention in source.scope_of(edit).mentions.get(ast.unparse(edit.target), ()):
         if isinstance(mention.ctx, ast.Store):
             statement = source.statement_of(mention)
@@ -110,5 +135,8 @@ def _may_be_a_number(value: ast.expr | None) -> bool:
 
 
 def _after(source: Source, sign: bytes, node: ast.AST, end: int) -> Span:
+    """The text up to `end` that follows the first `sign` after the node, without a leading space."""
     start = source.text.index(sign, source.span(node).end) + 1
-    return Span(start + (source.text[start : start + 1] == b" "), end)
+    if source.text[start : start + 1] == b" ":
+        start += 1
+    return Span(start, end)
