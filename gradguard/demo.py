@@ -23,9 +23,13 @@ from torch.utils.data import DataLoader, TensorDataset
 from gradguard import GradGuard
 
 CAST = ((0.30, 0.12, 0.03), (0.06, 0.40, 0.08), (0.02, 0.08, 0.14))
-SIZE, CROP, BATCH, STEPS = 256, 64, 4, 300
-KNEE = 0.0031308
-BY_HAND, GUARDED = "fixed by hand", "GradGuard"
+SIZE = 256
+CROP = 64
+BATCH = 4
+STEPS = 300
+KNEE = 0.0031308  # where the sRGB curve turns from a line into a power
+BY_HAND = "fixed by hand"
+GUARDED = "GradGuard"
 
 Curve = Callable[[Tensor], Tensor]
 
@@ -35,6 +39,7 @@ def to_srgb(x: Tensor) -> Tensor:
 
 
 def to_srgb_by_hand(x: Tensor) -> Tensor:
+    """The same curve, with the dark pixels kept out of the power, whose slope is not finite at or below 0."""
     bright = torch.where(x <= KNEE, 1.0, x)
     return torch.where(x <= KNEE, 12.92 * x, 1.055 * bright ** (1 / 2.4) - 0.055)
 
@@ -44,6 +49,8 @@ def to_linear(x: Tensor) -> Tensor:
 
 
 class ColourCorrection(L.LightningModule):
+    """Learns a 3 x 3 mix of the linear channels, from the identity on, and shows the result through `curve`."""
+
     def __init__(self, curve: Curve) -> None:
         super().__init__()
         self.curve = curve
@@ -62,12 +69,16 @@ class ColourCorrection(L.LightningModule):
 
 
 class SkipBadSteps(L.Callback):
+    """One usual workaround: drop all gradients if any is not finite."""
+
     def on_after_backward(self, trainer: L.Trainer, module: L.LightningModule) -> None:
-        if not all(each.grad is None or each.grad.isfinite().all() for each in module.parameters()):
+        if not all(weight.grad is None or weight.grad.isfinite().all() for weight in module.parameters()):
             module.zero_grad()
 
 
 class ZeroBadGradients(L.Callback):
+    """The other usual workaround: set each non-finite element of a gradient to 0."""
+
     def on_after_backward(self, trainer: L.Trainer, module: L.LightningModule) -> None:
         for parameter in module.parameters():
             if parameter.grad is not None:
@@ -76,6 +87,8 @@ class ZeroBadGradients(L.Callback):
 
 @dataclass(frozen=True)
 class Arm:
+    """The result of one way to train."""
+
     weights: Tensor
     image: Tensor
     psnr: float
@@ -89,6 +102,7 @@ def photograph() -> tuple[Tensor, Tensor]:
 
 
 def train(curve: Curve, callbacks: list[L.Callback], log_dir: Path) -> Arm:
+    """Train a new model, on the same crops in every arm, and score it on the whole photograph."""
     cast, photo = photograph()
     corners = torch.randint(SIZE - CROP + 1, (STEPS * BATCH, 2), generator=torch.Generator().manual_seed(0)).tolist()
     crops = [torch.stack([image[:, y : y + CROP, x : x + CROP] for y, x in corners]) for image in (cast, photo)]
@@ -119,11 +133,14 @@ def train_all_arms(log_dir: Path) -> dict[str, Arm]:
 
 
 def save_picture(arms: dict[str, Arm], path: Path) -> None:
+    """Save the input and each arm's image side by side, with captions."""
     panels = {"input": to_srgb(photograph()[0])}
     panels |= {f"{name}: {_decibels(arm.psnr)}": arm.image for name, arm in arms.items()}
-    gap, caption = 6, 32
+    gap = 6
+    caption = 32
     sheet = Image.new("RGB", (len(panels) * (SIZE + gap) - gap, SIZE + caption), "white")
-    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(20)
+    pen = ImageDraw.Draw(sheet)
+    font = ImageFont.load_default(20)
     for column, (title, image) in enumerate(panels.items()):
         left = column * (SIZE + gap)
         pixels = (image.nan_to_num(0.0) * 255).round().byte().permute(1, 2, 0).numpy()
@@ -133,6 +150,7 @@ def save_picture(arms: dict[str, Arm], path: Path) -> None:
 
 
 def run(log_dir: Path) -> int:
+    """Train every arm, print how they compare, and save the picture. Returns the exit status."""
     for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
         logging.getLogger(name).setLevel(logging.ERROR)
     print(f"Undoing a colour cast five ways, {STEPS} steps each.\n", flush=True)

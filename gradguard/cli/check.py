@@ -28,6 +28,7 @@ def run(arguments: Namespace, parser: ArgumentParser) -> int:
             settings = load_policy(arguments.policy).model_dump(mode="json")
     except PolicyError as error:
         parser.exit(1, f"{error}\n")
+    # What an override leaves out is inherited, so it has no default to show.
     for glob, override in settings["modules"].items():
         settings["modules"][glob] = {key: value for key, value in override.items() if value is not None}
     print(yaml.safe_dump(settings, sort_keys=False, default_flow_style=None, width=120), end="", flush=True)

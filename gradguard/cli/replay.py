@@ -7,6 +7,7 @@ import sys
 import traceback
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
+from typing import Any
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -30,6 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, parser: ArgumentParser) -> int:
+    # These load torch, which the other commands should not wait for.
     from gradguard.cli.loading import models
     from gradguard.cli.loading.sources import Sources, current_project
     from gradguard.outputs.reproducer import file as reproducer
@@ -42,15 +44,7 @@ def run(arguments: Namespace, parser: ArgumentParser) -> int:
     try:
         saved = reproducer.load(arguments.path)
         recipe = plain_data.decode(saved["recipe"])
-        if recipe.get("needs_loss") and not arguments.loss:
-            raise ValueError(
-                "its trainer had a loss of its own: pass --loss FILE.py:LOSS, a function of model and inputs"
-            )
-        if recipe["loop"] not in ("lightning", "huggingface") and not arguments.loss:
-            raise ValueError(
-                "this reproducer is of a plain loop: pass --loss FILE.py:LOSS, "
-                "where LOSS(model, variables) returns the loss from a dict of the closure's variables"
-            )
+        _require_a_loss_if_needed(recipe, arguments.loss)
         references = filter(None, [arguments.module, arguments.loss])
         sources = Sources(arguments.project or current_project(), references, saved, arguments.path.absolute().parent)
         loss = sources.named(arguments.loss) if arguments.loss else None
@@ -60,7 +54,18 @@ def run(arguments: Namespace, parser: ArgumentParser) -> int:
         parser.exit(2, f"gradguard replay: {error}\n")
     except Exception as error:  # Python's own status would say "reproduced"
         traceback.print_exc()
-        hint = ": set it at your script's top level" * isinstance(error, NameError)
+        hint = ": set it at your script's top level" if isinstance(error, NameError) else ""
         parser.exit(2, f"gradguard replay: the step could not be run, for {error!r}{hint}\n")
     print(found)
     return int(found.reproduced or found.gradient_matches is False)
+
+
+def _require_a_loss_if_needed(recipe: dict[str, Any], loss: str | None) -> None:
+    """Raise `ValueError` if the model does not compute the step's loss by itself, and `--loss` was not given."""
+    if recipe.get("needs_loss") and not loss:
+        raise ValueError("its trainer had a loss of its own: pass --loss FILE.py:LOSS, a function of model and inputs")
+    if recipe["loop"] not in ("lightning", "huggingface") and not loss:
+        raise ValueError(
+            "this reproducer is of a plain loop: pass --loss FILE.py:LOSS, "
+            "where LOSS(model, variables) returns the loss from a dict of the closure's variables"
+        )

@@ -43,13 +43,7 @@ def run(arguments: Namespace, parser: ArgumentParser) -> int:
         _note(f"gradguard report: {error}")
         return 1
     for path, log in logs.items():
-        if log.damaged_lines:
-            limit = f", {log.oversized_lines:,} for being over {incident_log.MAX_LINE_BYTES // 2**20} MB"
-            _note(f"{path}: left out {_counted(log.damaged_lines, 'damaged line')}{limit * bool(log.oversized_lines)}")
-        if log.dropped_files:
-            _note(
-                f"{path}: incidents from the middle of the run are missing; they were deleted to bound the log's size"
-            )
+        _note_what_is_missing(path, log)
     incidents = [incident for log in logs.values() for incident in log.incidents]
     try:
         if arguments.patch:
@@ -65,18 +59,28 @@ def run(arguments: Namespace, parser: ArgumentParser) -> int:
 
 
 def _read_logs(root: Path) -> dict[Path, Log]:
+    """The logs under a folder, or the one in a file, by path."""
     if not root.exists():
         raise ValueError(f"{root} does not exist")
-    logs = {
-        path: incident_log.read_log(path) for path in (incident_log.folders_under(root) if root.is_dir() else [root])
-    }
+    paths = incident_log.folders_under(root) if root.is_dir() else [root]
+    logs = {path: incident_log.read_log(path) for path in paths}
     if root in logs and root.is_file() and logs[root].damaged_lines and not logs[root].incidents:
         raise ValueError(f"{root} is not an incident log: give the run's directory, or its {incident_log.FILE_NAME}")
     return logs
 
 
+def _note_what_is_missing(path: Path, log: Log) -> None:
+    if log.damaged_lines:
+        message = f"{path}: left out {_counted(log.damaged_lines, 'damaged line')}"
+        if log.oversized_lines:
+            message += f", {log.oversized_lines:,} for being over {incident_log.MAX_LINE_BYTES // 2**20} MB"
+        _note(message)
+    if log.dropped_files:
+        _note(f"{path}: incidents from the middle of the run are missing; they were deleted to bound the log's size")
+
+
 def _by_site(incidents: list[Incident]) -> dict[str, list[Incident]]:
-    """The most frequent first. An incident is under each site that failed by itself in it."""
+    """The incidents by site, the most frequent first. An incident is under each site that failed by itself in it."""
     sites = defaultdict(list)
     for incident in incidents:
         for place in incident.places:
@@ -85,8 +89,8 @@ def _by_site(incidents: list[Incident]) -> dict[str, list[Incident]]:
 
 
 def _seen_from(place: str, incident: Incident) -> Incident:
-    """An incident's cause, advice and fix are those of its first site, and may not fit another."""
-    own = tuple(each for each in incident.culprits if each.origin == place)
+    """The incident as it concerns one site. Its cause, advice and fix are its first site's, and may not fit another."""
+    own = tuple(culprit for culprit in incident.culprits if culprit.origin == place)
     if place == incident.place or not own:
         return incident
     seen = replace(incident, culprits=own, fix=None, advice="")
@@ -105,37 +109,61 @@ def _rules() -> Rules:
 
 
 def _print_sites(root: Path, logs: dict[Path, Log]) -> None:
+    """Print the report for people: the totals, each site, and the bad samples."""
     incidents = [incident for path, log in logs.items() for incident in _with_present_reproducers(path, log)]
     sites = _by_site(incidents)
     if not sites:
         print(text.printable(f"No incidents under {root}. A run writes its log at its first incident."))
         return
     print(f"{_counted(len(incidents), 'incident')} at {_counted(len(sites), 'site')}, in {_counted(len(logs), 'log')}")
-    if causes := Counter(incident.cause for incident in incidents if incident.cause != "unknown"):
-        unknown = [("unknown", rest)] if (rest := len(incidents) - causes.total()) else []
-        print(f"Causes: {', '.join(f'{count:,} {cause}' for cause, count in causes.most_common() + unknown)}")
+    _print_causes(incidents)
     for place, listed in sites.items():
-        here = [_seen_from(place, each) for each in listed]
-        actions = Counter(incident.action for incident in here)
-        first, last = min(each.step for each in here), max(each.step for each in here)
-        steps = f"step {first}" if first == last else f"steps {first} to {last}"
-        counts = ", ".join(f"{count:,} {action.replace('_', ' ')}" for action, count in actions.items())
-        print(f"\n== {text.place_of(here[0])}: {counts}; {steps}")
-        for kind in dict.fromkeys((each.action, each.cause) for each in here):
-            print(text.describe(next(each for each in here if (each.action, each.cause) == kind)))
+        _print_site([_seen_from(place, incident) for incident in listed])
     for path, log in logs.items():  # each by itself, since runs may differ in their data
         if indices := _dataset_indices(log):
             print(f"\n== {_counted(len(indices), 'bad sample')} in {text.printable(str(path))}, by dataset index")
             print(f"bad_indices = {{{', '.join(map(str, indices))}}}")
 
 
+def _print_causes(incidents: list[Incident]) -> None:
+    """Print how often each cause occurs, with `unknown` last. Print nothing if no cause is known."""
+    known = Counter(incident.cause for incident in incidents if incident.cause != "unknown")
+    if not known:
+        return
+    counts = [f"{count:,} {cause}" for cause, count in known.most_common()]
+    if unknown := len(incidents) - known.total():
+        counts.append(f"{unknown:,} unknown")
+    print(f"Causes: {', '.join(counts)}")
+
+
+def _print_site(incidents: list[Incident]) -> None:
+    """Print one site's heading, and its first incident for each pair of action and cause."""
+    actions = Counter(incident.action for incident in incidents)
+    first = min(incident.step for incident in incidents)
+    last = max(incident.step for incident in incidents)
+    steps = f"step {first}" if first == last else f"steps {first} to {last}"
+    counts = ", ".join(f"{count:,} {action.replace('_', ' ')}" for action, count in actions.items())
+    print(f"\n== {text.place_of(incidents[0])}: {counts}; {steps}")
+    examples: dict[tuple[str, str], Incident] = {}
+    for incident in incidents:
+        examples.setdefault((incident.action, incident.cause), incident)
+    for example in examples.values():
+        print(text.describe(example))
+
+
 def _dataset_indices(log: Log) -> list[int]:
-    return sorted({index for each in log.incidents for culprit in each.culprits for index in culprit.dataset_indices})
+    """The indices of all the log's bad samples, in order."""
+    culprits = (culprit for incident in log.incidents for culprit in incident.culprits)
+    return sorted({index for culprit in culprits for index in culprit.dataset_indices})
 
 
 def _with_present_reproducers(path: Path, log: Log) -> list[Incident]:
+    """The log's incidents, each with the reproducer in the log's own folder if there is one."""
     folder = path if path.is_dir() else path.parent
-    return [replace(each, reproducer=each.reproducer and located(each.reproducer, folder)) for each in log.incidents]
+    return [
+        replace(incident, reproducer=incident.reproducer and located(incident.reproducer, folder))
+        for incident in log.incidents
+    ]
 
 
 def _as_json(logs: dict[Path, Log], incidents: list[Incident]) -> dict[str, Any]:
@@ -164,7 +192,7 @@ def _as_json(logs: dict[Path, Log], incidents: list[Incident]) -> dict[str, Any]
 
 
 def _print_patch(incidents: list[Incident]) -> None:
-    """Only the diff goes to stdout, so that it can be piped."""
+    """Print the diff, and why it leaves sites out. Only the diff goes to stdout, so that it can be piped."""
     patch = build_patch(incidents, Path.cwd())
     sys.stdout.flush()
     sys.stdout.buffer.write(patch.diff)
@@ -180,4 +208,5 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _note(message: str) -> None:
+    """Print to stderr."""
     print(text.printable(message), file=sys.stderr)

@@ -25,28 +25,19 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(arguments: Namespace, parser: ArgumentParser) -> int:
-    """Python itself takes over this process, so nothing stands between the script and its caller."""
+    """Start the script. Python itself takes over this process, so nothing stands between the script and its caller."""
     from gradguard.policy import PolicyError, load_policy
 
-    script = arguments.script
-    if arguments.module is None and script[:1] == ["--"]:
-        script = script[1:]
-    if not (script if arguments.module is None else arguments.module):
-        parser.error("name a script, or a module after -m")
+    target = _target(arguments, parser)
     if sys.flags.ignore_environment or sys.flags.no_site:
         parser.error("the guard cannot reach a script under python's -E, -I or -S")
     try:
         policy = load_policy(arguments.policy).model_dump(mode="json", exclude_unset=True)
     except PolicyError as error:
         parser.exit(1, f"{error}\n")
-    log_dir = arguments.log_dir and str(Path(arguments.log_dir).expanduser().absolute())
-    if log_dir and "://" in arguments.log_dir:
-        parser.error(f"--log-dir must be a local folder, got {arguments.log_dir}")
-    if log_dir and os.path.exists(log_dir) and not os.path.isdir(log_dir):
-        parser.error(f"--log-dir must be a folder, but {arguments.log_dir} is a file")
-    Request(policy, log_dir or None).publish()
+    log_dir = _checked_log_dir(arguments.log_dir, parser)
+    Request(policy, log_dir).publish()
     startup.arrange()
-    target = script if arguments.module is None else ["-m", *arguments.module, *script]
     command = [sys.executable, *_python_options(), *target]
     sys.stdout.flush()
     sys.stderr.flush()
@@ -55,18 +46,46 @@ def run(arguments: Namespace, parser: ArgumentParser) -> int:
     os.execv(sys.executable, command)
 
 
+def _target(arguments: Namespace, parser: ArgumentParser) -> list[str]:
+    """What Python is to run: the script or `-m MODULE`, with its own arguments."""
+    script = arguments.script
+    if arguments.module is None and script[:1] == ["--"]:
+        script = script[1:]
+    if arguments.module is None and script:
+        return script
+    if arguments.module:
+        return ["-m", *arguments.module, *script]
+    parser.error("name a script, or a module after -m")
+
+
+def _checked_log_dir(given: str | None, parser: ArgumentParser) -> str | None:
+    """The folder as an absolute path, which holds even if the script changes its working directory."""
+    if not given:
+        return None
+    log_dir = str(Path(given).expanduser().absolute())
+    if "://" in given:
+        parser.error(f"--log-dir must be a local folder, got {given}")
+    if os.path.exists(log_dir) and not os.path.isdir(log_dir):
+        parser.error(f"--log-dir must be a folder, but {given} is a file")
+    return log_dir
+
+
 def _python_options() -> list[str]:
-    """Such as torchrun's `-u`: all that came before this program's own name."""
-    options, given = list[str](), iter(sys.orig_argv[1:])
-    for each in given:
-        if each in _OPTIONS_WITH_A_VALUE:
-            options += [each, next(given)]
-        elif each.startswith(("-W", "-X")):
-            options.append(each)
-        elif not each.startswith("-"):
+    """The options that this Python got before the program's name, such as torchrun's `-u`."""
+    options: list[str] = []
+    given = iter(sys.orig_argv[1:])
+    for argument in given:
+        if argument in _OPTIONS_WITH_A_VALUE:
+            options += [argument, next(given)]
+        elif argument.startswith(("-W", "-X")):
+            options.append(argument)
+        elif not argument.startswith("-"):
             break
-        elif (flags := re.split("[mc]", each)[0]) != each:  # as in -um
-            return options + [flags] * (flags != "-")
+        elif (flags := re.split("[mc]", argument)[0]) != argument:
+            # -m and -c end the options, and may have flags before them, as in -um.
+            if flags != "-":
+                options.append(flags)
+            break
         else:
-            options.append(each)
+            options.append(argument)
     return options

@@ -26,15 +26,16 @@ _CHANGES_A_FILE = {"os.remove": 0, "os.truncate": 0, "shutil.rmtree": 0, "os.ren
 """Python's audit events, with the place of the path among their arguments."""
 
 _projects: list[Path] = []
+"""The project of each open fence. While there is none, the audit hook does nothing."""
 
 
 class _Stopped(BaseException):
-    """Gets past any `except Exception` of the script's."""
+    """Ends the loading. As a `BaseException`, it gets past any `except Exception` of the script's."""
 
 
 @contextmanager
 def fenced(project: Path) -> Iterator[None]:
-    """Raises `ValueError`, with the line, in place of the first such deed."""
+    """Within this, code that would train, change a file or start a process raises `ValueError`, with its line."""
     _listen()
     _projects.append(project.resolve())
     try:
@@ -46,8 +47,7 @@ def fenced(project: Path) -> Iterator[None]:
         ):
             yield
     except _Stopped as stopped:
-        lines = [each for each in traceback.walk_tb(stopped.__traceback__) if each[0].f_code.co_name == "<module>"]
-        place = f"{lines[-1][0].f_code.co_filename}:{lines[-1][1]}" if lines else "the model's code"
+        place = _top_level_place(stopped)
         raise ValueError(
             f'loading {place} would {stopped}: put that under `if __name__ == "__main__":`, or in a function'
         ) from None
@@ -55,37 +55,55 @@ def fenced(project: Path) -> Iterator[None]:
         _projects.pop()
 
 
+def _top_level_place(stopped: _Stopped) -> str:
+    """`file:line` of the innermost top-level statement that was running."""
+    place = "the model's code"
+    for frame, line in traceback.walk_tb(stopped.__traceback__):
+        if frame.f_code.co_name == "<module>":
+            place = f"{frame.f_code.co_filename}:{line}"
+    return place
+
+
 def _without_safetensors_saving() -> AbstractContextManager[None]:
-    """Like `torch.save`, it writes from native code, which Python does not audit."""
+    """Stop a save by safetensors. Like `torch.save`, it writes from native code, which Python does not audit."""
     if find_spec("safetensors") is None:
         return nullcontext()
     return patched(import_module("safetensors.torch"), "serialize_file", partial(_stop, "save a file"))
 
 
-def _stop(deed: str, *args: Any, **kwargs: Any) -> NoReturn:
-    raise _Stopped(deed)
+def _stop(attempt: str, *args: Any, **kwargs: Any) -> NoReturn:
+    raise _Stopped(attempt)
 
 
 @cache
 def _listen() -> None:
+    """Add the audit hook, once."""
     sys.addaudithook(_audit)  # which cannot be taken off
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
+    """Stop an audited event that changes a file or starts a process, while a fence is open."""
     if not _projects:
         return
-    if event == "open":
-        path = args[0] if args[2] & (os.O_WRONLY | os.O_RDWR) else None
-    else:
-        path = args[_CHANGES_A_FILE[event]] if event in _CHANGES_A_FILE else None
+    path = _path_changed_by(event, args)
     if isinstance(path, str | bytes | os.PathLike) and not _is_scratch(path) and not _is_a_library_loading():
         _stop(f"change {os.fsdecode(path)}")
     if event in _STARTS_A_PROCESS and not _is_a_library_loading():
         _stop("start a process")
 
 
+def _path_changed_by(event: str, args: tuple[Any, ...]) -> Any:
+    """The path or file descriptor that this audit event would change; None if it changes no file."""
+    if event == "open":
+        is_for_writing = args[2] & (os.O_WRONLY | os.O_RDWR)
+        return args[0] if is_for_writing else None
+    if event in _CHANGES_A_FILE:
+        return args[_CHANGES_A_FILE[event]]
+    return None
+
+
 def _is_scratch(path: Any) -> bool:
-    """Python's bytecode, a temporary file, or a cache such as the one that `from_pretrained` locks."""
+    """Whether it may be written: Python's bytecode, a temporary file, or a cache such as `from_pretrained` locks."""
     real = Path(os.fsdecode(path)).resolve()
     if real.name == ":memory:":
         return True
@@ -105,7 +123,7 @@ def _temporary_folder() -> Path:
 
 
 def _is_a_library_loading() -> bool:
-    """An installed library may build a cache or ask the system something while it is imported."""
+    """Whether the innermost running import is of an installed library, which may build a cache or ask the system."""
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_name != "<module>":
         frame = frame.f_back
