@@ -1,4 +1,8 @@
-"""What the guard may do."""
+"""What the guard may do: the policy's sections, and `load_policy`.
+
+`file` reads the YAML, `values` says how a value may be spelled, and `globs` warns of doubtful globs. The docstrings of
+the sections and their fields are shown to users, in the JSON Schema.
+"""
 
 from __future__ import annotations
 
@@ -40,6 +44,7 @@ _WHY_NOT_EARLIER = {
 
 
 def _in_a_meaningful_order(actions: tuple[_Action, ...]) -> tuple[_Action, ...]:
+    """The actions as given. Raises `ValueError` if one is listed twice, or comes where it could never apply."""
     rank = get_args(_Action).index
     for earlier, later in pairwise(actions):
         if actions.count(later) > 1:
@@ -67,11 +72,11 @@ class RepairPolicy(Section):
     """Ops that are watched from the start, because their failure kills the process."""
 
     def excludes(self, culprit: Culprit) -> bool:
+        """Whether a glob in `exclude` matches this culprit."""
         names = [culprit.op, culprit.module]
         if culprit.file:
-            names += [
-                each for file in (culprit.file, Path(culprit.file).name) for each in (file, f"{file}:{culprit.line}")
-            ]
+            for file in (culprit.file, Path(culprit.file).name):
+                names += [file, f"{file}:{culprit.line}"]
         return any(name and fnmatchcase(name, glob) for name in names for glob in self.exclude)
 
 
@@ -154,7 +159,7 @@ class ModuleOverride(Section):
 
     @field_serializer("repair")
     def _without_inherited_keys(self, repair: RepairPolicy | None) -> dict[str, Any] | None:
-        """Defaults written out would override the policy's own settings when read back."""
+        """Write only the keys that were set. Defaults would override the policy's own settings when read back."""
         return repair.model_dump(mode="json", exclude_unset=True) if repair else None
 
 
@@ -201,15 +206,18 @@ class Policy(Section):
     @property
     def only_observes(self) -> bool:
         """Whether the run must be the unguarded one, bad steps included."""
-        own = (each.actions for each in self.modules.values() if each.actions)
+        own = (override.actions for override in self.modules.values() if override.actions)
         return all(actions == ("observe",) for actions in (self.actions, *own))
 
     def for_module(self, path: str | None) -> Policy:
         """The policy in effect for a culprit in this module."""
-        parts, policy = (path or "").split("."), self
-        lineage = [".".join(parts[: end + 1]) for end in range(len(parts))] if path is not None else []
+        if path is None:
+            return self
+        parts = path.split(".")
+        lineage = [".".join(parts[: end + 1]) for end in range(len(parts))]  # `a`, `a.b`, `a.b.c`
+        policy = self
         for glob, override in self.modules.items():
-            if any(fnmatchcase(each, glob) for each in lineage):
+            if any(fnmatchcase(module, glob) for module in lineage):
                 changes = {key: value for key, value in override if value is not None}
                 if override.repair is not None:
                     changes["repair"] = policy.repair.model_copy(update=override.repair.model_dump(exclude_unset=True))
@@ -239,6 +247,7 @@ def load_policy(source: PolicyLike) -> Policy:
 
 
 def _with_warnings(policy: Policy, place_of: Callable[[KeyPath], str] | None = None) -> Policy:
+    """The policy, after a warning about any of its globs that are doubtful."""
     if doubts := doubtful_globs(policy.model_dump()):
         warnings.warn(str(PolicyError.listing(doubts, place_of)), GuardWarning, stacklevel=3)
     return policy

@@ -14,11 +14,14 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Val
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 KeyPath: TypeAlias = tuple[str | int, ...]
+"""The keys and list indices that lead to a setting."""
 _SHOWN_PROBLEMS = 10
 
 
 @dataclass(frozen=True)
-class Problem:
+class SettingProblem:
+    """What is wrong or doubtful about one setting."""
+
     path: KeyPath
     message: str
 
@@ -26,16 +29,20 @@ class Problem:
 class PolicyError(ValueError):
     """A policy that cannot be read, or holds a bad setting."""
 
-    problems: Sequence[Problem] = ()
+    problems: Sequence[SettingProblem] = ()
 
     def __init__(self, message: str) -> None:
         # It quotes the user's file, which must not move the cursor.
-        super().__init__("".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in message))
+        escaped = (char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in message)
+        super().__init__("".join(escaped))
 
     @classmethod
-    def listing(cls, problems: Sequence[Problem], place_of: Callable[[KeyPath], str] | None = None) -> PolicyError:
+    def listing(
+        cls, problems: Sequence[SettingProblem], place_of: Callable[[KeyPath], str] | None = None
+    ) -> PolicyError:
+        """One error with a line for each of the first problems. `place_of` gives a key's `file:line`."""
         shown = problems[:_SHOWN_PROBLEMS]
-        lines = [f"{place_of(each.path)}: {each.message}" if place_of else each.message for each in shown]
+        lines = [f"{place_of(problem.path)}: {problem.message}" if place_of else problem.message for problem in shown]
         if len(problems) > len(shown):
             lines.append(f"and {len(problems) - len(shown)} more")
         error = cls("\n".join(lines))
@@ -44,7 +51,7 @@ class PolicyError(ValueError):
 
 
 class Section(BaseModel):
-    """Keys match in any letter case. A heading with nothing under it keeps its defaults."""
+    """A group of settings. Keys match in any letter case. A heading with nothing under it keeps its defaults."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
@@ -62,14 +69,20 @@ class Section(BaseModel):
                 raise PydanticCustomError("repeated_key", "repeated", {"key": str(spelling)})
             field = cls.model_fields.get(key)
             default = field.get_default(call_default_factory=True) if field else None
-            settings[key] = default if value is None and default in ((), {}) else value
+            # A bare key is an empty list or mapping only where that is the default. A bare `actions:` is refused.
+            is_left_empty = value is None and default in ((), {})
+            settings[key] = default if is_left_empty else value
         return settings
 
 
 def as_switch(value: Any, on: Any, off: Any) -> Any:
-    """`yes` or `no` in place of a section."""
+    """Read `yes` or `no` in place of a section, as `on` or `off`. Any other value stays as it is."""
     word = str(value).lower() if isinstance(value, str | bool) else None
-    return on if word in ("yes", "true", "on") else off if word in ("no", "false", "off", "none") else value
+    if word in ("yes", "true", "on"):
+        return on
+    if word in ("no", "false", "off", "none"):
+        return off
+    return value
 
 
 def _lowered(value: Any) -> Any:
@@ -77,12 +90,14 @@ def _lowered(value: Any) -> Any:
 
 
 def _listed(value: Any) -> Any:
+    """Read a single value as a list of one, and a set in a fixed order."""
     if isinstance(value, Set):
         return sorted(value, key=str)
     return [value] if isinstance(value, str | int | Mapping | BaseModel) else value
 
 
 def _number(value: Any) -> Any:
+    """Refuse a boolean as a number, and read text with an exponent."""
     if isinstance(value, bool):
         raise ValueError(f"should be a number, got {value}")
     if isinstance(value, str) and "e" in value.lower():  # pydantic reads `1e3` as a float, but not as an integer
@@ -92,7 +107,7 @@ def _number(value: Any) -> Any:
 
 
 def _text(value: Any) -> Any:
-    """The children of a `Sequential` are named by numbers."""
+    """Read an integer as text, since the children of a `Sequential` are named by numbers."""
     return str(value) if type(value) is int else value
 
 
@@ -110,7 +125,8 @@ Text: TypeAlias = Annotated[str, BeforeValidator(_text)]
 ImportPath: TypeAlias = Annotated[str, AfterValidator(_import_path)]
 
 
-def problems_in(error: ValidationError, root: type[BaseModel]) -> list[Problem]:
+def problems_in(error: ValidationError, root: type[BaseModel]) -> list[SettingProblem]:
+    """Pydantic's errors in the policy's own words. `root` is the model that was validated."""
     return [_problem(details, root) for details in error.errors()]
 
 
@@ -119,49 +135,70 @@ def nearest(word: str, names: Iterable[str]) -> str:
     return "".join(f". Did you mean `{name}`?" for name in get_close_matches(word.lower(), list(names), n=1))
 
 
-def _problem(details: ErrorDetails, root: type[BaseModel]) -> Problem:
-    path, kind, value, context = details["loc"], details["type"], details["input"], details.get("ctx", {})
+def _problem(details: ErrorDetails, root: type[BaseModel]) -> SettingProblem:
+    path = details["loc"]
+    kind = details["type"]
+    context = details.get("ctx", {})
     key = ".".join(map(str, path))
     if kind == "repeated_key":
-        return Problem((*path, context["key"]), f"the key `{context['key']}` is repeated")
+        return SettingProblem((*path, context["key"]), f"the key `{context['key']}` is repeated")
     if kind == "extra_forbidden":
-        return Problem(path, f"unknown key `{key}`{_instead_of_key(path, root)}")
+        return SettingProblem(path, f"unknown key `{key}`{_instead_of_key(path, root)}")
     if kind == "missing":
-        return Problem(path, f"`{key}` is missing")
+        return SettingProblem(path, f"`{key}` is missing")
     if kind == "value_error":
-        return Problem(path, f"`{key}`: {context['error']}")
-    rule, hint = details["msg"].removeprefix("Input "), ""
+        return SettingProblem(path, f"`{key}`: {context['error']}")
+    value = details["input"]
+    shown = "nothing" if value is None else reprlib.repr(value)
+    return SettingProblem(path, f"`{key}`: {_expectation(details, root)}, got {shown}{_instead_of_value(details)}")
+
+
+def _expectation(details: ErrorDetails, root: type[BaseModel]) -> str:
+    """What the value should have been, in terms of YAML where pydantic would name a Python type."""
+    kind = details["type"]
     if kind == "tuple_type":
-        rule = "should be a list, or [] for none"
-    elif kind == "model_type":
-        rule = f"should hold the keys {', '.join(_keys_at(path, root))}"
-    elif kind == "dict_type":
-        rule = "should hold `glob: settings` pairs"
-    elif kind == "literal_error" and isinstance(value, str):
-        several = "," in value and isinstance(path[-1], int)
-        hint = ". A list goes in brackets" if several else nearest(value, re.findall(r"\w+(?=')", context["expected"]))
-    return Problem(path, f"`{key}`: {rule}, got {'nothing' if value is None else reprlib.repr(value)}{hint}")
+        return "should be a list, or [] for none"
+    if kind == "model_type":
+        return f"should hold the keys {', '.join(_keys_at(details['loc'], root))}"
+    if kind == "dict_type":
+        return "should hold `glob: settings` pairs"
+    return details["msg"].removeprefix("Input ")
+
+
+def _instead_of_value(details: ErrorDetails) -> str:
+    """A hint to append for a word that is not among the choices; empty for any other error."""
+    value = details["input"]
+    if details["type"] != "literal_error" or not isinstance(value, str):
+        return ""
+    if "," in value and isinstance(details["loc"][-1], int):
+        return ". A list goes in brackets"
+    choices = re.findall(r"\w+(?=')", details["ctx"]["expected"])
+    return nearest(value, choices)
 
 
 def _instead_of_key(path: KeyPath, root: type[BaseModel]) -> str:
-    word, siblings = str(path[-1]), _keys_at(path[:-1], root)
+    """A hint to append for an unknown key: where it belongs, or what may have been meant."""
+    word = str(path[-1])
+    siblings = _keys_at(path[:-1], root)
     # A key that is valid elsewhere is usually indented wrongly.
+    if word in root.model_fields:
+        return ". It belongs at the top level"
     homes = [f"under `{name}`" for name in root.model_fields if word in _keys_at((name,), root)]
-    homes = ["at the top level"] if word in root.model_fields else homes
     if homes:
         return f". It belongs {' or '.join(homes)}"
     return nearest(word, siblings) or f". The keys here are {', '.join(siblings)}"
 
 
 def _keys_at(path: KeyPath, root: type[BaseModel]) -> list[str]:
-    """Steps that are list indices or globs lead nowhere new: their field's type already names the section."""
-    section, steps = root, iter(path)
+    """The keys of the section at this path; empty if there is no section."""
+    section = root
+    steps = iter(path)
     for step in steps:
         annotation = section.model_fields[str(step)].annotation
-        inner = [each for each in (annotation, *get_args(annotation)) if hasattr(each, "model_fields")]
+        inner = [candidate for candidate in (annotation, *get_args(annotation)) if hasattr(candidate, "model_fields")]
         if not inner:
             return []
         section = inner[0]  # type: ignore[assignment]
         if getattr(annotation, "__origin__", None) in (tuple, dict):
-            next(steps, None)
+            next(steps, None)  # a list index or a glob: the field's type has already named the section
     return list(section.model_fields)
