@@ -1,11 +1,8 @@
-"""Walk and copy batches of any common shape: tuples, mappings, dataclasses and plain objects."""
+"""Find a batch's tensors, and keep the batch as it arrived, for replays."""
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-import types
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,10 +10,9 @@ from torch import Tensor, nn
 
 from gradguard import _torch
 from gradguard.records.reasons import Reason
+from gradguard.state.containers import ATTRIBUTES, MAX_DEPTH, OPAQUE, layout_of, named_children
 
-OPAQUE = (str, bytes, int, float, type(None), type, types.ModuleType, types.FunctionType, nn.Module, Iterator)
 _TENSORS = frozenset({Tensor})
-MAX_DEPTH = 8  # also ends reference cycles
 _EDITED = Reason(
     "edits_batch",
     "the step edited its batch in place, so it could not be replayed; from now on batches are copied first",
@@ -36,16 +32,9 @@ def named_tensors(batch: Any, path: str = "", depth: int = 0) -> Iterator[tuple[
     elif isinstance(batch, Variables):
         for name, item in batch.items():
             yield from named_tensors(item, name, depth + 1)
-    elif isinstance(batch, Mapping):
-        for key, item in batch.items():
-            yield from named_tensors(item, f"{path}[{key!r}]", depth + 1)
-    elif isinstance(batch, list | tuple):
-        steps = [f".{name}" for name in getattr(batch, "_fields", ())] or (f"[{i}]" for i in range(len(batch)))
-        for step, item in zip(steps, batch, strict=True):
-            yield from named_tensors(item, path + step, depth + 1)
     else:
-        for name, item in attributes_of(batch).items():
-            yield from named_tensors(item, f"{path}.{name}", depth + 1)
+        for step, child in named_children(batch):
+            yield from named_tensors(child, path + step, depth + 1)
 
 
 class RecordedBatch:
@@ -57,31 +46,38 @@ class RecordedBatch:
     __slots__ = ("_error", "_is_clone", "_tensors", "_tracked", "_versions", "batch")
 
     def __init__(self, batch: Any, clone: bool) -> None:
-        self._is_clone, kind = clone, type(batch)
+        self._is_clone = clone
         self._error: str | None = None
-        if (
-            not clone
-            and kind in (dict, list, tuple)
-            and _TENSORS.issuperset(map(type, items := batch.values() if kind is dict else batch))
-        ):
-            self.batch, self._tensors = kind(batch), [*items]  # the usual batch, on every step
+
+        kind = type(batch)
+        is_flat = False
+        if not clone and kind in (dict, list, tuple):
+            items = batch.values() if kind is dict else batch
+            is_flat = _TENSORS.issuperset(map(type, items))
+        if is_flat:  # the usual batch, on every step, needs no walk
+            self.batch = kind(batch)
+            self._tensors = [*items]
         else:
             self._tensors = []
             try:
                 self.batch = _rebuilt(batch, self._noted)
             except Exception as error:  # it depends on the data, and a rank that stood aside would strand the others
-                self.batch, self._error = batch, repr(error)
+                self.batch = batch
+                self._error = repr(error)
+
         self._versions = _torch.versions(self._tensors)
-        self._tracked = {each: each.is_leaf and each.grad is None for each in self._tensors if each.requires_grad}
+        self._tracked = {leaf: leaf.is_leaf and leaf.grad is None for leaf in self._tensors if leaf.requires_grad}
         """Those that arrived with `requires_grad`, and whether each was a leaf with no gradient yet."""
 
     def _noted(self, leaf: Tensor | np.ndarray) -> Tensor | np.ndarray:
+        """What the record keeps of a tensor or an array. A tensor is also listed, for `was_edited`."""
         if not isinstance(leaf, Tensor):
             return leaf.copy()  # an array has no version to show an edit by
         self._tensors.append(leaf)
         return _cloned(leaf) if self._is_clone else leaf
 
     def was_edited(self) -> bool:
+        """Whether one of the batch's own tensors has been written in place since it arrived."""
         return self._versions != _torch.versions(self._tensors)
 
     def why_no_replay(self) -> Reason | None:
@@ -91,10 +87,14 @@ class RecordedBatch:
         return _EDITED if self.was_edited() and not self._is_clone else None
 
     def fresh_copy(self) -> Any:
+        """The batch for one replay, which may edit it."""
         return _rebuilt(self.batch, self._as_it_arrived)
 
     def _as_it_arrived(self, leaf: Tensor | np.ndarray) -> Tensor | np.ndarray:
-        """A step may ask for an input's gradient, as an attack does, and each pass would add to that."""
+        """What a replay gets of a tensor or an array.
+
+        A step may ask for an input's gradient, as an attack does, and each pass would add to that.
+        """
         if not isinstance(leaf, Tensor) or not leaf.requires_grad:
             return _cloned(leaf)
         if leaf not in self._tracked:
@@ -110,15 +110,10 @@ def _cloned(leaf: Tensor | np.ndarray) -> Tensor | np.ndarray:
     return leaf if leaf.requires_grad else leaf.clone()  # a copy would cut it off from its gradient
 
 
-def attributes_of(value: Any) -> dict[str, Any]:
-    if dataclasses.is_dataclass(value):
-        return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
-    return getattr(value, "__dict__", {})
-
-
 def _rebuilt(batch: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
     """New containers of the same types, with `change` applied to each tensor and array."""
     kind = type(batch)
+    # A nested batch comes here on every step, and the exact built-in types need no layout.
     if kind is dict and depth < MAX_DEPTH:
         return {key: _rebuilt(item, change, depth + 1) for key, item in batch.items()}
     if (kind is list or kind is tuple) and depth < MAX_DEPTH:
@@ -128,31 +123,16 @@ def _rebuilt(batch: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
     if isinstance(batch, OPAQUE) or depth == MAX_DEPTH:
         return batch
 
-    def inner(item: Any) -> Any:
-        return _rebuilt(item, change, depth + 1)
-
-    if isinstance(batch, tuple):
-        return batch._make(map(inner, batch)) if hasattr(batch, "_make") else _shared(batch, change)
-    if not isinstance(batch, dict | list) and next(named_tensors(batch, depth=depth), None) is None:
+    layout = layout_of(batch)
+    if layout is ATTRIBUTES and next(named_tensors(batch, depth=depth), None) is None:
         return batch  # a tokenizer, a path, a file
-    duplicate = copy.copy(batch)
-    if isinstance(batch, dict):
-        for key, item in batch.items():
-            duplicate[key] = inner(item)
-    elif isinstance(batch, list):
-        duplicate[:] = map(inner, batch)
-    else:
-        # Through its attributes, a mapping that wraps a dict gets its own, which `copy` alone would share.
-        for name, item in attributes_of(batch).items():
-            if isinstance(item, Tensor | list | tuple | MutableMapping) or dataclasses.is_dataclass(item):
-                object.__setattr__(duplicate, name, inner(item))
-            else:
-                _shared(item, change)
-    return duplicate
 
+    def copy_child(child: Any) -> Any:
+        return _rebuilt(child, change, depth + 1)
 
-def _shared(value: Any, change: Callable[[Any], Any]) -> Any:
-    """What cannot be rebuilt is used as it is. Its tensors are still shown to `change`, so that an edit is noticed."""
-    for _, tensor in named_tensors(value):
-        change(tensor)
-    return value
+    def share(value: Any) -> None:
+        """It is used as it is. Its tensors are still shown to `change`, so that an edit is noticed."""
+        for _, tensor in named_tensors(value):
+            change(tensor)
+
+    return layout.copied(batch, copy_child, share)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,14 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradguard.state.batches import MAX_DEPTH, OPAQUE, attributes_of, named_tensors
+from gradguard.state.batches import named_tensors
+from gradguard.state.containers import ATTRIBUTES, MAX_DEPTH, OPAQUE, layout_of
 
 Path = tuple[Any, ...]
 """The keys, positions and attribute names that lead from a batch to a value in it."""
-Change = Callable[[Path, Any], Any]
+_Replace = Callable[[Path, Any], Any]
+"""Gives what is to stand in place of the value at a path."""
 
 
 def length_of(value: Tensor | np.ndarray) -> int | None:
+    """Its number of rows. None for a scalar or a nested tensor."""
     return None if getattr(value, "is_nested", False) or not value.ndim else len(value)
 
 
@@ -32,7 +34,10 @@ def rows_from(part: Any, order: Sequence[int]) -> Any:
 
 
 class Rows:
-    """Tensors, arrays and lists whose length is `count`. That may be chance, and they may be no samples."""
+    """A batch's parts: its tensors, arrays and lists of length `count`.
+
+    That length may be chance, and a part then holds no samples.
+    """
 
     def __init__(self, batch: Any, count: int) -> None:
         self.batch = batch
@@ -40,13 +45,13 @@ class Rows:
         self.parts: dict[Path, Any] = {}
         self.others: dict[Path, Any] = {}
         """The numbers, tensors and arrays that have no entry for each row."""
-        self.rebuilt(self.parts.setdefault, self.others.setdefault)
+        self.rebuilt(self.parts.setdefault, self.others.setdefault)  # which notes each value, and changes none
 
     def taken(self, order: Sequence[int]) -> Any:
         """A batch of these rows. Whatever holds no rows is shared with this one."""
         return self.rebuilt(lambda _, part: rows_from(part, order), lambda _, other: other)
 
-    def rebuilt(self, change_part: Change, change_other: Change) -> Any:
+    def rebuilt(self, change_part: _Replace, change_other: _Replace) -> Any:
         """A batch of the same layout. Only the containers of what has changed are copied."""
 
         def visit(value: Any, path: Path) -> Any:
@@ -59,36 +64,20 @@ class Rows:
                 return value
             if path and self._lists_samples(value):
                 return change_part(path, value)
-            items = _items_of(value)
-            changed = {key: visit(item, (*path, key)) for key, item in items.items()}
-            is_same = all(map(operator.is_, items.values(), changed.values()))
-            return value if is_same else _with_items(value, changed)
+
+            layout = layout_of(value)
+            # A mapping that wraps a dict is reached through its attributes. A tokenizer is not.
+            if layout is ATTRIBUTES and not (isinstance(value, Mapping) or next(named_tensors(value), None)):
+                return value
+            children = layout.children(value)
+            changed = {key: visit(child, (*path, key)) for key, child in children.items()}
+            is_same = all(map(operator.is_, children.values(), changed.values()))
+            return value if is_same else layout.with_children(value, changed)
 
         return visit(self.batch, ())
 
     def _lists_samples(self, value: Any) -> bool:
-        """As opposed to a list of as many fields, each of which has all the rows."""
+        """Whether it is a list with an item for each row, and not one of as many fields that each have all rows."""
         if type(value) not in (list, tuple) or len(value) != self.count:
             return False
         return {length_of(tensor) for _, tensor in named_tensors(value)} != {self.count}
-
-
-def _items_of(value: Any) -> dict[Any, Any]:
-    if isinstance(value, dict):
-        return value
-    if isinstance(value, list | tuple):
-        return dict(enumerate(value))
-    # A mapping that wraps a dict, as `BatchEncoding` does, is reached through its attributes. A tokenizer is not.
-    return attributes_of(value) if isinstance(value, Mapping) or next(named_tensors(value), None) else {}
-
-
-def _with_items(value: Any, items: dict[Any, Any]) -> Any:
-    if isinstance(value, tuple):
-        return getattr(value, "_make", type(value))(items.values())
-    duplicate = copy.copy(value)
-    for key, item in items.items():
-        if isinstance(value, dict | list):
-            duplicate[key] = item
-        else:
-            object.__setattr__(duplicate, key, item)
-    return duplicate
