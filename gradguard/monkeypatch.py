@@ -13,7 +13,7 @@ from typing import Any
 
 
 def fork_safe_lock() -> threading.RLock:
-    """One that a loader's worker never finds held by a thread that it does not have."""
+    """A lock that a loader's worker never finds held by a thread that it does not have."""
     lock = threading.RLock()
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
@@ -33,7 +33,9 @@ class patched:
     __slots__ = ("_inherited", "_name", "_owner", "_previous", "_replacement")
 
     def __init__(self, owner: object, name: str, replacement: object) -> None:
-        self._owner, self._name, self._replacement = owner, name, replacement
+        self._owner = owner
+        self._name = name
+        self._replacement = replacement
 
     @property
     def underneath(self) -> Any:
@@ -54,6 +56,7 @@ class patched:
             later = _on_shared_owners[_on_shared_owners.index(self) + 1 :]
             _on_shared_owners.remove(self)
             if cover := _lowest(later, self._owner, self._name):
+                # A later patch is still on. It stays, and now covers what this one did.
                 cover._inherited = self._inherited
                 cover._previous = self._previous
             else:
@@ -96,7 +99,8 @@ collector_paused = _CollectorPause()
 
 
 def _lowest(patches: list[patched], owner: object, name: str) -> patched | None:
-    return next((each for each in patches if each._owner is owner and each._name == name), None)
+    """The earliest of these patches that is on this attribute."""
+    return next((patch for patch in patches if patch._owner is owner and patch._name == name), None)
 
 
 def wrap_for_good(owner: ModuleType, name: str, wrap: Callable[[Any], Any]) -> None:
@@ -117,6 +121,8 @@ def wrapped(owner: object, name: str, wrapper: Callable[..., Any]) -> AbstractCo
 
 
 class _Wrapper(partial[Any]):
+    """A wrapper bound to the plain method, which stands in that method's place."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle of the owner gets the plain method, and nothing of the guard."""
         return partial, (self.args[-1],)

@@ -14,7 +14,7 @@ _lock = fork_safe_lock()
 
 @contextmanager
 def parsing() -> Iterator[None]:
-    """Around `ast.parse` and `compile`.
+    """Keep other threads from parsing meanwhile. Put it around `ast.parse` and `compile`.
 
     Python 3.11 counts a tree's depth for all threads together, and fails if a finalizer lets another thread parse.
     """
@@ -23,7 +23,7 @@ def parsing() -> Iterator[None]:
 
 
 def tree_of(source: str | bytes) -> ast.Module:
-    """Empty for what is no Python, such as a notebook's magics."""
+    """The syntax tree. It is empty for what is no Python, such as a notebook's magics."""
     with parsing():
         try:
             return ast.parse(source)

@@ -33,6 +33,7 @@ def is_freed(tensor: Tensor) -> bool:
 
 
 def is_dense_float(value: Any) -> bool:
+    """A dense tensor of real or complex floats that are wider than 8 bits."""
     return is_dense(value) and (value.is_floating_point() or value.is_complex()) and value.dtype.itemsize > 1
 
 
@@ -45,6 +46,7 @@ def kept(tensor: Tensor) -> Tensor:
 
 
 def all_kept(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """A copy of each, made together where that works."""
     try:
         return _torch.clones_of(tensors)
     except RuntimeError:  # such as no room for them all
@@ -56,12 +58,14 @@ def flattened(value: Any) -> list[Any]:
     if not isinstance(value, _CONTAINERS):
         return [value]
     leaves: list[Any] = []
-    for item in value.values() if isinstance(value, dict) else value:
+    items = value.values() if isinstance(value, dict) else value
+    for item in items:
         leaves += flattened(item) if isinstance(item, _CONTAINERS) else (item,)
     return leaves
 
 
 def floats_in(value: Any) -> list[Tensor]:
+    """The dense float tensors among an op's arguments or results."""
     return [leaf for leaf in flattened(value) if is_dense_float(leaf)]
 
 
@@ -84,13 +88,17 @@ def all_set(mask: Tensor) -> bool:
 
 
 def zero_unless_(tensor: Tensor, keep: Tensor) -> Tensor:
-    """In place. The native select is several times quicker than `masked_fill_` on a scattered mask."""
+    """Zero in place what `keep` leaves out.
+
+    The native select is several times quicker than `masked_fill_` on a scattered mask.
+    """
     if tensor.numel() < _WORTH_A_KERNEL or tensor.requires_grad or not tensor.is_contiguous():
         return tensor.masked_fill_(~keep, 0)
     return tensor.copy_(where(keep, tensor, 0))
 
 
 def is_zero_one(tensor: Tensor) -> bool:
+    """Whether it holds nothing but 0 and 1, as a mask does."""
     return tensor.dtype is torch.bool or bool(((tensor == 0) | (tensor == 1)).all())
 
 
@@ -108,9 +116,10 @@ class Noise:
         self._generator = torch.Generator().manual_seed(0x6A7D + seed)
 
     def like(self, tensor: Tensor, low: float, high: float) -> Tensor:
+        """Uniform values between the bounds, with this tensor's shape, type and device."""
         values = torch.empty(tensor.shape, dtype=torch.float32, device="cpu")
         return torch.empty_like(tensor).copy_(values.uniform_(low, high, generator=self._generator))
 
     def signed_like(self, tensor: Tensor) -> Tensor:
-        """Magnitudes near one, so that no element is small by chance."""
+        """Values of either sign, with magnitudes near one, so that no element is small by chance."""
         return self.like(tensor, 0.5, 1.5) * self.like(tensor.real, -1, 1).sign()

@@ -20,7 +20,7 @@ _LEAST_BYTES = 2**18
 
 
 @dataclass
-class Shelved:
+class FileEntry:
     """A buffer's value at one version. The file has no name, so it goes when this does."""
 
     tensor: weakref.ref[Tensor]
@@ -39,30 +39,43 @@ class Shelved:
         return torch.load(self.file, weights_only=True)
 
     def holds(self, tensor: Tensor | None) -> bool:
-        """An edit through `.data`, or by a kernel such as batch norm's, shows only in the checksum."""
+        """Whether this is the same tensor at the same version.
+
+        An edit through `.data`, or by a kernel such as batch norm's, shows only in the checksum.
+        """
         return tensor is not None and self.tensor() is tensor and self.version == _torch.version(tensor)
 
 
 class BufferFile:
+    """The large buffers of one model that have not changed since they were saved."""
+
     def __init__(self) -> None:
-        self.entries: dict[Hashable, Shelved] = {}
+        self.entries: dict[Hashable, FileEntry] = {}
         self._seen: set[Hashable] = set()
+        """One that is here and has no entry has changed, or could not be saved, and is not tried again."""
 
     def review(self, buffers: Iterable[tuple[Hashable, Tensor]]) -> None:
-        """Shelve the large ones that are new, and give up for good on any that has changed. Waits for the device."""
-        large = {key: each for key, each in buffers if _is_large(each)}
-        large = {key: each for key, each in large.items() if key in self.entries or key not in self._seen}
-        # Waiting for each device's last copy is waiting for them all.
-        last = {each.device: key for key, each in large.items()}
-        values = {key: each.detach().to("cpu", non_blocking=last[each.device] != key) for key, each in large.items()}
+        """Save the large ones that are new, and give up for good on any that has changed. Waits for the device."""
+        large = {key: buffer for key, buffer in buffers if _is_large(buffer)}
+        large = {key: buffer for key, buffer in large.items() if key in self.entries or key not in self._seen}
+        values = _on_the_host(large)
         for key, tensor in large.items():
-            checksum, entry = _checksum_of(values[key]), self.entries.get(key)
+            checksum = _checksum_of(values[key])
+            entry = self.entries.get(key)
             if entry is None and (file := _written(values[key])):
-                version, is_finite = _torch.version(tensor), all_finite(values[key])
-                self.entries[key] = Shelved(weakref.ref(tensor), version, checksum, is_finite, file)
+                version = _torch.version(tensor)
+                is_finite = all_finite(values[key])
+                self.entries[key] = FileEntry(weakref.ref(tensor), version, checksum, is_finite, file)
             elif entry and not (entry.checksum == checksum and entry.holds(tensor)):
-                self.entries.pop(key).is_stale = entry.holds(tensor)
+                entry.is_stale = entry.holds(tensor)
+                del self.entries[key]
         self._seen.update(large)
+
+
+def _on_the_host(buffers: dict[Hashable, Tensor]) -> dict[Hashable, Tensor]:
+    # Waiting for each device's last copy is waiting for them all.
+    last = {buffer.device: key for key, buffer in buffers.items()}
+    return {key: buffer.detach().to("cpu", non_blocking=last[buffer.device] != key) for key, buffer in buffers.items()}
 
 
 def _is_large(buffer: Tensor) -> bool:
@@ -75,6 +88,7 @@ def _checksum_of(value: Tensor) -> int:
 
 
 def _written(value: Tensor) -> IO[bytes] | None:
+    """A temporary file that holds the value, or None if none can be written."""
     try:
         file = tempfile.TemporaryFile()  # noqa: SIM115
         torch.save(value, file)

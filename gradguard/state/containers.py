@@ -63,6 +63,8 @@ class Layout:
 
 
 class _DictLayout(Layout):
+    """Dicts and their subclasses, such as `OrderedDict`."""
+
     def children(self, container: dict[Any, Any]) -> dict[Any, Any]:
         return container
 
@@ -74,6 +76,8 @@ class _DictLayout(Layout):
 
 
 class _ListLayout(Layout):
+    """Lists and their subclasses."""
+
     def children(self, container: Any) -> dict[Any, Any]:
         return dict(enumerate(container))
 
@@ -84,6 +88,8 @@ class _ListLayout(Layout):
 
 
 class _TupleLayout(Layout):
+    """Tuples, named or not. They cannot be assigned to, so a new one is constructed."""
+
     def children(self, container: Any) -> dict[Any, Any]:
         return dict(enumerate(container))
 

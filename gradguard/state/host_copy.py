@@ -19,12 +19,15 @@ from gradguard.tensors import is_dense, mapped
 
 
 class _HostTensor:
+    """A tensor, and a copy of this rank's part of it."""
+
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = tensor
         self._value = local_part(tensor.detach()).to("cpu", copy=True)
 
     @torch.no_grad()
     def restored(self) -> Tensor:
+        """Put the value back, and return the tensor."""
         target = local_part(self._tensor.data)
         if target.layout is torch.strided and target.shape == self._value.shape and 0 not in target.stride():
             target.copy_(self._value)
@@ -34,6 +37,8 @@ class _HostTensor:
 
 
 class _HostOptimizer:
+    """An optimizer's state, and the settings of its groups."""
+
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._state = {parameter: mapped(_to_host, dict(state)) for parameter, state in optimizer.state.items()}
@@ -47,7 +52,7 @@ class _HostOptimizer:
 
 
 class HostCopy:
-    """`start` and `attributes` are from before the forward pass. `others`, such as schedulers, have a `state_dict`."""
+    """The weights, buffers, modules' attributes and optimizers, as one step found them."""
 
     def __init__(
         self,
@@ -57,15 +62,20 @@ class HostCopy:
         optimizers: list[Optimizer],
         others: Iterable[Any],
     ) -> None:
-        parameters = dict.fromkeys([*model.parameters(), *(p for each in optimizers for p in parameters_of(each))])
-        self._weights = [_HostTensor(each) for each in parameters if not nn.parameter.is_lazy(each)]
+        """`start` and `attributes` are from before the forward pass.
+
+        `others`, such as schedulers, have `state_dict`.
+        """
+        optimized = (weight for optimizer in optimizers for weight in parameters_of(optimizer))
+        parameters = dict.fromkeys([*model.parameters(), *optimized])
+        self._weights = [_HostTensor(weight) for weight in parameters if not nn.parameter.is_lazy(weight)]
         self._model = model
         self._modules = dict(model.named_modules())
         self._named_weights = dict(model.named_parameters())
-        self._buffers = Snapshot(each.on_host() for each in start.buffers)
+        self._buffers = Snapshot(saved.on_host() for saved in start.buffers)
         self._attributes = attributes.on_modules()
-        self._optimizers = [_HostOptimizer(each) for each in optimizers]
-        self._others = [(each, _state_of(each)) for each in others]
+        self._optimizers = [_HostOptimizer(optimizer) for optimizer in optimizers]
+        self._others = [(owner, _state_of(owner)) for owner in others]
 
     def restore(self) -> None:
         for weight in self._weights:
@@ -91,9 +101,10 @@ class HostCopy:
 
 
 def _state_of(owner: Any) -> Any:
+    """A copy of its `state_dict`, with a module's tensors on the host."""
     if isinstance(owner, nn.Module):
         state = owner.state_dict()
-        state.update({name: each.to("cpu", copy=True) for name, each in state.items() if isinstance(each, Tensor)})
+        state.update({name: value.to("cpu", copy=True) for name, value in state.items() if isinstance(value, Tensor)})
         return state
     return copy.deepcopy(owner.state_dict())
 

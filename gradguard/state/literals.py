@@ -33,18 +33,19 @@ def literals_by_name(source: str) -> dict[str, Kinds]:
     tree = tree_of(source)
     attributes: dict[str, Kinds] = {}
     constants: dict[str, Kinds] = {}
-    functions = [each for each in ast.walk(tree) if isinstance(each, ast.FunctionDef)]
+    functions = [node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)]
     for scope in 2 * [tree, *functions]:  # twice, since a method may come before the one that sets its attribute
         variables = constants if scope is tree else {**constants}
-        for parameter in ast.walk(scope.args) if isinstance(scope, ast.FunctionDef) else ():
-            variables.pop(getattr(parameter, "arg", ""), None)
+        if isinstance(scope, ast.FunctionDef):
+            for parameter in ast.walk(scope.args):  # it hides a constant of the same name
+                variables.pop(getattr(parameter, "arg", ""), None)
         for statement in _statements_of(scope):
             _follow(statement, variables, attributes)
     return attributes
 
 
 def _statements_of(scope: ast.AST) -> Iterator[_Statement]:
-    """In order, without those of inner functions."""
+    """Its assignments and expression statements in order, without those of inner functions."""
     for child in ast.iter_child_nodes(scope):
         if isinstance(child, _Statement):
             yield child
@@ -53,15 +54,19 @@ def _statements_of(scope: ast.AST) -> Iterator[_Statement]:
 
 
 def _follow(statement: _Statement, variables: dict[str, Kinds], attributes: dict[str, Kinds]) -> None:
+    """Credit what a statement writes to with the infinities that it spells out, or copies from a known name."""
     value = statement.value
     targets = statement.targets if isinstance(statement, ast.Assign) else [getattr(statement, "target", None)]
     sources = [value]
     if isinstance(statement, ast.Expr):
         if not (isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute)):
             return
-        targets = [value.args[0] if value.func.attr == "register_buffer" and value.args else value.func.value]
+        targets = [value.func.value]  # as in `self.mask.fill_(-inf)`
+        if value.func.attr == "register_buffer" and value.args:
+            targets = [value.args[0]]
     if isinstance(value, ast.Call) and _WRITES_AS_IT_IS.search(_word_of(value.func) or ""):
-        sources = [*value.args, *(each.value for each in value.keywords)]
+        sources = [*value.args, *(keyword.value for keyword in value.keywords)]
+
     kinds = _literals_in(statement)
     for source in filter(None, map(_bare, sources)):
         known = variables if isinstance(source, ast.Name) else variables | attributes  # a class's constants too
@@ -84,7 +89,7 @@ def _bare(node: ast.expr | None) -> ast.expr | None:
 
 
 def _literals_in(node: ast.AST, is_negated: bool = False) -> Kinds:
-    """As in `-math.inf`, `float("-inf")` and `NEG_INF`."""
+    """The infinities that it spells out, as in `-math.inf`, `float("-inf")` and `NEG_INF`."""
     if spelling := _SPELLING.fullmatch(_word_of(node) or ""):
         return Kinds.MINUS_INF if bool(spelling["minus"]) != is_negated else Kinds.PLUS_INF
     is_negated ^= isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub)
@@ -95,6 +100,7 @@ def _literals_in(node: ast.AST, is_negated: bool = False) -> Kinds:
 
 
 def _word_of(node: ast.AST) -> str | None:
+    """The text of a string, or the name of an attribute or a variable."""
     if isinstance(node, ast.Constant):
         return node.value if isinstance(node.value, str) else None
     return getattr(node, "attr", None) or getattr(node, "id", None)

@@ -12,12 +12,14 @@ if TYPE_CHECKING:
 
 
 def is_metric(module: object) -> TypeGuard[Metric]:
-    """Without importing torchmetrics, which takes seconds, and loads transformers where that is installed."""
+    """Tells without importing torchmetrics, which takes seconds, and loads transformers where that is installed."""
     loaded = sys.modules.get("torchmetrics")
     return loaded is not None and isinstance(module, loaded.Metric)
 
 
 class SavedMetric:
+    """A copy of one metric's states and of its other attributes."""
+
     def __init__(self, metric: Metric) -> None:
         self._metric = metric
         self._bookkeeping = vars(metric).copy()  # a metric may count by itself, as a running window does
@@ -36,7 +38,7 @@ class SavedMetric:
 
 
 def _copy_of(state: Any) -> Any:
-    """A list's length would not do: calling a metric resets it, which clears the list."""
+    """Of a tensor or a list. A list's length would not do: calling a metric resets it, which clears the list."""
     return state.detach().clone() if isinstance(state, Tensor) else list(state)
 
 

@@ -8,15 +8,18 @@ from torch.optim import Optimizer
 
 
 class EarlySettings:
-    """Make it as the optimizer's step is entered."""
+    """Lets a skip take those changes back. Make it as the optimizer's step is entered."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._tables = [(each, each.copy()) for each in (vars(optimizer), *optimizer.param_groups)]
+        self._tables = [(table, table.copy()) for table in (vars(optimizer), *optimizer.param_groups)]
         self._changes: list[tuple[dict[str, Any], str, Any]] = []
         self._new: list[tuple[dict[str, Any], str]] = []
 
     def note_changes(self) -> None:
-        """As the closure is first called. What the pass itself changes, such as a rate, moves on after a skip."""
+        """Note what has changed, as the closure is first called.
+
+        What the pass itself changes, such as a rate, moves on after a skip.
+        """
         self._changes = [
             (table, name, value)
             for table, before in self._tables

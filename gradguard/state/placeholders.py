@@ -21,23 +21,24 @@ from gradguard.state.snapshots import SavedBuffer
 
 
 class Placeholders:
-    """Those of one model's buffers."""
+    """Knows which non-finite values in one model's buffers are the user's own."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
         self._examples: dict[Hashable, SavedBuffer] = {}
 
     def note(self, saved: SavedBuffer) -> None:
-        """A step has begun with non-finite values in this buffer, so that is how the user keeps it."""
+        """Keep an example of how the user keeps this buffer: a step has begun with non-finite values in it."""
         self._examples.setdefault(saved.key, saved)  # it is read on demand, since that waits for the device
 
     def forget(self, saved: SavedBuffer) -> None:
-        """What it held has turned out to be a fault."""
+        """Drop the example, since what it held has turned out to be a fault."""
         self._examples.pop(saved.key, None)
 
     def explain(self, saved: SavedBuffer, expected: Kinds = Kinds.NONE) -> bool:
         """Whether the non-finite values that this buffer has gained since it was saved are the user's own."""
-        now, before = saved.current, saved.value
+        now = saved.current
+        before = saved.value
         if now is None or is_a_statistic(saved):
             return False
         found = _kinds_in(now)
@@ -55,24 +56,28 @@ class Placeholders:
         return found in expected
 
     def _model_files(self) -> Iterator[str]:
-        classes = {each for module in self._model.modules() for each in type(module).__mro__}
-        methods = (each for kind in classes for each in vars(kind).values() if inspect.isfunction(each))
-        return (each.__code__.co_filename for each in methods if not _is_plumbing(each.__module__))
+        """The files that define the methods of the model's modules."""
+        classes = {kind for module in self._model.modules() for kind in type(module).__mro__}
+        methods = (member for kind in classes for member in vars(kind).values() if inspect.isfunction(member))
+        return (method.__code__.co_filename for method in methods if not _is_plumbing(method.__module__))
 
 
 def is_a_statistic(saved: SavedBuffer) -> bool:
-    """A batch norm's. Training does not read it, so no failure would ever show that it is spoiled."""
+    """Whether it is a batch norm's. Training does not read it, so no failure would ever show that it is spoiled."""
     return hasattr(saved.module, "track_running_stats")
 
 
 def _callers_files() -> Iterator[str]:
-    """The training loop is among them."""
+    """The user's files on the stack. The training loop's is among them."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
-    return (each.f_code.co_filename for each in frames if not is_a_frameworks(each.f_globals.get("__name__")))
+    return (frame.f_code.co_filename for frame in frames if not is_a_frameworks(frame.f_globals.get("__name__")))
 
 
 def _is_plumbing(module: str | None) -> bool:
-    """Torch's observers for quantization reset their buffers as a user's module would."""
+    """Whether a module's source says nothing of placeholders.
+
+    Torch's observers for quantization are the exception: they reset their buffers as a user's module would.
+    """
     return is_a_frameworks(module) and not str(module).startswith("torch.ao.")
 
 

@@ -16,6 +16,8 @@ from gradguard.monkeypatch import collector_paused
 
 
 class _Library(NamedTuple):
+    """How to save and restore a library's global stream, and what messages call it."""
+
     title: str
     export: Callable[[], Any]
     restore: Callable[[Any], None]
@@ -63,14 +65,20 @@ class RandomStreams:
             self._devices.append((device, _state_on(device)))
 
     def restore(self) -> None:
-        """Leaves alone a device that drew nothing: setting CUDA's state also reseeds cuDNN's RNN dropout."""
+        """Put the streams back.
+
+        It leaves alone a device that drew nothing: setting CUDA's state also reseeds cuDNN's RNN dropout.
+        """
         self._restore_host()
         for device, state in self._devices:
             if not _state_on(device).equal(state):
                 torch.get_device_module(device).set_rng_state(state, device)
 
     def rewind(self) -> None:
-        """For the start of a replay. cuDNN's dropout cannot be put back, but reseeded it is the same in each replay."""
+        """Put the streams back for the start of a replay.
+
+        cuDNN's dropout cannot be put back, but reseeded it is the same in each replay.
+        """
         self._restore_host()
         for device, state in self._devices:
             torch.get_device_module(device).set_rng_state(state, device)
@@ -88,12 +96,12 @@ class RandomStreams:
         return not all(now.equal(before) for now, before in pairs) or bool(self.libraries_drawn_from())
 
     def libraries_drawn_from(self) -> set[str]:
-        """Since this was made. NumPy's state holds an array, so states are compared as bytes."""
+        """Those whose streams have moved. NumPy's state holds an array, so states are compared as bytes."""
         saved = self._libraries.items()
         return {name for name, state in saved if pickle.dumps(state) != pickle.dumps(LIBRARIES[name].export())}
 
     def to_plain(self) -> dict[str, Any]:
-        """Containers, primitives and arrays, for another process."""
+        """The states as containers, primitives and arrays, for another process."""
         return {
             **{name: self._libraries.get(name) or library.export() for name, library in LIBRARIES.items()},
             "generators": [state for _, state in self._generators],

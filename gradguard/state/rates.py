@@ -25,7 +25,7 @@ def set_factor(optimizer: Optimizer, factor: float) -> None:
 
 
 class LoweredRates:
-    """From now until the optimizer has stepped, or until `restore`."""
+    """Multiplies each group's rate by a factor, until the optimizer has stepped or until `restore`."""
 
     def __init__(self, optimizer: Optimizer, factor: float) -> None:
         self._plain = [(group, group["lr"]) for group in optimizer.param_groups if group.get("lr") is not None]

@@ -22,13 +22,16 @@ _thread = threading.local()
 
 
 def trains_by_itself() -> None:
-    """This thread takes steps of its own, so another thread's replay is nothing to it."""
+    """Note that this thread takes steps of its own, so that another thread's replay is nothing to it."""
     if not hasattr(_thread, "replays"):
         _thread.replays = _Replays()
 
 
 def _current() -> _Replays:
-    """Any other thread works for the one that is replaying, as those do on which autograd runs backward hooks."""
+    """The replays that concern this thread.
+
+    One that does not train works for the one that is replaying, as those do on which autograd runs backward hooks.
+    """
     return getattr(_thread, "replays", None) or next(reversed(_running), _NONE)
 
 
@@ -49,6 +52,7 @@ def in_a_replay() -> bool:
 
 @contextmanager
 def replaying() -> Iterator[None]:
+    """Have `is_replaying` answer True meanwhile."""
     replays = _current()
     if replays is _NONE:
         replays = _Replays()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from gradguard import _torch
 from gradguard.ops import all_finite
-from gradguard.state.buffer_file import Shelved
+from gradguard.state.buffer_file import FileEntry
 from gradguard.state.edited_weights import SavedWeight
 from gradguard.state.python.snapshot import PythonState
 from gradguard.state.structure import Structure
@@ -30,7 +30,8 @@ class Saved(Protocol):
     def stamp(self) -> Hashable:
         """Differs between two snapshots if the piece was replaced or updated between them."""
 
-    def restore(self) -> None: ...
+    def restore(self) -> None:
+        """Put the piece back as it was."""
 
 
 Slot = tuple[nn.Module, dict[str, Tensor | None], str]
@@ -38,6 +39,8 @@ Slot = tuple[nn.Module, dict[str, Tensor | None], str]
 
 
 class SavedBuffer:
+    """One buffer: the tensor that its slot held, and a copy of that tensor's value."""
+
     __slots__ = ("_table", "_tensor", "_version", "module", "name", "value")
     may_be_finite = True
     """False where it is known without a scan that it was not."""
@@ -46,7 +49,9 @@ class SavedBuffer:
 
     def __init__(self, slot: Slot, tensor: Tensor | None, value: Tensor | None, version: int | None) -> None:
         self.module, self._table, self.name = slot
-        self._tensor, self.value, self._version = tensor, value, version
+        self._tensor = tensor
+        self.value = value
+        self._version = version
 
     @staticmethod
     def of(slot: Slot, tensor: Tensor | None) -> SavedBuffer:
@@ -64,6 +69,7 @@ class SavedBuffer:
 
     @property
     def current(self) -> Tensor | None:
+        """The tensor that is in its slot now."""
         return self._table[self.name] if self.name in self._table else None  # noqa: SIM401 (TorchScript has no `get`)
 
     @property
@@ -76,6 +82,7 @@ class SavedBuffer:
         return all_finite([self.value])
 
     def again(self) -> SavedBuffer:
+        """The same buffer as it is now."""
         return SavedBuffer.of((self.module, self._table, self.name), self.current)
 
     def on_host(self) -> SavedBuffer:
@@ -88,7 +95,8 @@ class SavedBuffer:
         return f"{path}.{self.name}".lstrip(".")
 
     def restore(self) -> None:
-        self._table[self.name], value = self._tensor, self.value
+        self._table[self.name] = self._tensor
+        value = self.value
         if self._tensor is None or value is None or self._tensor.is_inference():
             return
         # Through `.data`, so that a graph that saved this buffer stays valid.
@@ -99,29 +107,36 @@ class SavedBuffer:
             self._tensor.data = value.to(target.device, copy=True)
 
 
-class ShelvedBuffer(SavedBuffer):
-    """`is_checked` says that the shelf has just been shown to hold the buffer's present value."""
+class FiledBuffer(SavedBuffer):
+    """A large buffer whose value is in the buffer file.
 
-    __slots__ = ("_is_checked", "_shelved")
+    `is_checked` says that the file has just been shown to hold the buffer's present value.
+    """
 
-    def __init__(self, slot: Slot, tensor: Tensor | None, shelved: Shelved, is_checked: bool) -> None:
-        (self.module, self._table, self.name), self._tensor = slot, tensor
-        self._shelved, self._version, self._is_checked = shelved, shelved.version, is_checked
+    __slots__ = ("_entry", "_is_checked")
+
+    def __init__(self, slot: Slot, tensor: Tensor | None, entry: FileEntry, is_checked: bool) -> None:
+        self.module, self._table, self.name = slot
+        self._tensor = tensor
+        self._entry = entry
+        self._version = entry.version
+        self._is_checked = is_checked
 
     @property
     def value(self) -> Tensor:  # type: ignore[override]
         assert self._tensor is not None
-        return self._shelved.value() if self._may_have_changed() else self._tensor.detach()
+        return self._entry.value() if self._may_have_changed() else self._tensor.detach()
 
     @property
     def was_finite(self) -> bool:
-        return self._shelved.is_finite
+        return self._entry.is_finite
 
-    may_be_finite, copy = was_finite, None
+    may_be_finite = was_finite  # the file's entry knows without a scan
+    copy = None
 
     @property
     def is_lost(self) -> bool:  # type: ignore[override]
-        return self._shelved.is_stale and not self._is_checked
+        return self._entry.is_stale and not self._is_checked
 
     def on_host(self) -> SavedBuffer:
         return self
@@ -132,17 +147,20 @@ class ShelvedBuffer(SavedBuffer):
             super().restore()
 
     def _may_have_changed(self) -> bool:
-        """A finite edit through `.data` may be older than this snapshot, as a hook's is, and must then stay."""
+        """Whether the value must be read from the file.
+
+        A finite edit through `.data` may be older than this snapshot, as a hook's is, and must then stay.
+        """
         assert self._tensor is not None
         is_spoiled = self.was_finite and not all_finite([self._tensor])
-        return self._is_checked or is_spoiled or not self._shelved.holds(self._tensor)
+        return self._is_checked or is_spoiled or not self._entry.holds(self._tensor)
 
 
 class Snapshot:
     """Pieces of state that are restored together."""
 
     attributes: PythonState | None = None
-    """Modules' plain attributes at the same moment, in a loop whose window cannot record them."""
+    """Modules' plain attributes at the same moment, in a loop whose step record cannot record them."""
 
     def __init__(self, pieces: Iterable[Saved]) -> None:
         self._pieces = list(pieces)
@@ -153,8 +171,9 @@ class Snapshot:
         return self._pieces
 
     def changes_since(self, earlier: Snapshot) -> Snapshot:
+        """The pieces that are new, or were replaced or updated, since an earlier snapshot."""
         stamps = {piece.key: piece.stamp for piece in earlier._pieces}
-        return Snapshot(each for each in self._pieces if each.key not in stamps or stamps[each.key] != each.stamp)
+        return Snapshot(piece for piece in self._pieces if piece.key not in stamps or stamps[piece.key] != piece.stamp)
 
     def restore(self) -> None:
         for piece in self.pieces:
@@ -163,10 +182,11 @@ class Snapshot:
     @contextmanager
     def unedited(self) -> Iterator[None]:
         """Show the weights that a step has since edited or replaced as they were, and as a skip will leave them."""
-        saved = [each for each in self.pieces if isinstance(each, SavedWeight)]
+        saved = [piece for piece in self.pieces if isinstance(piece, SavedWeight)]
         with ExitStack() as stack:
-            stack.callback(Snapshot(SavedWeight(each.weight) for each in saved).restore)
+            stack.callback(Snapshot(SavedWeight(piece.weight) for piece in saved).restore)
             Snapshot(saved).restore()
-            for structure in (each for each in self.pieces if isinstance(each, Structure)):
-                stack.enter_context(structure.swapped_in())
+            for piece in self.pieces:
+                if isinstance(piece, Structure):
+                    stack.enter_context(piece.swapped_in())
             yield

@@ -21,6 +21,8 @@ _STEPS_TO_KEEP = 16
 
 
 class SpareBuffers:
+    """Holds those values until steps are stuck, or have shown that they can go on."""
+
     def __init__(self, placeholders: Placeholders) -> None:
         self._placeholders = placeholders
         self.saved: dict[Hashable, SavedBuffer] = {}
@@ -28,13 +30,17 @@ class SpareBuffers:
         self._skips = Counter[Hashable]()
 
     def keep(self, buffers: Iterable[SavedBuffer]) -> None:
+        """Hold on to these, but for those whose new values are the user's own."""
         for saved in buffers:
             if not self._placeholders.explain(saved, Kinds.MINUS_INF):  # a mask, or the logarithm of 0
                 self.saved[saved.key] = saved
                 self._taken = 0
 
     def count(self, optimizer: Hashable, was_skipped: bool) -> list[SavedBuffer]:
-        """Call when a step has ended, if any are saved. Returns those that it has put back."""
+        """Count a step that has ended, and put spoiled buffers back if steps are stuck.
+
+        Call it only if any are saved. Returns those that it has put back.
+        """
         self._taken += not was_skipped
         self._skips[optimizer] = self._skips[optimizer] + 1 if was_skipped else 0
         is_stuck = self._skips[optimizer] >= _SKIPS

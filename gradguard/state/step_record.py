@@ -20,8 +20,10 @@ from gradguard.state.random_streams import LIBRARIES, RandomStreams
 from gradguard.state.snapshots import Saved, Snapshot
 from gradguard.state.structure import Structure
 
-_WINDOWS_TO_WATCH = 3  # a momentum encoder starts as a copy, so its first update changes nothing
-_FIRST_LOOK, _MOST_BETWEEN_LOOKS = 8, 1024
+_STEPS_TO_WATCH = 3  # a momentum encoder starts as a copy, so its first update changes nothing
+_FIRST_LOOK = 8
+"""After the first few, this step is watched, and then others at intervals that double."""
+_MOST_BETWEEN_LOOKS = 1024
 
 Loss = Tensor | None
 Runner = Callable[[], Any]
@@ -45,6 +47,8 @@ class Rerun:
 
 @dataclass(slots=True)
 class Microbatch:
+    """One of a step's batches, with the state that its first pass started from."""
+
     record: Any
     """What its loop needs to run it again."""
     streams: RandomStreams
@@ -54,7 +58,10 @@ class Microbatch:
     """Where its first pass left them. For the last batch, None until the step is to be replayed."""
 
     def has_drawn_otherwise(self) -> bool:
-        """Call after a replay of it. One that lacks a draw, as for a cache or a lazy layer, shifts all later ones."""
+        """Whether the replay of it that has just run left the streams elsewhere than the first pass did.
+
+        One that lacks a draw, as for a cache or a lazy layer, shifts all later ones.
+        """
         return self.final_streams is not None and self.streams.have_moved() and self.final_streams.have_moved()
 
 
@@ -64,44 +71,56 @@ class ModelState(ModuleTree):
     def __init__(self, model: nn.Module, extra: Callable[[], Iterable[Saved]] = tuple) -> None:
         self.comm_hooks = hooks = hook_states_of(model)
         super().__init__(model, (lambda: [*extra(), *map(SavedHookState, hooks)]) if hooks else extra)
-        devices = {each.device for each in model.parameters() if each.device.type not in ("cpu", "meta")}
+        devices = {weight.device for weight in model.parameters() if weight.device.type not in ("cpu", "meta")}
         values = (value for module in model.modules() for value in vars(module).values())
-        self.streams = partial(RandomStreams, devices, [each for each in values if isinstance(each, torch.Generator)])
+        generators = [value for value in values if isinstance(value, torch.Generator)]
+        self.streams = partial(RandomStreams, devices, generators)
+        """Saves the random streams as they stand."""
         self.libraries_in_use = frozenset[str]()
         """Those from whose random streams a pass has been seen to draw."""
         self.unread_checksums: Checksums | None = None
-        self.windows_to_watch = _WINDOWS_TO_WATCH
+        """Those of the latest watched step. To read them waits for the device, so that is put off."""
+        self.steps_to_watch = _STEPS_TO_WATCH
         """The first few show what steps edit: weights, large buffers and Python state."""
-        self._windows, self._next_look = 0, _FIRST_LOOK
+        self._steps = 0
+        self._next_look = _FIRST_LOOK
         self.is_new = True
         """Until an optimizer has been seen to leave the weights alone before it calls its closure."""
         weights: list[Tensor] = [*model.parameters()]
         self.witnesses = weights[:1] + weights[-1:]
         """A change in their versions shows that steps have begun to edit weights later in the run."""
 
-    def begin_window(self) -> bool:
-        """Returns whether it is to be watched. A teacher or a bank may first be written after a warm-up."""
+    def begin_step(self) -> bool:
+        """Count a step, and return whether it is to be watched.
+
+        Later ones are too, now and then: a teacher or a bank may first be written after a warm-up.
+        """
         if self.unread_checksums is not None:
             self.read_checksums()
-        self._windows += 1
-        if self._windows == self._next_look:
-            self._next_look += min(self._windows, _MOST_BETWEEN_LOOKS)
-            self.windows_to_watch = max(self.windows_to_watch, 1)
-        self.windows_to_watch -= 1
-        return self.windows_to_watch >= 0
+        self._steps += 1
+        if self._steps == self._next_look:
+            self._next_look += min(self._steps, _MOST_BETWEEN_LOOKS)
+            self.steps_to_watch = max(self.steps_to_watch, 1)
+        self.steps_to_watch -= 1
+        return self.steps_to_watch >= 0
 
     def watch_again(self) -> None:
-        """Only once: a step that undoes its edit exactly shows nothing new the next time either."""
-        self.windows_to_watch, self.witnesses = _WINDOWS_TO_WATCH, []
+        """Watch the next few steps.
+
+        Only once: a step that undoes its edit exactly shows nothing new next time either.
+        """
+        self.steps_to_watch = _STEPS_TO_WATCH
+        self.witnesses = []
 
     def read_checksums(self) -> bool:
+        """Do `learn_edits` for the checksums that are unread, if there are any."""
         checksums, self.unread_checksums = self.unread_checksums, None
         with suppress(torch.OutOfMemoryError):
             return checksums is not None and self.learn_edits(checksums)
         return False
 
     def learn_edits(self, checksums: Checksums) -> bool:
-        """Returns whether a weight has changed that snapshots did not hold until now."""
+        """Have snapshots copy whatever has changed. Returns whether a weight is among it that they lacked so far."""
         known = len(self.edited_weights)
         for tensor in checksums.changed():
             if tensor in checksums.places:
@@ -118,7 +137,7 @@ class StepRecord:
         self.state = state
         self.error: str | None = None
         """What kept the record from being complete."""
-        is_watched = watches_weights and state.begin_window()
+        is_watched = watches_weights and state.begin_step()
         self.start = start or self.snapshot(is_watched)
         self._is_watched = is_watched
         self.libraries = frozenset(LIBRARIES) if is_watched else state.libraries_in_use
@@ -134,27 +153,31 @@ class StepRecord:
         self.losses: list[Loss] = []
         self.microbatches: list[Microbatch] = []
         self._after_last: Snapshot | None = None
+        """The state after the latest batch, if another follows."""
         self._hook_ids: list[int] = []
+        """All hooks after the latest batch, which shows a change between two batches."""
         self._users_hooks: set[int] = set()
+        """The user's hooks that any pass began with, which shows a removal within a pass."""
         self._versions: list[int] | None = _torch.versions(state.witnesses)
         self._checksums: Checksums | None = None
         if is_watched:
             with suppress(torch.OutOfMemoryError):  # a replay would still notice an edit
                 self._checksums = Checksums(state.model.parameters())
 
-    def snapshot(self, reviews_shelf: bool = False) -> Snapshot:
+    def snapshot(self, reviews_file: bool = False) -> Snapshot:
+        """The model's state as it stands. If that fails, it is empty, and `error` says why."""
         try:
-            return self.state.snapshot(reviews_shelf)
+            return self.state.snapshot(reviews_file)
         except Exception as error:
             self.error = repr(error)
             return Snapshot(())
 
     def open(self, record: Any, roots: Sequence[Any], parameters: list[Tensor], optimizer_came_first: bool) -> None:
-        """Call just before a batch first runs. An optimizer that came first may have moved the weights for it."""
+        """Record a batch, just before it first runs. An optimizer that came first may have moved the weights for it."""
         changes = None
         if self._after_last is not None:
             changes = self.snapshot().changes_since(self._after_last)
-            if any(isinstance(each, Structure) for each in changes.pieces):
+            if any(isinstance(piece, Structure) for piece in changes.pieces):
                 self.was_rebuilt = True
                 self.state.keep_structure()
             self.was_rebuilt |= self.state.finder.hook_ids() != self._hook_ids
@@ -173,6 +196,7 @@ class StepRecord:
         self.losses.append(None)
 
     def close(self, result: Any, more_follow: bool) -> None:
+        """Record the latest batch's loss and, if more follow, the state that it has left."""
         self.losses[-1] = as_loss(result)
         self._after_last = self.snapshot() if more_follow else None
         if self._is_watched:
@@ -187,11 +211,15 @@ class StepRecord:
         return not self._users_hooks.issubset(self.state.finder.hook_ids())
 
     def note_final_streams(self) -> None:
+        """Save where the latest batch has left the random streams."""
         if self.microbatches:
             self.microbatches[-1].final_streams = self.state.streams(self.libraries)
 
     def end_passes(self) -> None:
-        """Call before an optimizer steps. A healthy step need not wait for the answer: the next window reads it."""
+        """Learn what the passes have written. Call before an optimizer steps.
+
+        A healthy step need not wait for the device's answer: the next step reads it.
+        """
         versions, self._versions = self._versions, None
         if versions is None:  # another optimizer has stepped since
             return
@@ -208,7 +236,10 @@ class StepRecord:
             self.state.watch_again()
 
     def _learn_draws(self) -> None:
-        """Call at the end of a pass, since what a loader draws between two needs no saving."""
+        """Note which libraries' streams the pass drew from.
+
+        Call at its end, since what a loader draws between two passes needs no saving.
+        """
         if self.microbatches:
             self.state.libraries_in_use |= self.microbatches[-1].streams.libraries_drawn_from()
 
@@ -237,6 +268,7 @@ class StepRecord:
 
 
 def as_loss(result: Any) -> Loss:
+    """What a pass returned, as a detached tensor. None if that was neither a tensor nor a float."""
     if type(result) is Tensor and not result.requires_grad:  # as Lightning gives it, on every step
         return result
     if isinstance(result, Tensor):

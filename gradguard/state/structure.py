@@ -14,7 +14,7 @@ from gradguard import _torch
 
 
 class Structure:
-    """As it was when this was made. Steps seldom change it, so one serves many snapshots."""
+    """The modules' tables as they were when this was made. Steps seldom change them, so one serves many snapshots."""
 
     key: Hashable = "structure"
     is_outdated = False
@@ -28,13 +28,14 @@ class Structure:
         buffers = [*map(_torch.own_buffers, modules)]
         self._sized = [*families, *weights, *buffers]
         self._sizes = [*map(len, self._sized)]
-        self._families = [each.values() for each in families if each]
+        # Views stay live, so one comparison with the flat lists shows whether any table has changed.
+        self._families = [table.values() for table in families if table]
         self._children = [*chain(*self._families)]
-        self._weight_views = [each.values() for each in weights if each and isinstance(each, dict)]
+        self._weight_views = [table.values() for table in weights if table and isinstance(table, dict)]
         self._weights = [*chain(*self._weight_views)]
         # TorchScript has tables of its own.
-        self._copies = [(each, each.copy()) for each in (*families, *weights) if isinstance(each, dict)]
-        self._buffer_names = [(each, {*each}) for each in buffers if isinstance(each, dict)]
+        self._copies = [(table, table.copy()) for table in (*families, *weights) if isinstance(table, dict)]
+        self._buffer_names = [(table, {*table}) for table in buffers if isinstance(table, dict)]
 
     def has_the_same_modules(self) -> bool:
         return [*map(len, self._sized)] == self._sizes and [*chain(*self._families)] == self._children
@@ -43,7 +44,10 @@ class Structure:
         return all(map(is_, chain(*self._weight_views), self._weights))
 
     def restore(self) -> None:
-        """The buffers that it had are saved with their values, elsewhere."""
+        """Put the submodules and weights back, and remove new buffers.
+
+        The buffers that it had are saved with their values, elsewhere.
+        """
         if self.is_outdated or (self.has_the_same_modules() and self.has_the_same_weights()):
             return
         _fill(self._copies)
@@ -54,8 +58,9 @@ class Structure:
     @contextmanager
     def swapped_in(self) -> Iterator[None]:
         """Show these submodules and weights for a moment."""
-        present = [] if self.is_outdated else [(table, table.copy()) for table, _ in self._copies]
-        _fill([] if self.is_outdated else self._copies)
+        earlier = [] if self.is_outdated else self._copies
+        present = [(table, table.copy()) for table, _ in earlier]
+        _fill(earlier)
         try:
             yield
         finally:
@@ -63,6 +68,7 @@ class Structure:
 
 
 def _fill(tables: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
+    """Give each table these entries and no others, in place."""
     for table, entries in tables:
         table.clear()
         table.update(entries)

@@ -19,11 +19,13 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def may_act_around_its_closure(optimizer: Optimizer) -> bool:
-    """Torch's own optimizers call their closure before they touch a weight or a gradient. SAM does not."""
+    """Whether it may touch a weight or a gradient before it calls its closure, as SAM does. Torch's own do not."""
     return not type(optimizer).step.__module__.startswith("torch.optim.")
 
 
 class SavedWeights:
+    """A copy of one optimizer's weights and state."""
+
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._values = [(parameter, kept(parameter.detach())) for parameter in parameters_of(optimizer)]

@@ -16,9 +16,8 @@ from torch import nn
 _FRAMEWORKS = frozenset(
     {"torch", "lightning", "pytorch_lightning", "lightning_fabric", "accelerate", "deepspeed", "gradguard"}
 )
-_SIGNALS = [
-    each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM")
-]
+_SIGNAL_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM")
+_SIGNALS = [number for number in signal.Signals if number.name in _SIGNAL_NAMES]  # Windows lacks some
 _MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
 
 Variable = tuple[Any, str]
@@ -26,7 +25,7 @@ Variable = tuple[Any, str]
 
 
 class UserCode:
-    """Code outside site-packages is the user's, and so is the package of each `adopt`ed object."""
+    """Knows which code is the user's: all outside site-packages, and the package of each `adopt`ed object."""
 
     def __init__(self) -> None:
         self._packages: set[str] = set()
@@ -40,7 +39,7 @@ class UserCode:
             self._packages.add(package)
 
     def defines(self, value: Any) -> bool:
-        """Takes a function, a class or a module."""
+        """Whether a function, a class or a module is the user's."""
         if isinstance(value, FunctionType):  # a library's decorator gives its wrapper the user's `__module__`
             name = value.__globals__.get("__name__")
         else:
@@ -48,6 +47,7 @@ class UserCode:
         return is_local(name) or package_of(name) in self._packages
 
     def is_running(self, frame: FrameType) -> bool:
+        """Whether this frame runs the user's code."""
         name = frame.f_globals.get("__name__")
         return is_local(name) or package_of(name) in self._packages
 
@@ -77,8 +77,9 @@ class UserCode:
                     if id(code) not in seen:
                         seen[id(code)] = code
                         pending.append(code)
-        functions = [each for each in seen.values() if isinstance(each, FunctionType) and each is not start]
-        return [*variables.values()], [each for each in functions if self.defines(each) and _holds_state(each)]
+        functions = [code for code in seen.values() if isinstance(code, FunctionType) and code is not start]
+        stateful = [function for function in functions if self.defines(function) and _holds_state(function)]
+        return [*variables.values()], stateful
 
     def named_by(self, code: FunctionType | type) -> Iterator[Any]:
         """The values of a function's globals or of a class's attributes, and the code that they wrap."""
@@ -86,6 +87,7 @@ class UserCode:
             yield from (value, *_code_in(value))
 
     def _names_in(self, code: FunctionType | type) -> Iterator[tuple[Any, str, Any]]:
+        """The owner, name and value of each attribute of a class, or of each global that a function uses."""
         if isinstance(code, type):
             for kind in filter(self.defines, code.__mro__):
                 for name, value in vars(kind).items():
@@ -101,7 +103,7 @@ class UserCode:
                     yield from self._names_through(value, code.__code__, set())
 
     def _names_through(self, module: ModuleType, code: CodeType, seen: set[str]) -> Iterator[tuple[Any, str, Any]]:
-        """As in `config.step` and `package.losses.mean`."""
+        """The same for what code reaches through a module of the user's, as in `config.step` and `pkg.losses.mean`."""
         if module.__name__ in seen or not self.defines(module):
             return
         for name in _operands(code, ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR")) & vars(module).keys():
@@ -110,31 +112,32 @@ class UserCode:
                 yield from self._names_through(inner, code, seen | {module.__name__})
 
     def foreign_attributes(self, kind: type) -> frozenset[str]:
-        """Those of an instance that the libraries among its base classes manage."""
+        """The attributes of an instance that the libraries among its base classes manage."""
         if kind not in self._foreign:
-            self._foreign[kind] = _attributes_set_by(tuple(each for each in kind.__mro__ if not self.defines(each)))
+            self._foreign[kind] = _attributes_set_by(tuple(base for base in kind.__mro__ if not self.defines(base)))
         return self._foreign[kind]
 
 
 def framework_attributes(module: Any) -> frozenset[str]:
-    """Those of a module that torch and the trainer manage, and the methods that they patch on it."""
+    """The attributes of a module that torch and the trainer manage, and the methods that they patch on it."""
     return _framework_attributes_of(module.__class__)
 
 
 @lru_cache(maxsize=1024)
 def _framework_attributes_of(kind: type) -> frozenset[str]:
-    bases = (each for each in kind.__mro__ if package_of(each.__module__) in _FRAMEWORKS - {"torch", "gradguard"})
+    bases = (base for base in kind.__mro__ if package_of(base.__module__) in _FRAMEWORKS - {"torch", "gradguard"})
     methods = {name for name in dir(kind) if isinstance(inspect.getattr_static(kind, name, None), FunctionType)}
     return _MODULE_TABLES | methods | (_attributes_set_by(tuple(bases)) - {"_hparams", "training"})
 
 
 @lru_cache(maxsize=1024)
 def managed_attributes(kind: type) -> frozenset[str]:
-    """Those that a library's class defines or sets. Any other on an instance was put there from outside."""
+    """The attributes that a library's class defines or sets. Any other on an instance was put there from outside."""
     return _attributes_set_by(kind.__mro__).union(*map(vars, kind.__mro__))
 
 
 def is_a_frameworks(module: str | None) -> bool:
+    """Whether the module of this name belongs to torch, to a trainer or to GradGuard."""
     return package_of(module) in _FRAMEWORKS
 
 
@@ -142,17 +145,17 @@ def is_a_wrapper(module: nn.Module) -> bool:
     """Whether all of its attributes are a framework's, as those of DDP's wrapper and of a lazy layer are."""
     if isinstance(module, nn.modules.lazy.LazyModuleMixin) and hasattr(module, "_initialize_hook"):
         return True
-    origins = [each.__module__ for each in type(module).__mro__ if each not in (nn.Module, object)]
-    is_a_layer = any(each.startswith("torch.nn.modules.") for each in origins)
+    origins = [kind.__module__ for kind in type(module).__mro__ if kind not in (nn.Module, object)]
+    is_a_layer = any(origin.startswith("torch.nn.modules.") for origin in origins)
     return bool(origins) and not is_a_layer and all(map(is_a_frameworks, origins))
 
 
 def set_by_signal_handlers() -> frozenset[str]:
     """The names of flags such as `stop_requested`, which a signal may have set in the middle of a step."""
-    handlers = (signal.getsignal(each) for each in _SIGNALS)
-    functions = (each for handler in handlers for each in _code_in(getattr(handler, "__func__", handler)))
+    handlers = (signal.getsignal(number) for number in _SIGNALS)
+    found = (code for handler in handlers for code in _code_in(getattr(handler, "__func__", handler)))
     stores = ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF")
-    return frozenset().union(*(_operands(each.__code__, stores) for each in functions if type(each) is FunctionType))
+    return frozenset().union(*(_operands(code.__code__, stores) for code in found if type(code) is FunctionType))
 
 
 def _code_in(value: Any) -> Iterator[Any]:
@@ -168,9 +171,12 @@ def _code_in(value: Any) -> Iterator[Any]:
 
 
 def _holds_state(function: FunctionType) -> bool:
+    """Whether it has cells, attributes, or defaults that may be mutable. The cell for `super()` does not count."""
     defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
     has_cells = not {"__class__"}.issuperset(function.__code__.co_freevars)
-    return has_cells or bool(vars(function)) or any(not isinstance(each, int | float | str | None) for each in defaults)
+    if has_cells or vars(function):
+        return True
+    return any(not isinstance(default, int | float | str | None) for default in defaults)
 
 
 @cache
@@ -179,16 +185,17 @@ def _attributes_set_by(kinds: tuple[type, ...]) -> frozenset[str]:
 
 
 def attributes_stored_by(members: Iterable[Any]) -> frozenset[str]:
-    """Takes a class's members, of which only the code counts."""
-    functions = (each for member in members for each in _code_in(member) if isinstance(each, FunctionType))
-    return frozenset().union(*(_operands(each.__code__, ("STORE_ATTR",)) for each in functions))
+    """The attributes that the code among a class's members assigns to."""
+    functions = (code for member in members for code in _code_in(member) if isinstance(code, FunctionType))
+    return frozenset().union(*(_operands(function.__code__, ("STORE_ATTR",)) for function in functions))
 
 
 @lru_cache(maxsize=4096)
 def _operands(code: CodeType, instructions: tuple[str, ...]) -> frozenset[str]:
     """The names that such instructions take, here and in the functions that are defined inside."""
-    own = {each.argval for each in dis.get_instructions(code) if each.opname in instructions}
-    return frozenset(own).union(*(_operands(each, instructions) for each in code.co_consts if type(each) is CodeType))
+    own = {instruction.argval for instruction in dis.get_instructions(code) if instruction.opname in instructions}
+    inner = (_operands(constant, instructions) for constant in code.co_consts if type(constant) is CodeType)
+    return frozenset(own).union(*inner)
 
 
 def package_of(module: str | None) -> str:

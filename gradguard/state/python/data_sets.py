@@ -11,15 +11,18 @@ DATA = (Dataset, DataLoader)
 
 
 class DataPlace(Place):
-    """That of a data set or a loader. It is never on a module, since a skip does not take the data back."""
+    """The place of a data set or a loader. It is never on a module, since a skip does not take the data back."""
 
     __slots__ = ()
 
 
 def is_in_the_data(place: Place) -> bool:
-    return any(type(each) is DataPlace for each in place.lineage())
+    return any(type(ancestor) is DataPlace for ancestor in place.lineage())
 
 
 def position_attributes(kind: type) -> frozenset[str]:
-    """Those that say how far a stream has been read. Another thread may be reading ahead, so they never go back."""
+    """The attributes that say how far a stream has been read.
+
+    Another thread may be reading ahead, so they never go back.
+    """
     return attributes_stored_by(getattr(kind, name, None) for name in ("__iter__", "__next__"))

@@ -14,7 +14,7 @@ from gradguard.tensors import is_dense, kept
 
 
 class LeafGradient(Piece):
-    """Each replay would add to it."""
+    """The gradient of one leaf. Each replay would add to it."""
 
     __slots__ = ("_copy", "_tensor", "is_copied")
 
@@ -30,13 +30,16 @@ class LeafGradient(Piece):
         return self if self._holds(gradient, _version_of(gradient)) else type(self)(self.owner, self.place, True)
 
     def can_undo(self, change: Change) -> bool:
-        """A step that clears the gradient first has no use for the old one."""
+        """Without a copy it can only if the old gradient was absent, or has been replaced.
+
+        A step that clears the gradient first has no use for the old one.
+        """
         return self.value is None or self.is_copied or self._tensor() is not change.after.owner.grad
 
     def restore(self) -> None:
         original = self._tensor()
         if self._copy is None:
-            self.owner.grad = None if self.owner.grad is not original else original
+            self.owner.grad = original if self.owner.grad is original else None
         elif original is not None and is_dense(original):  # the same tensor, since it may be a view of DDP's bucket
             original.data.copy_(self._copy)
             self.owner.grad = original
@@ -53,11 +56,12 @@ class LeafGradient(Piece):
         return not self._holds(later._tensor(), later.value)
 
     def _holds(self, gradient: Tensor | None, version: int | None) -> bool:
+        """Whether this is the gradient that it read, at the same version. One that was freed is not a missing one."""
         return version == self.value and gradient is self._tensor() and (gradient is None) == (version is None)
 
 
 class LateGradient(LeafGradient):
-    """Of a tensor that the step may yet ask a gradient for, as an attack does for its input."""
+    """The gradient and `requires_grad` of a tensor that the step may yet ask a gradient for, as an attack does."""
 
     __slots__ = ("_requires_grad",)
 
@@ -79,11 +83,15 @@ class LateGradient(LeafGradient):
 
 
 def _no_tensor() -> None:
+    """Stands in for a weak reference where there is no gradient."""
     return None
 
 
 def _gradient_of(tensor: Tensor) -> Tensor | None:
-    """An edit in place can make a leaf part of a graph, and torch then warns of a look at its gradient."""
+    """None for what is no leaf.
+
+    An edit in place can make a leaf part of a graph, and torch then warns of a look at its gradient.
+    """
     return tensor.grad if tensor.is_leaf else None
 
 

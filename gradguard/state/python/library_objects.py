@@ -20,9 +20,10 @@ from torch import Tensor, nn
 from torch.quasirandom import SobolEngine
 
 from gradguard.state.python.code import is_a_frameworks, package_of
-from gradguard.state.python.pieces import STREAMS
+from gradguard.state.python.copies import STREAMS
 
 ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), torch.dtype, torch.device, torch.Size, object})
+"""The types whose values cannot change and lead to nothing else."""
 _LEAVES = (Tensor, nn.Module, np.ndarray, np.generic, np.dtype, Enum, type, FunctionType, BuiltinFunctionType, *STREAMS)
 _POINTER = struct.calcsize("P")
 _MOST_OBJECTS = 2000
@@ -59,7 +60,7 @@ def data_objects_in(root: Any) -> dict[int, Any]:
 @lru_cache(maxsize=1024)
 def is_all_attributes(kind: Any) -> bool:
     """Whether an instance is no more than its attributes. Python's and a framework's objects are theirs to manage."""
-    is_a_frameworks_own = kind is not SobolEngine and any(is_a_frameworks(each.__module__) for each in kind.__mro__)
+    is_a_frameworks_own = kind is not SobolEngine and any(is_a_frameworks(base.__module__) for base in kind.__mro__)
     is_managed = is_a_frameworks_own or package_of(kind.__module__) in sys.stdlib_module_names
     slots = len(slots_of(kind))
     has_native_state = kind.__basicsize__ - slots * _POINTER > _Plain.__basicsize__
@@ -68,13 +69,16 @@ def is_all_attributes(kind: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def slots_of(kind: Any) -> list[str]:
-    """None for a frozen dataclass, or any class that has its own say in how they are set."""
+    """The names of its slots.
+
+    It gives none for a frozen dataclass, or any class that has its own say in how they are set.
+    """
     members = (member for base in kind.__mro__ if "__slots__" in vars(base) for member in vars(base).items())
     is_plain = kind.__setattr__ is object.__setattr__
     return [name for name, member in members if is_plain and type(member) is MemberDescriptorType]
 
 
 def is_a_frame(kind: Any) -> bool:
-    """Without importing pandas."""
+    """Whether it is a `DataFrame` or a `Series`, without importing pandas."""
     pandas = sys.modules.get("pandas")
     return issubclass(kind, (getattr(pandas, "DataFrame", ()), getattr(pandas, "Series", ())))

@@ -12,10 +12,12 @@ from gradguard.state.python.code import UserCode
 
 
 def functions_behind(starts: Iterable[Any], code: UserCode) -> Iterator[FunctionType]:
-    """By way of the methods and callable attributes of these objects, and of what each function names."""
-    pending, seen = [*starts], dict[int, Any]()
+    """The user's functions that these objects lead to, by methods, callable attributes and what each function names."""
+    pending = [*starts]
+    seen: dict[int, Any] = {}
     while pending:
-        if id(value := pending.pop()) in seen:
+        value = pending.pop()
+        if id(value) in seen:
             continue
         seen[id(value)] = value
         if isinstance(value, FunctionType) and code.defines(value):
@@ -25,7 +27,7 @@ def functions_behind(starts: Iterable[Any], code: UserCode) -> Iterator[Function
 
 def bodies_behind(starts: Iterable[Any], code: UserCode) -> Iterator[CodeType]:
     """The code of those functions, and of the ones that are defined inside them."""
-    return (each for function in functions_behind(starts, code) for each in with_inner_code(function.__code__))
+    return (body for function in functions_behind(starts, code) for body in with_inner_code(function.__code__))
 
 
 def words_in(body: CodeType) -> set[str]:
@@ -34,6 +36,7 @@ def words_in(body: CodeType) -> set[str]:
 
 
 def _leads_of(value: Any, code: UserCode) -> Iterator[Any]:
+    """What may lead from this value to more of the user's code."""
     if isinstance(value, partial):
         yield from (value.func, *value.args, *value.keywords.values())
     elif isinstance(value, MethodType):
@@ -51,7 +54,8 @@ def _leads_of(value: Any, code: UserCode) -> Iterator[Any]:
 
 
 def with_inner_code(code: CodeType) -> Iterator[CodeType]:
+    """This code, and that of the functions and comprehensions inside it."""
     yield code
-    for each in code.co_consts:
-        if isinstance(each, CodeType):
-            yield from with_inner_code(each)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from with_inner_code(constant)

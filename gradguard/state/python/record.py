@@ -18,6 +18,8 @@ from gradguard.state.replaying import questions_told_to
 
 @dataclass(slots=True)
 class _Pass:
+    """The Python state around one batch's first pass."""
+
     before: PythonState
     after: PythonState | None = None
     """For the last pass, None until something needs it."""
@@ -30,7 +32,7 @@ class _Pass:
 
 
 class PythonRecord:
-    """Of one window."""
+    """The Python state before and after each pass of one step."""
 
     __slots__ = ("_finder", "_is_thorough", "_passes", "_replays", "can_teach", "is_torn", "must_run_again")
 
@@ -55,7 +57,7 @@ class PythonRecord:
         return self._passes[-1].before.again(may_wait=False) if self._passes else NO_STATE
 
     def open(self, roots: Sequence[Any]) -> None:
-        """Call before a first pass."""
+        """Save the state that a first pass is about to start from."""
         if self._passes:
             self._finder.accumulates = True
             self._passes[-1].before_next = self._passes[-1].before.again(may_wait=False)
@@ -65,51 +67,61 @@ class PythonRecord:
         self.can_teach |= bool(before.uncopied)
 
     def close(self, may_wait: bool = True) -> None:
-        """Call when the latest pass is over, unless the step is healthy and ends with it."""
+        """Save the state that the latest pass has left. A healthy step that ends with that pass need not."""
         if self._passes:
             self._passes[-1].after = self._passes[-1].before.again(may_wait)
 
     def learn(self) -> None:
-        """Call on each step, when its passes are over. It does not wait for the device."""
-        for each in self._passes:
-            for stamp in each.before.uncopied:
+        """Tell the finder where the passes wrote.
+
+        Call on each step, when its passes are over. It does not wait for the device.
+        """
+        for pass_ in self._passes:
+            for stamp in pass_.before.uncopied:
                 self._finder.learn_from(stamp.changes_until(stamp.again()))
             if self._is_thorough:
-                self._finder.learn_from(each.before.changes_on_the_host(each.after))
-            if self._is_thorough and each.after and each.before_next:
-                self._finder.learn_settings_from(each.after.changes_on_the_host(each.before_next))
+                self._finder.learn_from(pass_.before.changes_on_the_host(pass_.after))
+            if self._is_thorough and pass_.after and pass_.before_next:
+                self._finder.learn_settings_from(pass_.after.changes_on_the_host(pass_.before_next))
 
     def lost_writes(self) -> Iterator[Place]:
         """Where the first passes wrote what cannot be put back. Call after `close`."""
-        for each in self._passes:
-            yield from (change.before.place for change in self._writes_of(each) if not change.before.can_undo(change))
-            yield from (change.before.place for change in self._spoiled_by_hooks(each))
+        for pass_ in self._passes:
+            for change in self._writes_of(pass_):
+                if not change.before.can_undo(change):
+                    yield change.before.place
+            for change in self._spoiled_by_hooks(pass_):
+                yield change.before.place
 
     def spoiled_now(self) -> Place | None:
         """Where later steps would read a non-finite value that this one did not find."""
-        return next((each.before.place for each in self.start.changes() if withdrawal.brings_a_bad_value(each)), None)
+        for change in self.start.changes():
+            if withdrawal.brings_a_bad_value(change):
+                return change.before.place
+        return None
 
     def can_undo(self, change: Change) -> bool:
-        return any(each.before.can_undo(change) for each in self._passes)
+        return any(pass_.before.can_undo(change) for pass_ in self._passes)
 
     def copied_tensors(self) -> Iterator[Tensor]:
-        return (tensor for each in self._passes for tensor in each.before.copied_tensors())
+        return (tensor for pass_ in self._passes for tensor in pass_.before.copied_tensors())
 
     def has_a_copy_of(self, values: Any) -> bool:
-        return any(each.before.has_a_copy_of(values) for each in self._passes)
+        return any(pass_.before.has_a_copy_of(values) for pass_ in self._passes)
 
     def holds(self, value: Any) -> bool:
-        return any(each.before.holds(value) for each in self._passes)
+        return any(pass_.before.holds(value) for pass_ in self._passes)
 
     def return_to_the_end(self) -> None:
-        """Of the first passes."""
-        for each in self._passes:
-            for state in filter(None, (each.after, each.before_next)):
+        """Put the state back as the first passes left it."""
+        for pass_ in self._passes:
+            for state in filter(None, (pass_.after, pass_.before_next)):
                 state.restore()
 
     def rewind(self) -> None:
-        for each in reversed(self._passes):
-            each.before.restore()
+        """Put the state back as the step found it, for a replay."""
+        for pass_ in reversed(self._passes):
+            pass_.before.restore()
         self._replays += 1
         self.must_run_again = False
 
@@ -125,42 +137,45 @@ class PythonRecord:
         A write that the user holds still is made for them when they ask `is_replaying`. If they ask more than once,
         replays take turns at the first and the last time, so that two agree only where the moment does not matter.
         """
-        own = self._passes[index]
-        moment = own.questions if self._replays % 2 else 1
+        pass_ = self._passes[index]
+        moment = pass_.questions if self._replays % 2 else 1
         questions = 0
 
         def on_question() -> None:
             nonlocal questions
             questions += 1
             if questions == moment:
-                redo(own.held)
+                redo(pass_.held)
 
-        before = None if own.questions else own.before.again()
+        before = None if pass_.questions else pass_.before.again()
         with questions_told_to(on_question):
             yield
         if before is not None and questions:
+            # The first replay that asks: whatever the first pass wrote and this one did not is held.
             repeated = {change.before.key for change in before.changes()}
-            own.held = [change for change in self._writes_of(own) if change.before.key not in repeated]
-            own.questions = questions
-            self.must_run_again |= bool(own.held)
-        elif questions < moment:
-            redo(own.held)
+            pass_.held = [change for change in self._writes_of(pass_) if change.before.key not in repeated]
+            pass_.questions = questions
+            self.must_run_again |= bool(pass_.held)
+        elif questions < moment:  # it never came to that question
+            redo(pass_.held)
 
     def withdraw(self) -> bool:
-        """After a skip. Returns whether the passes had left anything to take back."""
+        """Take back what a skip should of the passes' writes. Returns whether there was any."""
         choose = withdrawal.poisoned if self.is_torn else withdrawal.after_a_skip
-        by_pass = [self._spoiled_by_hooks(each) + choose(self._writes_of(each)) for each in self._passes]
+        by_pass = [self._spoiled_by_hooks(pass_) + choose(self._writes_of(pass_)) for pass_ in self._passes]
         for changes in reversed(by_pass):
             withdrawal.take_back(changes)
         return any(by_pass)
 
     @staticmethod
-    def _writes_of(own: _Pass) -> list[Change]:
-        return own.before.changes(own.after)
+    def _writes_of(pass_: _Pass) -> list[Change]:
+        return pass_.before.changes(pass_.after)
 
-    def _spoiled_by_hooks(self, own: _Pass) -> list[Change]:
+    def _spoiled_by_hooks(self, pass_: _Pass) -> list[Change]:
         """What a hook has made of a failed pass's outputs. A replay does not run the hook again."""
-        changes = own.after.changes(own.before_next) if own.after and own.before_next else []
+        changes = pass_.after.changes(pass_.before_next) if pass_.after and pass_.before_next else []
         changes = withdrawal.outside_the_data(changes)
-        bad = withdrawal.bad_values_in(self._writes_of(own)) if changes else set()
-        return [each for each in changes if withdrawal.brings_a_bad_value(each) or withdrawal.carries(each, bad)]
+        bad = withdrawal.bad_values_in(self._writes_of(pass_)) if changes else set()
+        return [
+            change for change in changes if withdrawal.brings_a_bad_value(change) or withdrawal.carries(change, bad)
+        ]

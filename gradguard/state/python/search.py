@@ -15,23 +15,23 @@ from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from gradguard import _torch
-from gradguard.state.python import pieces
+from gradguard.state.python import pieces, saving
 from gradguard.state.python.allowance import Allowance
 from gradguard.state.python.code import framework_attributes, is_a_wrapper
+from gradguard.state.python.copies import STREAMS, PackedCopy, Stream
 from gradguard.state.python.data_sets import DATA, DataPlace, position_attributes
-from gradguard.state.python.leaf_gradients import LateGradient, LeafGradient
 from gradguard.state.python.library_objects import ATOMS, data_objects_in, is_a_frame, is_all_attributes, slots_of
 from gradguard.state.python.pieces import Piece, Place
 from gradguard.state.python.snapshot import PythonState
+from gradguard.state.python.stamps import Stamp
 from gradguard.state.python.surroundings import Placed, place_of_a_root
 from gradguard.state.python.threads import is_shared
-from gradguard.tensors import flattened, is_dense
+from gradguard.tensors import flattened
 
 if TYPE_CHECKING:
     from gradguard.state.python.finder import Finder
@@ -39,25 +39,29 @@ if TYPE_CHECKING:
 _CONTAINERS = (SimpleNamespace, argparse.Namespace, UserDict, UserList, ChainMap, threading.local)
 _NEVER_REWOUND = (threading.Thread, BaseException)
 
-_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
-
-_FEW, _FEW_ON_A_MODULE = 8, 32
+_FEW = 8
 """The items of a container up to this length are looked into."""
+_FEW_ON_A_MODULE = 32
+"""The same on a module, and for any dict."""
 _MOST_OBJECTS = 5000
-_BYTES_OF_A_CELL = 8
 
 OUTSIDE = Place(None, "", False)
+"""The place of what no name leads to, such as the closure or a hook."""
 
 
 class Search:
-    """Breadth first, and the items of long containers last, so that a limit cuts off only a data set's samples."""
+    """One snapshot's walk from object to object.
+
+    It goes breadth first, and takes the items of long containers last, so that a limit cuts off only a data set's
+    samples.
+    """
 
     def __init__(self, finder: Finder, state: PythonState, is_thorough: bool, is_learning: bool) -> None:
         """What it finds is added to `state`."""
-        self._around = finder.surroundings
+        self._surroundings = finder.surroundings
         self._code = finder.code
         self._written = finder.written
-        self._allowance = Allowance(finder.written, finder.missed, is_thorough)
+        self.allowance = Allowance(finder.written, finder.missed, is_thorough)
         self._weights_memory = finder.weights_memory
         self._passed_over = finder.passed_over
         self._optimized = finder.optimized
@@ -75,10 +79,12 @@ class Search:
 
     def all_but_data(self) -> list[Any]:
         """The objects that it has come upon so far."""
-        return [each for each in self._seen.values() if not issubclass(type(each), DATA)]
+        return [value for value in self._seen.values() if not issubclass(type(value), DATA)]
 
     def run(self, starts: Iterable[Placed], is_late: bool = False) -> None:
-        pending, seen = self._pending, self._seen
+        """Visit these values and what they lead to, up to a limit. `is_late` also visits what has been put off."""
+        pending = self._pending
+        seen = self._seen
         pending += starts
         limit = len(seen) + _MOST_OBJECTS
         while len(seen) < limit:
@@ -109,19 +115,24 @@ class Search:
             is_the_users = self._code.defines(type(host)) and not isinstance(host, Optimizer | Tensor)
             (self._pending if is_the_users else self._put_off).append((host, place))
         if self._pending or self._put_off:
-            usual, self._allowance = self._allowance, self._allowance.for_the_data(self._is_learning)
+            usual = self.allowance
+            self.allowance = usual.for_the_data(self._is_learning)
             self.run((), is_late=True)
-            self._allowance = usual
+            self.allowance = usual
         if self._long:
-            self._state.unsearched = [each for each in self._long if not self._has_reached_the_end_of(each[0])]
+            self._state.unsearched = [
+                (container, place) for container, place in self._long if not self._has_reached_the_end_of(container)
+            ]
 
     def _visit_late(self, value: Any, place: Place) -> None:
+        """Save a data set, or the attributes that the user's code keeps on a library's object."""
         if issubclass(type(value), DATA):
             self._data(value, place)
         elif type(value).__dictoffset__ and type(attributes := vars(value)) is dict:
-            self._some_attributes(attributes, place, self._around.users_names_on(type(value)))
+            self._some_attributes(attributes, place, self._surroundings.users_names_on(type(value)))
 
     def _has_reached_the_end_of(self, container: Any) -> bool:
+        """Whether the search has come as far as a long container's last item."""
         if isinstance(container, set):  # whose items do not change
             return True
         last = next(reversed(dict.values(container) if isinstance(container, dict) else container), None)
@@ -129,11 +140,12 @@ class Search:
         return is_known or type(last) in ATOMS
 
     def _visit(self, value: Any, place: Place) -> None:
+        """Save one value as its kind needs, and queue what it leads to. The first kind that fits counts."""
         kind = type(value)  # not `isinstance`, which a proxy can answer by running code
         if kind is FunctionType:
             self._function(value)
         elif issubclass(kind, Tensor):
-            self._tensor(value, place)
+            saving.save_tensor(self._state, self.allowance, value, place, self._weights_memory, self._is_learning)
         elif issubclass(kind, dict | list | tuple | deque | set):
             self._container(value, place)
         elif issubclass(kind, type):
@@ -149,15 +161,16 @@ class Search:
         elif issubclass(kind, np.ndarray):
             self._array(value, place)
         elif kind in (array.array, bytearray):
-            if self._allowance.copies_array(memoryview(value).nbytes, place):
-                self._state.found.append(pieces.PackedCopy(value, place))
-        elif kind in pieces.STREAMS:
-            self._state.found.append(pieces.Stream(value, place))
+            if self.allowance.copies_array(memoryview(value).nbytes, place):
+                self._state.found.append(PackedCopy(value, place))
+        elif kind in STREAMS:
+            self._state.found.append(Stream(value, place))
         elif issubclass(kind, Optimizer):
             self._optimizer(value, place)
         elif issubclass(kind, Queue):
-            if any(getattr(each, "ndim", 0) for each in flattened([*value.queue][:1])):  # not one of lines for a log
-                self._state.found.append(pieces.Stamp(value, place))
+            first = flattened([*value.queue][:1])
+            if any(getattr(leaf, "ndim", 0) for leaf in first):  # a queue of batches, not one of lines for a log
+                self._state.found.append(Stamp(value, place))
         elif issubclass(kind, LRScheduler):
             self._scheduler(value, place)
         elif issubclass(kind, DATA):
@@ -167,22 +180,24 @@ class Search:
         elif self._code.defines(kind) or issubclass(kind, _CONTAINERS):
             self._object(value, place)
         elif issubclass(kind, Iterator):
-            self._state.found.append(pieces.Stamp(value, place))
+            self._state.found.append(Stamp(value, place))
         elif self._is_thorough or _named(value, place) in self._written:
             self._library_object(value, _named(value, place))
 
     def _follow(self, named: Iterable[tuple[Any, Any]], place: Place) -> None:
+        """Queue these values, each under its name within `place`."""
         for name, value in named:
             if type(value) not in ATOMS:
                 self._pending.append((value, Place(place, name if type(name) is str else None, place.is_on_module)))
 
     def _function(self, function: FunctionType) -> None:
+        """Save a function's globals, cells, defaults and attributes. Of a library's, follow only what it wraps."""
         if not self._code.defines(function):
             self._follow([(None, vars(function).get("__wrapped__"))], OUTSIDE)
             return
         self._variables_of(function)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            self._variable(pieces.Attribute(cell, Place(None, name, False), "cell_contents"))
+            self._variable(pieces.AttributeItem(cell, Place(None, name, False), "cell_contents"))
         if function.__defaults__:
             names = function.__code__.co_varnames[: function.__code__.co_argcount]
             self._follow(zip(reversed(names), reversed(function.__defaults__), strict=False), OUTSIDE)
@@ -192,56 +207,28 @@ class Search:
             self._attributes(vars(function), Place(None, function.__name__, False), frozenset())
 
     def _variables_of(self, code: FunctionType | type) -> None:
+        """Save the globals and class attributes that this code names, through all that it calls."""
         variables, functions = self._code.reach_of(code)
         for owner, name in variables:
-            kind = pieces.Item if type(owner) is dict else pieces.Attribute
+            kind = pieces.Item if type(owner) is dict else pieces.AttributeItem
             self._variable(kind(owner, Place(None, name, False), name))
         for function in functions:
             self._pending.append((function, OUTSIDE))
 
     def _variable(self, piece: Piece) -> None:
+        """Save a variable once, and queue its value."""
         if (key := piece.key) not in self._seen:
             self._seen[key] = piece
             self._state.found.append(piece)
             if type(piece.value) not in ATOMS:
                 self._pending.append((piece.value, piece.place))
 
-    def _tensor(self, tensor: Tensor, place: Place) -> None:
-        if tensor.layout in _SPARSE and not tensor.requires_grad and not tensor.is_inference():
-            return self._sparse_tensor(tensor, place)
-        if tensor.grad_fn is not None or not is_dense(tensor) or tensor.is_quantized or tensor.is_inference():
-            return
-        if tensor.requires_grad:
-            self.add_gradient_of(tensor, Place(place, "grad", place.is_on_module))
-        elif type(tensor) is Tensor and tensor.is_floating_point():
-            self._state.found.append(LateGradient(tensor, Place(place, "grad", place.is_on_module), True))
-        if tensor.data_ptr() in self._weights_memory:  # another name for a weight, which an optimizer may move
-            return
-        is_near = place.is_on_module and type(tensor) is Tensor  # a frozen weight is rarely written
-        if self._allowance.always_copies_tensor(tensor.nbytes, place, is_near):
-            self._state.found.append(pieces.TensorCopy(tensor, place))
-            return
-        self._state.uncopied.append(stamp := pieces.Stamp(tensor, place))
-        is_copied = self._is_learning and self._allowance.copies_tensor_to_learn(tensor.nbytes, place, is_near)
-        self._state.found.append(pieces.TensorCopy(tensor, place) if is_copied else stamp)
-
-    def _sparse_tensor(self, tensor: Tensor, place: Place) -> None:
-        if place in self._written:
-            self._state.found.append(pieces.SparseCopy(tensor, place))
-            return
-        self._state.uncopied.append(stamp := pieces.Stamp(tensor, place))
-        self._state.found.append(stamp)
-
-    def add_gradient_of(self, leaf: Tensor, place: Place) -> None:
-        is_copied = self._allowance.copies_gradient(leaf.nbytes, place)
-        self._state.found.append(LeafGradient(leaf, place, is_copied))
-
     def _optimizer(self, optimizer: Optimizer, place: Place) -> None:
-        """One that the pass steps by itself, as for a Lagrange multiplier, has state to put back."""
+        """Save the state of one that the pass steps by itself, as for a Lagrange multiplier."""
         if self._is_the_steps_own(optimizer):
             self._pending.append((optimizer.state, Place(place, "state", False)))
             groups = Place(place, "param_groups", place.is_on_module)
-            self._state.found += [pieces.Table(each, groups) for each in optimizer.param_groups]
+            self._state.found += [pieces.Table(group, groups) for group in optimizer.param_groups]
 
     def _scheduler(self, scheduler: LRScheduler, place: Place) -> None:
         if self._is_the_steps_own(getattr(scheduler, "optimizer", None)):
@@ -250,14 +237,13 @@ class Search:
             self._state.schedulers.append(scheduler)
 
     def _is_the_steps_own(self, optimizer: Any) -> bool:
+        """Whether an optimizer trains other weights than those that the loop looks after."""
         weights = optimizer.param_groups[0]["params"] if getattr(optimizer, "param_groups", None) else []
         return bool(weights and self._optimized) and id(weights[0]) not in self._optimized
 
     def _array(self, values: np.ndarray, place: Place) -> None:
         if values.flags.writeable:
-            self._state.arrays.append((values, place))
-            if self._allowance.copies_array(values.nbytes, place):
-                self._state.found.append(pieces.ArrayCopy(values, place))
+            saving.save_array(self._state, self.allowance, values, place)
         if values.dtype == object and values.size <= _FEW:
             self._follow(zip(repeat(None), values.flat), place)
         elif values.dtype == object:
@@ -267,34 +253,28 @@ class Search:
         length = len(container)
         is_a_dict = isinstance(container, dict)
         if not isinstance(container, tuple):
-            self._state.found.append(self._copy_of(container, place))
+            saving.save_container(self._state, self.allowance, container, place)
         few = _FEW_ON_A_MODULE if place.is_on_module or is_a_dict else _FEW
         items = dict.values(container) if is_a_dict else container
         if length <= few:
-            self._follow(zip(container if is_a_dict else repeat(None), [*items], strict=False), place)
+            names = container if is_a_dict else repeat(None)
+            self._follow(zip(names, [*items], strict=False), place)
             return
         if self._is_thorough:
             self._long.append((container, place))
         self._follow_later(items, place)
 
     def _follow_later(self, items: Iterable[Any], place: Place) -> None:
-        """Those of the shortest container come first."""
-        if not self._allowance.looks_into_a_long_container(place):
+        """Queue a long container's items behind all else. Those of the shortest container come first."""
+        if not self.allowance.looks_into_a_long_container(place):
             return
-        if found := [each for each in islice(items, _MOST_OBJECTS) if type(each) not in ATOMS]:
+        found = [item for item in islice(items, _MOST_OBJECTS) if type(item) not in ATOMS]
+        if found:
             entry = found[::-1], Place(place, None, place.is_on_module)
-            insort(self._waiting, entry, key=lambda each: -len(each[0]))
-
-    def _copy_of(self, container: Any, place: Place) -> Piece:
-        if self._allowance.copies_container(len(container), place):
-            return (pieces.Table if isinstance(container, dict) else pieces.Contents)(container, place)
-        self._state.uncopied.append(
-            stamp := (pieces.Tail if isinstance(container, list) else pieces.Stamp)(container, place)
-        )
-        return stamp
+            insort(self._waiting, entry, key=lambda waiting: -len(waiting[0]))
 
     def _module(self, module: nn.Module, place: Place) -> None:
-        """One that is no part of the model, such as a teacher or a loss with a running centre."""
+        """Save a module that is no part of the model, such as a teacher or a loss with a running centre."""
         place = Place(place.parent, place.name, True)
         self._follow(module.named_children(), place)
         self._follow(module.named_parameters(recurse=False), place)
@@ -305,14 +285,16 @@ class Search:
             self._pending.append((type(module), OUTSIDE))
 
     def _data(self, data: Any, place: Place) -> None:
-        """Like a library's object, it counts once a step has been seen to write to it."""
-        kind, place = type(data), _place_of_data(data, place)
+        """Save a data set or a loader. Like a library's object, it counts once a step has been seen to write to it."""
+        kind = type(data)
+        place = _place_of_data(data, place)
         if self._code.defines(kind):
             self._object(data, place, position_attributes(kind))
         else:
-            self._some_attributes(vars(data), place, self._around.names - position_attributes(kind))
+            self._some_attributes(vars(data), place, self._surroundings.names - position_attributes(kind))
 
     def _object(self, value: Any, place: Place, ignored: frozenset[str] | None = None) -> None:
+        """Save the attributes and slots of an object of the user's, or of a plain holder such as a namespace."""
         kind: Any = type(value)
         attributes = getattr(value, "__dict__", {})
         if issubclass(kind, _NEVER_REWOUND):
@@ -320,7 +302,8 @@ class Search:
         place = _named(value, place)
         if is_shared(attributes, self._code):
             self._state.shared.append((value, place))
-            self._follow((each for each in attributes.copy().items() if issubclass(type(each[1]), nn.Module)), place)
+            named = attributes.copy().items()  # another thread may be adding to them
+            self._follow(((name, part) for name, part in named if issubclass(type(part), nn.Module)), place)
             return
         if type(attributes) is dict and hasattr(value, "__dict__"):
             if ignored is None:
@@ -330,10 +313,13 @@ class Search:
         self._pending.append((kind, OUTSIDE))
 
     def _library_object(self, value: Any, place: Place) -> None:
-        """Most are settings, which steps only read. So one counts once a step has been seen to write to it."""
+        """Save a library's object if it is only data, and otherwise put it off.
+
+        Most are settings, which steps only read. So one counts once a step has been seen to write to it.
+        """
         kind: Any = type(value)
         if is_a_frame(kind):
-            return self._frame(value, place)
+            return saving.save_frame(self._state, self.allowance, value, place)
         if is_all_attributes(kind) and id(value) not in self._plain_data:
             self._plain_data |= data_objects_in(value)
         if id(value) in self._plain_data and is_all_attributes(kind):
@@ -346,26 +332,23 @@ class Search:
         if not issubclass(kind, ModuleType):
             self._put_off.append((value, place))
 
-    def _frame(self, frame: Any, place: Place) -> None:
-        self._state.arrays.append((frame, place))
-        if self._allowance.copies_array(frame.size * _BYTES_OF_A_CELL, place):
-            self._state.found.append(pieces.FrameCopy(frame, place))
-
     def _slots(self, value: Any, place: Place) -> None:
         kind: Any = type(value)
         for name in slots_of(kind):
-            self._variable(pieces.Attribute(value, Place(place, name, place.is_on_module), name))
+            self._variable(pieces.AttributeItem(value, Place(place, name, place.is_on_module), name))
 
     def _attributes(self, attributes: dict[str, Any], place: Place, ignored: frozenset[str]) -> None:
         self._state.found.append(pieces.Attributes(attributes, place, ignored))
         self._follow(((name, attributes[name]) for name in attributes if name not in ignored), place)
 
     def _some_attributes(self, attributes: dict[str, Any], place: Place, names: frozenset[str]) -> None:
-        self._state.found.append(piece := pieces.SomeAttributes(attributes, place, names))
+        piece = pieces.SomeAttributes(attributes, place, names)
+        self._state.found.append(piece)
         self._follow(piece.value.items(), place)
 
 
 def _named(value: Any, place: Place) -> Place:
+    """Its place. One that no name leads to is called after its class."""
     return place_of_a_root(value) if place is OUTSIDE else place
 
 

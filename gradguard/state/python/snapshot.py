@@ -9,17 +9,8 @@ from typing import Any
 from torch import Tensor
 
 from gradguard.state.python.code import set_by_signal_handlers
-from gradguard.state.python.pieces import (
-    ArrayCopy,
-    Attributes,
-    Change,
-    Contents,
-    FrameCopy,
-    Item,
-    Piece,
-    Place,
-    TensorCopy,
-)
+from gradguard.state.python.copies import ArrayCopy, FrameCopy, TensorCopy
+from gradguard.state.python.pieces import Attributes, Change, Contents, Item, Piece, Place
 from gradguard.tensors import is_dense
 
 _DATA_SET_BYTES = 2**26
@@ -29,7 +20,10 @@ Namespace = tuple[dict[str, Any], Place, frozenset[str]]
 
 
 class PythonState:
-    """Most are never read, so modules' attributes are held as bare copies, and become pieces on demand."""
+    """One snapshot of it.
+
+    Most are never read, so modules' attributes are held as bare copies, and become pieces on demand.
+    """
 
     def __init__(self, pieces: list[Piece], namespaces: list[Namespace], copies: list[dict[str, Any]]) -> None:
         self.found = pieces
@@ -57,21 +51,26 @@ class PythonState:
     def again(self, may_wait: bool = True) -> PythonState:
         """The same objects as they are now, whether or not the step can still reach them."""
         copies = [attributes.copy() for attributes, _, _ in self._namespaces]
-        pieces = [each.again_if_changed() if may_wait else each.again() for each in self.found]
+        pieces = [piece.again_if_changed() if may_wait else piece.again() for piece in self.found]
         return PythonState(pieces, self._namespaces, copies)
 
     def on_modules(self) -> PythonState:
-        return PythonState([each for each in self.found if each.place.is_on_module], self._namespaces, self._copies)
+        """The part of it that is reached through a module."""
+        return PythonState([piece for piece in self.found if piece.place.is_on_module], self._namespaces, self._copies)
 
     def changes(self, later: PythonState | None = None) -> list[Change]:
-        """Until now, or until a state that `again` gave."""
+        """What has changed until now, or until a state that `again` gave. A signal handler's flags are left out."""
         pairs = zip(self.pieces, (later or self.again()).pieces, strict=True)
         found = [change for before, after in pairs for change in before.changes_until(after)]
         signalled = set_by_signal_handlers() if found else ()
-        return [each for each in found if not (isinstance(each.before, Item) and each.before.place.name in signalled)]
+        return [
+            change
+            for change in found
+            if not (isinstance(change.before, Item) and change.before.place.name in signalled)
+        ]
 
     def changes_on_the_host(self, later: PythonState | None) -> Iterator[Change]:
-        """Without tensors' values, which it would take a wait for their device to compare."""
+        """The changes in `found`, but for tensors' values, which it would take a wait for their device to compare."""
         for index, before in enumerate(self.found):
             if not isinstance(before, TensorCopy):
                 yield from before.changes_until(later.found[index] if later else before.again())
@@ -80,12 +79,12 @@ class PythonState:
         undo(self.changes())
 
     def can_undo(self, change: Change) -> bool:
-        """Takes a change that any snapshot has seen."""
+        """Whether `restore` takes back this change, which any snapshot may have seen."""
         piece = self._by_key.get(change.before.key) or self._by_key.get(id(change.before.owner))
         return piece is not None and piece.can_undo(change)
 
     def copied_tensors(self) -> Iterator[Tensor]:
-        return (each.owner for each in self.found if isinstance(each, TensorCopy))
+        return (piece.owner for piece in self.found if isinstance(piece, TensorCopy))
 
     def has_a_copy_of(self, values: Any) -> bool:
         return id(values) in self._copied
@@ -96,20 +95,23 @@ class PythonState:
 
     @cached_property
     def _copied(self) -> set[int]:
-        return {id(each.owner) for each in self.found if isinstance(each, TensorCopy | ArrayCopy | FrameCopy)}
+        return {id(piece.owner) for piece in self.found if isinstance(piece, TensorCopy | ArrayCopy | FrameCopy)}
 
     def memories(self) -> list[tuple[Any, Place]]:
         """The arrays, and the tensors that ordinary snapshots hold no copy of."""
-        return [*self.arrays, *((each.owner, each.place) for each in self.uncopied if isinstance(each.owner, Tensor))]
+        tensors = [(stamp.owner, stamp.place) for stamp in self.uncopied if isinstance(stamp.owner, Tensor)]
+        return [*self.arrays, *tensors]
 
     def uncopied_containers(self) -> list[tuple[Any, Place]]:
-        return [(each.owner, each.place) for each in self.uncopied if not isinstance(each.owner, Tensor)]
+        return [(stamp.owner, stamp.place) for stamp in self.uncopied if not isinstance(stamp.owner, Tensor)]
 
     def tensors_to_check(self) -> dict[Tensor, Place]:
         """Those in which an edit through `.data` would leave no trace. A huge one outside a module is a data set."""
-        stamps = (each for each in self.uncopied if is_dense(each.owner))
+        stamps = (stamp for stamp in self.uncopied if is_dense(stamp.owner))
         return {
-            each.owner: each.place for each in stamps if each.place.is_on_module or each.owner.nbytes <= _DATA_SET_BYTES
+            stamp.owner: stamp.place
+            for stamp in stamps
+            if stamp.place.is_on_module or stamp.owner.nbytes <= _DATA_SET_BYTES
         }
 
     def attributes_of(self, owner: object) -> dict[str, Any]:
@@ -120,6 +122,7 @@ class PythonState:
         return {name: self._as_it_was(value) for name, value in table.value.items() if name not in table.ignored}
 
     def _as_it_was(self, value: Any) -> Any:
+        """A value with its tensors and lists replaced by their saved copies."""
         piece = self._by_key.get(id(value))
         if piece is not None and type(piece.value) is type(value) and type(piece) in _WHOLE_COPIES:
             value = piece.value
@@ -127,7 +130,7 @@ class PythonState:
 
     @cached_property
     def _by_key(self) -> dict[Any, Piece]:
-        return {each.key: each for each in self.pieces}
+        return {piece.key: piece for piece in self.pieces}
 
 
 _WHOLE_COPIES = (TensorCopy, Contents)
@@ -145,5 +148,6 @@ def redo(changes: Iterable[Change]) -> None:
 
 
 def holds_tensors(value: Any) -> bool:
+    """Whether it is a tensor, or a list or tuple that begins with one."""
     first = value[0] if isinstance(value, tuple | list) and value else value
     return isinstance(first, Tensor)

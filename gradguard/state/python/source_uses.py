@@ -20,6 +20,8 @@ _EDIT_A_CONTAINER = frozenset({"append", "appendleft", "extend", "insert", "add"
 
 
 class Act(Enum):
+    """What a line does with an object."""
+
     READS = auto()
     """One of its items."""
     WRITES = auto()
@@ -28,34 +30,35 @@ class Act(Enum):
     """Sets one of its attributes, or changes its length."""
 
 
-class Use(NamedTuple):
-    """Of an expression's value, on some line."""
+class SourceUse(NamedTuple):
+    """What some line does with an expression's value."""
 
     expression: ast.expr
     act: Act
 
 
 @lru_cache(maxsize=64)
-def uses_in(file: str) -> dict[int | None, list[Use]]:
-    """By line."""
+def uses_in(file: str) -> dict[int | None, list[SourceUse]]:
+    """The uses in a file, by line."""
     nodes = [*ast.walk(tree_of("".join(linecache.getlines(file))))]
-    uses = defaultdict[int | None, list[Use]](list)
+    uses = defaultdict[int | None, list[SourceUse]](list)
     for use in _uses_among(nodes):
         uses[use.expression.lineno].append(use)
     return uses
 
 
-def _uses_among(nodes: list[ast.AST]) -> Iterator[Use]:
+def _uses_among(nodes: list[ast.AST]) -> Iterator[SourceUse]:
     targets = [target for node in nodes for target in _targets_of(node)]
-    yield from (Use(each, Act.WRITES) for each in targets)
+    yield from (SourceUse(target, Act.WRITES) for target in targets)
+    # In `table[i][j] = x`, `table[i]` is loaded only to be written to.
     on_the_way = {part for target in targets for part in ast.walk(target)}
     for node in nodes:
         if _reads_an_item(node) and node not in on_the_way:
-            yield Use(node.value, Act.READS)
+            yield SourceUse(node.value, Act.READS)
         elif isinstance(node, ast.AugAssign):
-            yield Use(node.target, Act.READS)
+            yield SourceUse(node.target, Act.READS)
         elif isinstance(node, ast.Attribute) and (isinstance(node.ctx, ast.Store) or node.attr in _EDIT_A_CONTAINER):
-            yield Use(node.value, Act.RESHAPES)
+            yield SourceUse(node.value, Act.RESHAPES)
 
 
 def _reads_an_item(node: ast.AST) -> TypeGuard[ast.Subscript]:
@@ -63,12 +66,16 @@ def _reads_an_item(node: ast.AST) -> TypeGuard[ast.Subscript]:
 
 
 def _targets_of(node: ast.AST) -> list[ast.expr]:
+    """The expressions whose items or memory this node writes to."""
     match node:
         case ast.Subscript(value=target, ctx=ast.Store()) | ast.AugAssign(target=target):
             return [target]
         case ast.Call(func=ast.Attribute(value=owner, attr=name), args=args, keywords=keywords):
-            makes_no_copy = name == "nan_to_num" and any(each.arg == "copy" for each in keywords)
-            found = [each.value for each in keywords if each.arg == "out"]
-            found += args[:1] if name in _EDIT_THEIR_FIRST_ARGUMENT or makes_no_copy else []
-            return found + [owner] * (name in _EDIT_AN_ARRAY)
+            makes_no_copy = name == "nan_to_num" and any(keyword.arg == "copy" for keyword in keywords)
+            found = [keyword.value for keyword in keywords if keyword.arg == "out"]
+            if name in _EDIT_THEIR_FIRST_ARGUMENT or makes_no_copy:
+                found += args[:1]
+            if name in _EDIT_AN_ARRAY:
+                found.append(owner)
+            return found
     return []

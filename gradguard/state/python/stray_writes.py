@@ -26,7 +26,10 @@ _SET_DATA = vars(Tensor.__base__)["data"].__set__
 
 
 class StrayWrites(TorchFunctionMode):
-    """Memory that two replays both write to was not made by either, so each starts from what the last one left."""
+    """Watches the torch calls of replays for such tensors.
+
+    Memory that two replays both write to was not made by either, so each starts from what the last one left.
+    """
 
     def __init__(self, saved: Callable[[], Iterable[Tensor | None]], uncopied: Callable[[], Iterable[Tensor]]) -> None:
         """`saved` gives the tensors that need no watching, and `uncopied` those known to be in no snapshot."""
@@ -40,9 +43,10 @@ class StrayWrites(TorchFunctionMode):
         self._read: WeakSet[UntypedStorage] = WeakSet()
 
     def begin_replay(self) -> None:
+        """Undo the writes to uncopied tensors, and suspect the unsaved memory that earlier replays wrote to."""
         self.uncopied.begin_replay()
         if self._written:
-            saved = (_torch.local_part(each) for each in self._saved())
+            saved = (_torch.local_part(tensor) for tensor in self._saved())
             self._from_earlier = self._written - {*_memory_of(saved)}
             self._has_suspects = bool(self._from_earlier) or self.uncopied.has_copies
 
@@ -62,13 +66,15 @@ class StrayWrites(TorchFunctionMode):
         if name == "__set__" and function == _SET_DATA:  # which gives a tensor other memory, and writes to none
             with _torch.without_function_modes():
                 self.uncopied.before_new_memory(args[0])
-        target = args[0] if args and (_writes_in_place(name) or kwargs.get("inplace")) else kwargs.get("out")
+        is_in_place = args and (_writes_in_place(name) or kwargs.get("inplace"))
+        target = args[0] if is_in_place else kwargs.get("out")
         if target is not None or self._has_suspects:
             with _torch.without_function_modes():
                 self._note(target, args, kwargs)
         return function(*args, **kwargs)
 
     def _note(self, target: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        """Record the memory that one call is about to write, and the suspect memory that it reads."""
         written = _memory_of(flattened(target))
         self._written.update(written)
         self.uncopied.before_write(written)
@@ -78,7 +84,7 @@ class StrayWrites(TorchFunctionMode):
             if memory in self._from_earlier and (line := _writing_line()):
                 self._written_again.setdefault(memory, line)
         operands = _memory_of(flattened((args, kwargs)))
-        self._read.update(each for each in operands if each in self._from_earlier and each not in written)
+        self._read.update(memory for memory in operands if memory in self._from_earlier and memory not in written)
         self.uncopied.note_reads(operands)
 
 
@@ -91,11 +97,14 @@ def _writes_in_place(name: str) -> bool:
 def _memory_of(values: Iterable[Any]) -> list[UntypedStorage]:
     if _torch.inside_func_transform():  # whose tensors have none
         return []
-    return [each.untyped_storage() for each in values if is_dense(each)]
+    return [value.untyped_storage() for value in values if is_dense(value)]
 
 
 def _writing_line() -> str | None:
-    """None for a framework's own bookkeeping, such as FSDP's gathering of weights."""
+    """The line that made the running torch call.
+
+    None for a framework's own bookkeeping, such as FSDP's gathering of weights.
+    """
     frame = sys._getframe(1)
     while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_PASS_CALLS_ON):
         frame = frame.f_back

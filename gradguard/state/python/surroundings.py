@@ -17,7 +17,10 @@ Placed = tuple[Any, Place]
 
 
 class Surroundings:
-    """A thorough snapshot holds all of it, and an ordinary one the parts that steps have been seen to write to."""
+    """Knows those objects, and the names that the step's code uses.
+
+    A thorough snapshot holds all of them, and an ordinary one the parts that steps have been seen to write to.
+    """
 
     def __init__(self, code: UserCode, written: set[Place]) -> None:
         self._code = code
@@ -35,13 +38,14 @@ class Surroundings:
         self._names_on: dict[type, frozenset[str]] = {}
 
     def read_code(self, starts: Iterable[Any]) -> None:
+        """Add to `names` those in the user's code that these objects lead to."""
         bodies = [*bodies_behind(starts, self._code)]
-        self.may_write_unseen |= any(not _WRITE_UNSEEN.isdisjoint(each.co_names) for each in bodies)
+        self.may_write_unseen |= any(not _WRITE_UNSEEN.isdisjoint(body.co_names) for body in bodies)
         self.names = self.names.union(*map(words_in, bodies))
         self._names_on.clear()
 
-    def backward_trace(self, weights: Mapping[str, Tensor]) -> None:
-        """Find the weights that the user's code has given attributes."""
+    def find_weights_with_attributes(self, weights: Mapping[str, Tensor]) -> None:
+        """Note the weights that the user's code has given attributes, and whether steps write to any host."""
         self._weights = [
             (weight, Place(None, name, True))
             for name, weight in weights.items()
@@ -50,7 +54,7 @@ class Surroundings:
         self.has_written_hosts = bool(self.hosts(only_written=True))
 
     def users_names_on(self, kind: type) -> frozenset[str]:
-        """Those under which the step may keep something of its own on an object of a library's class."""
+        """The names under which the step may keep something of its own on an object of a library's class."""
         if kind not in self._names_on:
             self._names_on[kind] = self.names - managed_attributes(kind)
         return self._names_on[kind]
@@ -59,17 +63,18 @@ class Surroundings:
         return any("callback" in name or name == "datamodule" for name in self.names)
 
     def written_callbacks(self) -> list[Any]:
-        return [each for each in self.callbacks if place_of_a_root(each) in self._written]
+        return [callback for callback in self.callbacks if place_of_a_root(callback) in self._written]
 
     def hosts(self, only_written: bool) -> list[Placed]:
         """The objects that are not the user's, and may carry the user's state. A loader is new in each epoch."""
-        hosts = [*self._weights, *((each, place_of_a_root(each)) for each in self.hosts_for(self.names))]
-        return [each for each in hosts if each[1] in self._written or not only_written]
+        hosts = [*self._weights, *((host, place_of_a_root(host)) for host in self.hosts_for(self.names))]
+        return [placed for placed in hosts if placed[1] in self._written or not only_written]
 
     def settings(self, of_modules: Iterable[Placed]) -> Iterator[Piece]:
         """Shallow copies of what a pass may read and a hook may set for each batch, such as a factor in `hparams`."""
-        owners = (*of_modules, *((each, place_of_a_root(each)) for each in self.callbacks))
-        for owner, place in {id(each[0]): each for each in owners}.values():
+        owners = (*of_modules, *((callback, place_of_a_root(callback)) for callback in self.callbacks))
+        distinct = {id(placed[0]): placed for placed in owners}
+        for owner, place in distinct.values():
             table = owner if isinstance(owner, dict) else getattr(owner, "__dict__", None)
             if isinstance(table, dict):
                 yield SomeAttributes(table, place, self.names)
@@ -78,4 +83,5 @@ class Surroundings:
 
 
 def place_of_a_root(value: Any) -> Place:
+    """The place of an object that no name leads to. Its class's name stands in."""
     return Place(None, type(value).__name__, False)

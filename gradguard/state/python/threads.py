@@ -19,7 +19,7 @@ _MOST_PARTS = 2000
 
 def is_shared(attributes: dict[str, Any], code: UserCode) -> bool:
     """Whether an object holds a lock or a thread, while another thread is running the user's code."""
-    if not any(type(each) in _SIGNS for each in attributes.values()):
+    if not any(type(value) in _SIGNS for value in attributes.values()):
         return False
     others = (frame for thread, frame in sys._current_frames().items() if thread != threading.get_ident())
     return any(code.is_running(frame) for top in others for frame, _ in traceback.walk_stack(top))

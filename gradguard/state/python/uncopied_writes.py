@@ -8,7 +8,8 @@ from functools import cached_property
 
 from torch import Tensor, UntypedStorage
 
-from gradguard.state.python.pieces import Place, TensorCopy
+from gradguard.state.python.copies import TensorCopy
+from gradguard.state.python.pieces import Place
 from gradguard.tensors import is_dense
 
 _ANYWHERE = Place(None, "", False)
@@ -39,21 +40,26 @@ class UncopiedWrites:
         self._written_in_this_replay.clear()
 
     def before_write(self, memories: Iterable[UntypedStorage]) -> None:
+        """Copy the uncopied tensors in this memory, unless that has been done."""
         for memory in memories:
             if memory not in self._by_memory:
                 continue
             self._written_in_this_replay.add(memory)
             if memory not in self._copies:
-                self._copies[memory] = [TensorCopy(each, _ANYWHERE) for each in self._by_memory[memory]]
+                self._copies[memory] = [TensorCopy(tensor, _ANYWHERE) for tensor in self._by_memory[memory]]
 
     def before_new_memory(self, tensor: Tensor) -> None:
-        """For an assignment to its `data`, which leaves any other tensor in the same memory alone."""
-        if is_dense(tensor) and any(each is tensor for each in self._by_memory.get(tensor.untyped_storage(), ())):
-            self.before_write([tensor.untyped_storage()])
+        """The same before an assignment to its `data`, which leaves any other tensor in the same memory alone."""
+        if not is_dense(tensor):
+            return
+        memory = tensor.untyped_storage()
+        if any(known is tensor for known in self._by_memory.get(memory, ())):
+            self.before_write([memory])
 
     def note_reads(self, memories: Iterable[UntypedStorage]) -> None:
+        """Note the memory that an earlier replay wrote, and that this one reads before it writes."""
         self._read_first.update(
-            each for each in memories if each in self._copies and each not in self._written_in_this_replay
+            memory for memory in memories if memory in self._copies and memory not in self._written_in_this_replay
         )
 
     def edited(self) -> list[Tensor]:
