@@ -120,7 +120,7 @@ def test_a_cached_draw_that_would_shift_the_replays_other_draws_costs_that_step(
     projection = cache(lambda: float(draw()))
     found, guarded = gradients_of([REPAIRABLE] * 2, lambda *_: projection() + float(draw()))
     assert [each is None for each in found] == [True, False]
-    assert "other random numbers" in guarded.optimizer.incidents[0].reason
+    assert "other_draws" in guarded.optimizer.incidents[0].reason_codes
 
 
 class Learner:
