@@ -206,7 +206,7 @@ class Policy(Section):
     @property
     def only_observes(self) -> bool:
         """Whether the run must be the unguarded one, bad steps included."""
-        own = (override.actions for override in self.modules.values() if override.actions)
+        own = (override.actions for override in self.modules.values() if override.actions is not None)
         return all(actions == ("observe",) for actions in (self.actions, *own))
 
     def for_module(self, path: str | None) -> Policy:

@@ -244,3 +244,8 @@ def test_ordinary_globs_get_no_warning(recwarn):
     globs = ("*/my models/*", "my model.py:12", "blocks.[0,1].*", "[!a]*", "modèle.py", "layer-1", "it's.py")
     assert load_policy({"repair": {"exclude": globs}}).repair.exclude == globs
     assert not recwarn
+
+
+def test_a_module_that_halts_is_more_than_observed():
+    assert Policy(actions=["observe"], modules={"head": {"nonfinite_loss": "observe"}}).only_observes
+    assert not Policy(actions=["observe"], modules={"head": {"actions": []}}).only_observes
