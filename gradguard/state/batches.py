@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,16 @@ from torch import Tensor, nn
 
 from gradguard import _torch
 from gradguard.records.reasons import Reason
-from gradguard.state.containers import ATTRIBUTES, MAX_DEPTH, OPAQUE, layout_of, named_children
+from gradguard.state.containers import ATTRIBUTES, MAX_DEPTH, OPAQUE, Visit, layout_of, named_children
 
 _TENSORS = frozenset({Tensor})
 _EDITED = Reason(
     "edits_batch",
     "the step edited its batch in place, so it could not be replayed; from now on batches are copied first",
+)
+_EDITED_UNCOPIED = Reason(
+    "edits_uncopied_batch",
+    "the step edited a part of its batch that the guard cannot copy, such as an object inside another",
 )
 
 
@@ -43,11 +47,13 @@ class RecordedBatch:
     Tensors are only referenced unless `clone` is set, so an edit in place spoils the record. See `was_edited`.
     """
 
-    __slots__ = ("_error", "_is_clone", "_tensors", "_tracked", "_versions", "batch")
+    __slots__ = ("_error", "_is_clone", "_shared", "_tensors", "_tracked", "_versions", "batch")
 
     def __init__(self, batch: Any, clone: bool) -> None:
         self._is_clone = clone
         self._error: str | None = None
+        self._shared: tuple[tuple[Any, list[Tensor]], ...] = ()
+        """The parts that the record has in common with the step's own batch, each with the tensors that it held."""
 
         kind = type(batch)
         is_flat = False
@@ -60,7 +66,7 @@ class RecordedBatch:
         else:
             self._tensors = []
             try:
-                self.batch = _rebuilt(batch, self._noted)
+                self.batch = _rebuilt(batch, self._noted, self._note_shared)
             except Exception as error:  # it depends on the data, and a rank that stood aside would strand the others
                 self.batch = batch
                 self._error = repr(error)
@@ -76,6 +82,12 @@ class RecordedBatch:
         self._tensors.append(leaf)
         return _cloned(leaf) if self._is_clone else leaf
 
+    def _note_shared(self, part: Any) -> None:
+        if not isinstance(part, OPAQUE):
+            tensors = _tensors_in(part)
+            self._tensors += tensors
+            self._shared += ((part, tensors),)
+
     def was_edited(self) -> bool:
         """Whether one of the batch's own tensors has been written in place since it arrived."""
         return self._versions != _torch.versions(self._tensors)
@@ -84,11 +96,26 @@ class RecordedBatch:
         """Why a replay cannot have the batch as it arrived."""
         if self._error is not None:
             return Reason("batch_not_copied", f"the step's batch could not be copied: {self._error}")
+        if self._has_lost_an_uncopied_tensor():
+            return _EDITED_UNCOPIED
         return _EDITED if self.was_edited() and not self._is_clone else None
+
+    def _has_lost_an_uncopied_tensor(self) -> bool:
+        """Whether a tensor that not even `clone` copies has been written in place, or replaced."""
+        if any([*map(id, tensors)] != [*map(id, _tensors_in(part))] for part, tensors in self._shared):
+            return True
+        uncopied = {*self._tracked, *(tensor for _, tensors in self._shared for tensor in tensors)}
+        versions = zip(self._tensors, self._versions, _torch.versions(self._tensors), strict=True)
+        return any(before != now and tensor in uncopied for tensor, before, now in versions)
 
     def fresh_copy(self) -> Any:
         """The batch for one replay, which may edit it."""
-        return _rebuilt(self.batch, self._as_it_arrived)
+        return _rebuilt(self.batch, self._as_it_arrived, self._forget_gradients_in)
+
+    def _forget_gradients_in(self, shared: Any) -> None:
+        for tensor in _tensors_in(shared):
+            if tensor in self._tracked:
+                self._as_it_arrived(tensor)
 
     def _as_it_arrived(self, leaf: Tensor | np.ndarray) -> Tensor | np.ndarray:
         """What a replay gets of a tensor or an array.
@@ -104,20 +131,27 @@ class RecordedBatch:
         return leaf
 
 
+def _tensors_in(part: Any) -> list[Tensor]:
+    return [tensor for _, tensor in named_tensors(part)]
+
+
 def _cloned(leaf: Tensor | np.ndarray) -> Tensor | np.ndarray:
     if isinstance(leaf, np.ndarray):
         return leaf.copy()
     return leaf if leaf.requires_grad else leaf.clone()  # a copy would cut it off from its gradient
 
 
-def _rebuilt(batch: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
-    """New containers of the same types, with `change` applied to each tensor and array."""
+def _rebuilt(batch: Any, change: Visit, share: Visit, depth: int = 0) -> Any:
+    """New containers of the same types, with `change` applied to each tensor and array.
+
+    A part that is not safe to copy is used as it is, and shown to `share`.
+    """
     kind = type(batch)
     # A nested batch comes here on every step, and the exact built-in types need no layout.
     if kind is dict and depth < MAX_DEPTH:
-        return {key: _rebuilt(item, change, depth + 1) for key, item in batch.items()}
+        return {key: _rebuilt(item, change, share, depth + 1) for key, item in batch.items()}
     if (kind is list or kind is tuple) and depth < MAX_DEPTH:
-        return kind([_rebuilt(item, change, depth + 1) for item in batch])
+        return kind([_rebuilt(item, change, share, depth + 1) for item in batch])
     if kind is Tensor or isinstance(batch, Tensor | np.ndarray):
         return change(batch)
     if isinstance(batch, OPAQUE) or depth == MAX_DEPTH:
@@ -128,11 +162,6 @@ def _rebuilt(batch: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
         return batch  # a tokenizer, a path, a file
 
     def copy_child(child: Any) -> Any:
-        return _rebuilt(child, change, depth + 1)
-
-    def share(value: Any) -> None:
-        """It is used as it is. Its tensors are still shown to `change`, so that an edit is noticed."""
-        for _, tensor in named_tensors(value):
-            change(tensor)
+        return _rebuilt(child, change, share, depth + 1)
 
     return layout.copied(batch, copy_child, share)
