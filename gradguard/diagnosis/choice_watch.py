@@ -66,7 +66,9 @@ class Past:
         return Past(self.is_computed or other.is_computed, self.is_shrunk or other.is_shrunk)
 
 
-_DATA, _UNKNOWN = Past(), Past(is_computed=True, is_shrunk=True)
+_DATA = Past()
+_UNKNOWN = Past(is_computed=True, is_shrunk=True)
+"""The worst case, for a site that no traced pass has reached."""
 
 
 class PastSurvey:
@@ -77,13 +79,16 @@ class PastSurvey:
         self._by_memory: WeakKeyDictionary[UntypedStorage, Past] = WeakKeyDictionary()
 
     def see(self, heard: Heard, result: Any) -> None:
-        op, operands = heard.op.rstrip("_"), dense_in(heard.tensors)
-        past = Past(is_computed=any(each.requires_grad for each in operands))
+        """Pass the past of a call's operands on to its results. If the call may decide, note it for the site."""
+        op = heard.op.rstrip("_")
+        operands = dense_in(heard.tensors)
+        past = Past(is_computed=any(operand.requires_grad for operand in operands))
         for operand in operands:
             past |= self._by_memory.get(operand.untyped_storage(), _DATA)
         if may_decide(heard.op, heard.args, heard.kwargs):
             site = call_site(heard.op)
             self._by_site[site] = self._by_site.get(site, _DATA) | past
+
         rescales = len(operands) <= 1 and is_pointwise(op) and op not in CONTESTS and op not in _MAKE_NANS
         keeps_data = op in _KEEP_DATA or rescales
         outputs = dense_in(heard.outputs(result))
@@ -97,24 +102,31 @@ class Statistics:
 
     def __init__(self) -> None:
         self._values: list[tuple[Tensor, bool]] = []
+        """Those not yet read, each with whether it requires a gradient."""
         self._has_found_one = False
 
     def add(self, op: str, result: Any) -> None:
+        """Keep a call's result for later, if it is a statistic."""
         if op in STATISTICS:
-            small = (each for each in floats_in(result) if each.numel() <= _LARGEST_STATISTIC)
-            self._values += [(each.detach(), each.requires_grad) for each in small]
+            small = (tensor for tensor in floats_in(result) if tensor.numel() <= _LARGEST_STATISTIC)
+            self._values += [(tensor.detach(), tensor.requires_grad) for tensor in small]
             if len(self._values) > _MOST_UNREAD:
-                self.have_a_false_infinity()
+                self.have_a_false_infinity()  # to let go of the tensors; the answer is remembered
 
     def have_a_false_infinity(self) -> bool:
-        unread, self._values = self._values, []
+        """Whether any so far is an infinity that has swallowed finite numbers. It waits for the device."""
+        unread = self._values
+        self._values = []
         if not all_finite([values for values, _ in unread]):
             self._has_found_one |= any(starmap(has_a_false_infinity, unread))
         return self._has_found_one
 
 
 class ChoiceWatch:
-    """Of one untraced pass. It must hear `WATCHED_CALLS`, and every call once `choices` is following any."""
+    """Watches one untraced pass for choices that a bad value may have made.
+
+    It must hear `WATCHED_CALLS`, and every call once `choices` is following any.
+    """
 
     def __init__(self, pasts: dict[Site, Past], choices: Choices, statistics: Statistics) -> None:
         self._pasts = pasts
@@ -127,51 +139,61 @@ class ChoiceWatch:
         return self._choices.steering is not None or self._statistics.have_a_false_infinity()
 
     def see_swapped(self, invocation: Invocation, outputs: list[Tensor]) -> None:
-        """Note whether it has overflowed."""
+        """Note whether a call at a swapped site has overflowed, or has scaled an overflow back to a modest number."""
         if not self._has_overflowed:
-            faults = (fault_in_value(invocation, each.tensor) for each in bad_values(outputs))
+            faults = (fault_in_value(invocation, bad.tensor) for bad in bad_values(outputs))
             self._has_overflowed = "overflow" in faults
         if self._has_overflowed and not self._has_scaled_it_back:
             op = invocation.site.op.rstrip("_")
             self._has_scaled_it_back = scales_an_infinity_back(op, invocation.args, outputs)
 
     def overhear(self, heard: Heard) -> Callable[[Any], None]:
-        """Call before an op runs, and give its result to what this returns."""
+        """Note whether a call chooses by a bad value. Call before it runs, and give its result to what this returns.
+
+        The operands are read first, because an op that works in place overwrites them.
+        """
         op = heard.op.rstrip("_")
         meets_nan = meets_overflow = meets_infinity = False
         decides = may_decide(heard.op, heard.args, heard.kwargs)
         site = call_site(heard.op) if decides and meets_a_bad_value(heard) else None
         if site is not None:
-            past, values = self._pasts.get(site, _UNKNOWN), bad_values(floats_in(heard.tensors))
-            nans = [each.tensor for each in values if each.has_nan]
+            past = self._pasts.get(site, _UNKNOWN)
+            bad_operands = bad_values(floats_in(heard.tensors))
+            nans = [bad.tensor for bad in bad_operands if bad.has_nan]
             meets_others = (op in CONTESTS or op in BINNINGS) and op not in RANKINGS_WITHOUT_NANS
-            is_own = not (past.is_computed or meets_others or any(each.isnan().all() for each in nans))
+            # A gap in the data may decide about its own element, as in `depth > 0`.
+            is_own = not (past.is_computed or meets_others or any(tensor.isnan().all() for tensor in nans))
             meets_nan = _has_a_literal_nan(heard) or (bool(nans) and not is_own)
-            if any(each.has_infinity for each in values):
+            if any(bad.has_infinity for bad in bad_operands):
                 is_shrunk = past.is_shrunk or self._has_scaled_it_back
                 meets_overflow = self._has_overflowed and (is_shrunk or op in DISCRETIZERS)
                 meets_infinity = _may_be_misled_by_an_infinity(op, heard, past)
         if self._has_overflowed and tests_for_bad_values(op, heard.args) and meets_a_bad_value(heard):
-            site, meets_overflow = call_site(heard.op), True
+            site = call_site(heard.op)
+            meets_overflow = True
 
         def after(result: Any) -> None:
             results = result if heard.target is None else heard.target
             outputs = dense_in(results)
             self._choices.see(op, (heard.args, heard.kwargs), results)
             self._statistics.add(op, result)
-            if site:
-                self._choices.made_up_labels.add(site, classes_among(op, outputs, meets_nan))
-            if site and (meets_overflow or (meets_infinity and op not in CONTESTS)):
+            if not site:
+                return
+            self._choices.made_up_labels.add(site, classes_among(op, outputs, meets_nan))
+            if meets_overflow or (meets_infinity and op not in CONTESTS):
                 self._choices.add(site, outputs)
-            elif site and (meets_nan or meets_infinity):
-                hiding = [each for each in outputs if op in _HIDE_NANS_IN_FLOATS or not each.is_floating_point()]
+            elif meets_nan or meets_infinity:
+                hiding = [output for output in outputs if op in _HIDE_NANS_IN_FLOATS or not output.is_floating_point()]
                 self._choices.add(site, hiding)
 
         return after
 
 
 def _may_be_misled_by_an_infinity(op: str, heard: Heard, past: Past) -> bool:
-    """Only a trace tells a missing label from a mask, and an underflow from a true zero."""
+    """Whether an infinite operand may change this call's choice.
+
+    It errs towards yes: only a trace tells a missing label from a mask, and an underflow from a true zero.
+    """
     if op in CONTESTS:
         return has_an_infinite_winner(op, heard.args, heard.kwargs)
     if op in BINNINGS:
@@ -181,8 +203,9 @@ def _may_be_misled_by_an_infinity(op: str, heard: Heard, past: Past) -> bool:
 
 
 def meets_a_bad_value(heard: Heard) -> bool:
+    """Whether an operand is a NaN literal or a tensor that is not finite. It waits for the device."""
     return _has_a_literal_nan(heard) or not all_finite(floats_in(heard.tensors))
 
 
 def _has_a_literal_nan(heard: Heard) -> bool:
-    return any(isinstance(each, float) and math.isnan(each) for each in (*heard.args, *heard.kwargs.values()))
+    return any(isinstance(value, float) and math.isnan(value) for value in (*heard.args, *heard.kwargs.values()))

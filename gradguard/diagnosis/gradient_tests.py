@@ -20,7 +20,7 @@ from gradguard.diagnosis.choices import READS
 from gradguard.diagnosis.interception import Interceptor, op_of, reads_a_gradient
 from gradguard.diagnosis.operations import family, only_copies_a_shape
 from gradguard.diagnosis.orderings import PREDICATES, RANKINGS
-from gradguard.diagnosis.python_reads import Fate, fate_past_warnings
+from gradguard.diagnosis.python_reads import Fate, fate_of_this_result
 from gradguard.diagnosis.sites import call_site
 from gradguard.records.incident import Site
 from gradguard.tensors import flattened, is_dense
@@ -36,36 +36,49 @@ class GradientTests:
         """For each memory, whether its values come of a gradient."""
         self._interceptor: ref[Interceptor] | None = None
         self.has_a_gradient = False
+        """Whether the step's code has been handed one."""
         self.follows_a_mend = False
+        """Whether a swap has mended a backward pass already."""
         self.on_test: Callable[[Site], object] | None = None
+        """Told of the site of each test."""
 
     def listen_to(self, interceptor: Interceptor) -> None:
-        self._interceptor, interceptor.see_gradient = ref(interceptor), self.follow
+        """Follow each `grad` that the step reads under this interceptor."""
+        self._interceptor = ref(interceptor)  # weakly, since it refers to this in turn
+        interceptor.see_gradient = self.follow
         if self.has_a_gradient:
             interceptor.hear_all()
 
     def follow(self, gradients: Any) -> None:
+        """Mark these as gradients, and hear every call from now on."""
         self.has_a_gradient = True
         if interceptor := self._interceptor and self._interceptor():
             interceptor.hear_all()
         self._mark(_tensors_in(gradients), True)
 
     def see(self, op: str, arguments: Any, results: Any, in_backward: bool = False) -> None:
-        """A call has run."""
+        """Report a call that has run if it tests a gradient, and mark what it has computed from one."""
         if only_copies_a_shape(op):
-            return self._mark(_tensors_in(results), False)
-        found = [each for each in _tensors_in(arguments) if self._comes_of_a_gradient(each, in_backward)]
+            self._mark(_tensors_in(results), False)
+            return
+        gradients = [operand for operand in _tensors_in(arguments) if self._comes_of_a_gradient(operand, in_backward)]
         outputs = _tensors_in(arguments)[:1] if op == "setitem" else _tensors_in(results)
-        if found and self.on_test and _is_a_test(op.strip("_"), found, outputs):
+        if gradients and self.on_test and _is_a_test(op.strip("_"), gradients, outputs):
             self.on_test(call_site(op))
-        if found or in_backward:
-            self._mark(outputs, bool(found))
+        if gradients or in_backward:
+            self._mark(outputs, bool(gradients))
 
     def _mark(self, tensors: list[Tensor], is_a_gradient: bool) -> None:
-        self._is_a_gradient.update({each.untyped_storage(): is_a_gradient for each in tensors if is_dense(each)})
+        for tensor in tensors:
+            if is_dense(tensor):
+                self._is_a_gradient[tensor.untyped_storage()] = is_a_gradient
 
     def _comes_of_a_gradient(self, tensor: Tensor, in_backward: bool) -> bool:
-        """The engine hands gradients to hooks unheard, and a sparse or sharded one has no memory to know it by."""
+        """Whether a tensor is a gradient, or was computed from one.
+
+        Some must be guessed: the engine hands gradients to hooks unheard, and a sparse or sharded one has no memory to
+        know it by.
+        """
         if tensor.requires_grad and tensor.is_leaf:  # a weight, even if SAM has just added a gradient to it
             return False
         may_be_one = _is_inexact(tensor) and (not tensor.requires_grad or (in_backward and torch.is_grad_enabled()))
@@ -74,19 +87,20 @@ class GradientTests:
         return self._is_a_gradient.get(tensor.untyped_storage(), in_backward and may_be_one)
 
 
-def _is_a_test(op: str, found: list[Tensor], outputs: list[Tensor]) -> bool:
-    """`found` are the call's operands that come of gradients."""
-    if not any(map(_is_inexact, found)):
+def _is_a_test(op: str, gradients: list[Tensor], outputs: list[Tensor]) -> bool:
+    """Whether a call lets the step find or remove a NaN in `gradients`, its operands that come of gradients."""
+    if not any(map(_is_inexact, gradients)):
         return False
     if op in READS or op == "item":
-        return fate_past_warnings() is Fate.DECIDES
-    is_chosen_by_an_answer = not all(map(_is_inexact, found))
+        return fate_of_this_result() is Fate.DECIDES
+    is_chosen_by_an_answer = not all(map(_is_inexact, gradients))  # as in `where(grad.isnan(), 0, grad)`
     if op in _HIDE_A_NAN or is_chosen_by_an_answer:
         return True
     if all(map(_is_inexact, outputs)):
         return False
     # A comparison that is merely kept is a statistic, such as the share of zeros.
-    return fate_past_warnings() > (Fate.SHOWN if op in PREDICATES else Fate.STORED)
+    worst_harmless_fate = Fate.SHOWN if op in PREDICATES else Fate.STORED
+    return fate_of_this_result() > worst_harmless_fate
 
 
 def _is_inexact(tensor: Tensor) -> bool:
@@ -94,7 +108,7 @@ def _is_inexact(tensor: Tensor) -> bool:
 
 
 def _tensors_in(values: Any) -> list[Tensor]:
-    return [each for each in flattened(values) if isinstance(each, Tensor)]
+    return [value for value in flattened(values) if isinstance(value, Tensor)]
 
 
 class HookCalls(TorchFunctionMode):
@@ -119,12 +133,17 @@ class HookCalls(TorchFunctionMode):
     def _see(self, function: Any, arguments: Any, result: Any) -> None:
         if reads_a_gradient(function):
             self._tests.follow(result)
-        elif op := "item" if function is Tensor.item else op_of(function):
+            return
+        op = "item" if function is Tensor.item else op_of(function)
+        if op:
             self._tests.see(op, arguments, result, in_backward=True)
 
 
 def _is_the_guards(frame: FrameType | None) -> bool:
-    """A built-in hook, such as `torch.nan_to_num` itself, has no frame between it and the start of the pass."""
+    """Whether the guard has made this call, and not a hook of the user's.
+
+    A built-in hook, such as `torch.nan_to_num` itself, has no frame between it and the start of the pass.
+    """
     while frame is not None and (name := str(frame.f_globals.get("__name__"))).startswith("torch"):
         frame = frame.f_back
     return frame is not None and name.startswith("gradguard.") and frame.f_code is not BackwardCall.run.__code__

@@ -28,6 +28,8 @@ _COUNTS = (
 
 
 class MadeUpLabels:
+    """The tensors of one pass that hold such classes, each with the site of the cast that made them up."""
+
     def __init__(self) -> None:
         self._casts: WeakKeyDictionary[UntypedStorage, Site] = WeakKeyDictionary()
 
@@ -35,13 +37,14 @@ class MadeUpLabels:
         return bool(self._casts)
 
     def add(self, cast: Site, labels: list[Tensor]) -> None:
-        """A loss is not followed: there each label has met its own element."""
-        for each in labels:
-            if not each.requires_grad:
-                self._casts[each.untyped_storage()] = cast
+        """Follow these tensors. A loss is not followed: there each label has met its own element."""
+        for tensor in labels:
+            if not tensor.requires_grad:
+                self._casts[tensor.untyped_storage()] = cast
 
     def cast_among(self, tensors: list[Tensor]) -> Site | None:
-        return next(filter(None, (self._casts.get(each.untyped_storage()) for each in tensors)), None)
+        """The cast behind the first of these tensors that holds made-up labels, if any does."""
+        return next(filter(None, (self._casts.get(tensor.untyped_storage()) for tensor in tensors)), None)
 
     def counted_by(self, op: str, operands: list[Tensor], outputs: list[Tensor]) -> Site | None:
         """Pass the labels among a call's operands on to its results. If it counts them, return their cast."""
@@ -49,8 +52,8 @@ class MadeUpLabels:
         if cast is None or only_copies_a_shape(op):
             return None
         if op in _MASKINGS and any(map(self._is_a_mask, operands)):
-            for each in outputs:  # which may be the operand itself
-                self._casts.pop(each.untyped_storage(), None)
+            for output in outputs:  # which may be the operand itself
+                self._casts.pop(output.untyped_storage(), None)
         elif op in _COUNTS and not (op in CONTESTS and len(operands) > 1):  # `min(a, b)` works by element
             return cast
         else:
@@ -58,7 +61,10 @@ class MadeUpLabels:
         return None
 
     def _is_a_mask(self, tensor: Tensor) -> bool:
-        """One that comes of the cast itself, as `label >= 0` does, differs from device to device."""
+        """Whether a tensor can mask made-up labels out.
+
+        One that comes of the cast itself, as `label >= 0` does, cannot: it differs from device to device.
+        """
         if tensor.untyped_storage() in self._casts:
             return False
         return tensor.dtype is torch.bool or (tensor.is_floating_point() and is_zero_one(tensor))

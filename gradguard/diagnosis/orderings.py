@@ -53,8 +53,8 @@ _ALONG_THE_LAST = family("sort argsort topk kthvalue")
 def may_decide(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Whether this call would choose by accident, if it met a bad value."""
     if op in _CASTS:
-        types = (each for each in (*args, *kwargs.values()) if isinstance(each, torch.dtype))
-        return any(not (each.is_floating_point or each.is_complex) for each in types)
+        types = (value for value in (*args, *kwargs.values()) if isinstance(value, torch.dtype))
+        return any(not (dtype.is_floating_point or dtype.is_complex) for dtype in types)
     return op in ORDERING_CALLS or (op in DISCRETIZERS and not asks_for_nan(op, args))
 
 
@@ -62,33 +62,43 @@ def classes_among(op: str, results: list[Tensor], meets_a_nan: bool) -> list[Ten
     """The integers that this call has made of a bad value: by a cast, or as the winner among nothing but NaNs."""
     if not (op in _CASTS or op in _INTEGER_CASTS or (op in CONTESTS and meets_a_nan)):
         return []
-    return [each for each in results if not (each.is_floating_point() or each.is_complex() or each.dtype is torch.bool)]
+    return [
+        result
+        for result in results
+        if not (result.is_floating_point() or result.is_complex() or result.dtype is torch.bool)
+    ]
 
 
 def asks_for_nan(op: str, args: tuple[Any, ...]) -> bool:
-    """On purpose, as `x != x` does."""
+    """Whether a call looks for bad values on purpose, as `isnan(x)` and `x != x` do."""
     return op in PREDICATES or (op in _MATCHES and len(args) > 1 and args[0] is args[1])
 
 
 def tests_for_bad_values(op: str, arguments: Any) -> bool:
-    """By its name, or as `x < inf` does."""
-    is_infinite = (type(each) is float and math.isinf(each) for each in flattened(arguments))
+    """Whether a call may be a test for bad values: by its name, or as `x < inf` is."""
+    is_infinite = (type(value) is float and math.isinf(value) for value in flattened(arguments))
     return op in NAN_TESTS or (op in _COMPARISONS and any(is_infinite))
 
 
 def shrinks(op: str, results: list[Tensor]) -> bool:
     """Whether what overflowed before this op is no longer beyond every bound. In float16 it never was by much."""
-    return op in _SHRINKING or (op in _SCALING and any(each.dtype is torch.float16 for each in results))
+    return op in _SHRINKING or (op in _SCALING and any(result.dtype is torch.float16 for result in results))
 
 
 def scales_an_infinity_back(op: str, operands: Any, results: list[Tensor]) -> bool:
-    """Whether it meets a factor so small that a true product may be modest, as in `exp(90) / exp(82)`."""
-    if op not in ("mul", "div") or not results or not (infinite := results[0].isinf()).any():
+    """Whether an infinity meets a factor so small that the true product may be modest, as in `exp(90) / exp(82)`."""
+    if op not in ("mul", "div") or not results:
         return False
-    numbers = (each for each in flattened(operands) if is_dense_float(each) or isinstance(each, float))
-    sizes = (torch.as_tensor(each, device=infinite.device).abs() for each in numbers)
-    extremes = (size < 1 / _HUGE_FACTOR if op == "mul" else (size > _HUGE_FACTOR) & size.isfinite() for size in sizes)
-    return any((infinite & each).any() for each in extremes)
+    infinite = results[0].isinf()
+    if not infinite.any():
+        return False
+    for operand in flattened(operands):
+        if is_dense_float(operand) or isinstance(operand, float):
+            size = torch.as_tensor(operand, device=infinite.device).abs()
+            is_extreme = size < 1 / _HUGE_FACTOR if op == "mul" else (size > _HUGE_FACTOR) & size.isfinite()
+            if (infinite & is_extreme).any():
+                return True
+    return False
 
 
 def has_a_nan_among_rivals(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -97,17 +107,23 @@ def has_a_nan_among_rivals(op: str, args: tuple[Any, ...], kwargs: dict[str, Any
 
 
 def has_an_infinite_winner(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """The same for an infinity, unless it is sure to lose, as a mask of -inf is in a `max`."""
+    """Whether an infinity competes with finite numbers, and is not sure to lose as a mask of -inf is in a `max`."""
     if op == "topk":
         wants_the_largest = args[3] if len(args) > 3 else kwargs.get("largest", True)
-        return _competes(Tensor.isposinf if wants_the_largest else Tensor.isneginf, op, args, kwargs)
-    winners = Tensor.isposinf if op.endswith("max") else Tensor.isneginf if op.endswith("min") else Tensor.isinf
-    return _competes(winners, op, args, kwargs)
+        may_win = Tensor.isposinf if wants_the_largest else Tensor.isneginf
+    elif op.endswith("max"):
+        may_win = Tensor.isposinf
+    elif op.endswith("min"):
+        may_win = Tensor.isneginf
+    else:
+        may_win = Tensor.isinf
+    return _competes(may_win, op, args, kwargs)
 
 
 def _competes(is_bad: Callable[[Tensor], Tensor], op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether some row along the contest's dimension holds both bad values and others."""
     values = args[0] if args else kwargs["input"]
-    position = 2 if op in _WITH_A_COUNT else 1
+    position = 2 if op in _WITH_A_COUNT else 1  # of `dim` among the arguments
     default = -1 if op in _ALONG_THE_LAST else None
     dim = args[position] if len(args) > position else kwargs.get("dim", kwargs.get("axis", default))
     if isinstance(dim, Tensor) or "other" in kwargs:  # `max(a, b)` works by element
@@ -117,7 +133,7 @@ def _competes(is_bad: Callable[[Tensor], Tensor], op: str, args: tuple[Any, ...]
 
 
 def bins_a_bad_value(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """The edges of the bins may well be infinite."""
+    """Whether a value to be binned is not finite. The edges of the bins may well be infinite."""
     position = 1 if op == "searchsorted" else 0
     values = args[position] if len(args) > position else kwargs.get("input")
     return isinstance(values, Tensor) and not values.isfinite().all()
@@ -133,5 +149,10 @@ def has_a_floor_beyond_underflow(op: str, args: tuple[Any, ...], kwargs: dict[st
 
 
 def has_a_false_infinity(statistic: Tensor, is_computed: bool) -> bool:
-    """A computed sum of -inf is the true logarithm of an impossible event. Any other has swallowed finite numbers."""
-    return bool((statistic.isposinf() if is_computed and not statistic.is_complex() else statistic.isinf()).any())
+    """Whether a statistic holds an infinity that has swallowed finite numbers.
+
+    A computed sum of -inf has not: it is the true logarithm of an impossible event.
+    """
+    if is_computed and not statistic.is_complex():
+        return bool(statistic.isposinf().any())
+    return bool(statistic.isinf().any())

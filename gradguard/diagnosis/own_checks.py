@@ -21,20 +21,27 @@ def callers_nan_test() -> str | None:
 
 
 class OwnChecks:
-    """A mask of -inf, or labels whose NaNs are masked out, must not be blamed for an unrelated exception."""
+    """Keeps the non-finite value that the step is most likely to have refused.
+
+    A mask of -inf, or labels whose NaNs are masked out, must not be blamed for an unrelated exception.
+    """
 
     def __init__(self) -> None:
         self.refused: Tensor | None = None
         """The latest non-finite value that is a loss, or that a test has boiled down to yes or no."""
         self._tested: Tensor | None = None
+        """The operand of the latest test that met a bad value."""
         self._verdict: Any = None
+        """That test's result, or what has since been made of it, as by `any`."""
 
     def see(self, invocation: Invocation, result: Any) -> None:
+        """Update `refused` by a call that has run."""
         if not isinstance(result, Tensor):
             return
         if invocation.site.op in _TESTS and invocation.bad_inputs:
-            self._tested, self._verdict = invocation.bad_inputs[0].tensor.detach(), result
-        elif not result.is_floating_point() and any(each is self._verdict for each in invocation.args):
+            self._tested = invocation.bad_inputs[0].tensor.detach()
+            self._verdict = result
+        elif not result.is_floating_point() and any(argument is self._verdict for argument in invocation.args):
             self._verdict = result
         if result is self._verdict and result.numel() == 1:
             self.refused = self._tested
@@ -46,7 +53,8 @@ class OwnChecks:
             self.refused = None
 
     def _is_cleaned(self, invocation: Invocation, result: Tensor) -> bool:
+        """Whether this call has made a finite result of the refused tensor, so that the step has gone on with it."""
         if self.refused is None or self.refused.numel() == 1:
             return False
         storage = self.refused.untyped_storage()
-        return any(each.tensor.untyped_storage() is storage for each in invocation.bad_inputs) and all_finite(result)
+        return any(bad.tensor.untyped_storage() is storage for bad in invocation.bad_inputs) and all_finite(result)

@@ -38,7 +38,7 @@ _Scope = ast.Module | ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
 class Fate(IntEnum):
-    """From harmless to worst."""
+    """What Python does with a value, from harmless to worst."""
 
     SHOWN = 0
     """It ends in logs."""
@@ -51,14 +51,20 @@ class Fate(IntEnum):
 
 
 def fate_of_this_read(may_be_tested: bool = False) -> Fate:
-    """Call from within the torch call that reads it. `may_be_tested` says that `math.isnan` of it is no accident."""
+    """The fate of a value that Python is reading from a tensor. Call from within the torch call that reads it.
+
+    `may_be_tested` says that `math.isnan` of it is no accident.
+    """
     frames = _frames_of_this_read()
     search = _SearchPastTests if may_be_tested else _Search
     return _fate_in(frames, search, is_the_read=True) if frames else Fate.SHOWN  # a trainer's own read
 
 
-def fate_past_warnings() -> Fate:
-    """The same for the result of any torch call, where an `if` that only prints or logs decides nothing."""
+def fate_of_this_result() -> Fate:
+    """The fate of the result of any torch call, which may be a tensor. Call from within that call.
+
+    Unlike in `fate_of_this_read`, an `if` that only prints or logs decides nothing.
+    """
     frames = _frames_of_this_read()
     return _fate_in(frames, _SearchPastWarnings) if frames else Fate.SHOWN
 
@@ -66,16 +72,19 @@ def fate_past_warnings() -> Fate:
 def this_read_is_of_a_loss() -> bool:
     """Whether the tensor itself goes on to a backward pass, as `loss` does after `total += loss.item()`."""
     frames = _frames_of_this_read()
-    tree, read = _located(frames[0]) if frames else (None, None)
+    if not frames:
+        return False
+    tree, read = _located(frames[0])
     match read:
-        case ast.Call(func=ast.Attribute(value=ast.Name() as tensor)) | ast.Call(args=[ast.Name() as tensor]) if tree:
+        case ast.Call(func=ast.Attribute(value=ast.Name() as tensor)) | ast.Call(args=[ast.Name() as tensor]):
             return _SearchForATensor(tree, read, frames).fate_of_variable(tensor) >= Fate.TRAINED
     return False
 
 
 def _frames_of_this_read() -> list[FrameType]:
-    """They lead from the read out to the function that a trainer has called."""
-    frames, is_in_a_comprehension = [], False
+    """The user's frames, from the read out to the function that a trainer has called."""
+    frames = []
+    is_in_a_comprehension = False
     for frame in frames_of_the_step():
         if not is_in_a_comprehension:  # which is searched as part of its function
             frames.append(frame)
@@ -84,27 +93,30 @@ def _frames_of_this_read() -> list[FrameType]:
 
 
 def _located(frame: FrameType) -> tuple[_Tree, ast.expr | None]:
+    """The tree of a frame's file, and the expression that the frame is running. None if there is no source."""
     site = site_in(frame)
     tree = _cached_tree("".join(linecache.getlines(site.file)))
     return tree, tree.expression_at(site)
 
 
 def _fate_in(frames: list[FrameType], search: type[_Search], is_the_read: bool = False) -> Fate:
-    """Of the result of what the first frame is running: the read, or else the call that has led to it."""
-    if not frames:
+    """The fate of the result of what the first frame is running: the read, or else the call that has led to it."""
+    if not frames:  # it was returned to the trainer
         return Fate.TRAINED
     tree, node = _located(frames[0])
     if node is None:
         return Fate.DECIDES
     fate = search(tree, node, frames).fate_of(node)
     # What is running may itself use the value, as `losses[index]` and `min(losses, key=...)` do.
-    has_a_key = isinstance(node, ast.Call) and any(each.arg == "key" for each in node.keywords)
+    has_a_key = isinstance(node, ast.Call) and any(keyword.arg == "key" for keyword in node.keywords)
     if fate is not Fate.SHOWN and (has_a_key or isinstance(node, ast.Subscript)):
         return Fate.DECIDES
     return Fate.DECIDES if fate is Fate.TRAINED and is_the_read and _may_pick_a_loss(node) else fate
 
 
 class _Tree:
+    """A file's syntax tree, with the way up from each node."""
+
     def __init__(self, source: str) -> None:
         self.parents = {child: node for node in ast.walk(tree_of(source)) for child in ast.iter_child_nodes(node)}
         self._by_end = defaultdict[object, list[ast.expr]](list)
@@ -113,24 +125,31 @@ class _Tree:
                 self._by_end[node.end_lineno, node.end_col_offset].append(node)
 
     def expression_at(self, site: Site) -> ast.expr | None:
-        """The smallest that holds the site. Python starts a method call's site at the method's own line."""
+        """The smallest expression that holds the site.
+
+        It is found by its end, since Python starts a method call's site at the method's own line.
+        """
         ending = self._by_end[site.end_line, site.end_column]
-        holding = [each for each in ending if (each.lineno, each.col_offset) <= (site.line, site.column)]
+        holding = [node for node in ending if (node.lineno, node.col_offset) <= (site.line, site.column)]
         return holding[-1] if holding else None
 
     def ancestors_of(self, node: ast.AST) -> Iterator[ast.AST]:
         while node in self.parents:
-            yield (node := self.parents[node])
+            node = self.parents[node]
+            yield node
 
     def scope_of(self, node: ast.AST) -> ast.AST:
-        return next(each for each in self.ancestors_of(node) if isinstance(each, _Scope))
+        return next(ancestor for ancestor in self.ancestors_of(node) if isinstance(ancestor, _Scope))
 
 
 _cached_tree = lru_cache(maxsize=32)(_Tree)
 
 
 class _Search:
-    """Within one function. Statements above the read count too, since a loop may bring them round again."""
+    """Follows a value through one function, by the names that it is bound to.
+
+    Statements above the read count too, since a loop may bring them round again.
+    """
 
     def __init__(self, tree: _Tree, read: ast.expr, frames: list[FrameType]) -> None:
         self._tree = tree
@@ -138,11 +157,11 @@ class _Search:
         self._frame, *self._callers = frames
         self._uses = _uses_in(self._scope)
         self._fates: dict[str, Fate] = {}
-        later_steps = (each.lineno for each in self._uses[".step"] if each.lineno > read.lineno)
+        later_steps = (use.lineno for use in self._uses[".step"] if use.lineno > read.lineno)
         self._line_of_the_step = max(later_steps, default=math.inf)
 
     def fate_of(self, node: ast.AST) -> Fate:
-        """Of an expression whose value depends on the read."""
+        """The fate of an expression whose value depends on the read."""
         if any(map(self._is_a_log, self._tree.ancestors_of(node))):
             return Fate.SHOWN
         match parent := self._tree.parents[node]:
@@ -159,7 +178,8 @@ class _Search:
             case ast.Expr():
                 return self._fate_of_a_statement(node)
             case ast.Dict(keys=keys, values=values) if node in values:
-                key, fate = keys[values.index(node)], self.fate_of(parent)
+                key = keys[values.index(node)]
+                fate = self.fate_of(parent)
                 is_beside_the_loss = isinstance(key, ast.Constant) and key.value != "loss"
                 return Fate.STORED if is_beside_the_loss and fate is Fate.TRAINED else fate
             case ast.expr() | ast.keyword() | ast.comprehension():
@@ -170,16 +190,19 @@ class _Search:
         return Fate.DECIDES  # as the test of an `if`, a `while` or an `assert`
 
     def _is_a_log(self, statement: ast.AST) -> bool:
-        """The user's own method of such a name may keep the value, for the step to read back."""
+        """Whether a statement only prints or logs.
+
+        The user's own method of such a name does not count: it may keep the value, for the step to read back.
+        """
         match statement:
-            case ast.Expr(value=ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name) as function)) if (
-                _SHOWS.fullmatch(name)
-            ):
-                called = _value_of(function, self._frame)
-                return not (isinstance(called, FunctionType) and is_local(called.__module__))
+            case ast.Expr(value=ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name) as function)):
+                if _SHOWS.fullmatch(name):
+                    called = _object_named_by(function, self._frame)
+                    return not (isinstance(called, FunctionType) and is_local(called.__module__))
         return False
 
     def _fate_of_a_statement(self, node: ast.AST) -> Fate:
+        """The fate of a value within an expression whose result is thrown away. A method's object may keep it."""
         if not isinstance(node, ast.Call):
             return Fate.DECIDES  # a `yield`, or `x > 1 and act()`
         if "backward" in _name_of(node.func):
@@ -190,6 +213,7 @@ class _Search:
         return max(least, self._bound_to(node.func.value))
 
     def _bound_to(self, target: ast.AST) -> Fate:
+        """The fate of a value that is assigned to this target."""
         if isinstance(target, ast.Tuple | ast.List):
             return max(map(self._bound_to, target.elts), default=Fate.SHOWN)
         if isinstance(target, ast.Subscript | ast.Starred):
@@ -197,6 +221,7 @@ class _Search:
         return self.fate_of_variable(target)
 
     def fate_of_variable(self, variable: ast.AST) -> Fate:
+        """The worst fate of any use of a variable. One that is not local outlasts the function, and so is stored."""
         name = _name_of(variable)
         least = Fate.SHOWN if name in _locals_of(self._scope) else Fate.STORED
         if name not in self._fates and name != "self":
@@ -205,13 +230,16 @@ class _Search:
         return self._fates.get(name, least)
 
     def _fate_of_use(self, use: ast.expr) -> Fate:
-        """Below the optimizer's step it is too late to choose, as when an epoch's loss is compared with the best."""
+        """The fate of one use of a variable.
+
+        Below the optimizer's step it is too late to choose, as when an epoch's loss is compared with the best.
+        """
         fate = self.fate_of(use)
         return min(fate, Fate.STORED) if use.lineno > self._line_of_the_step else fate
 
 
 class _SearchPastTests(_Search):
-    """It does not follow the answer of a test for NaN."""
+    """A search that does not follow the answer of a test for NaN."""
 
     def fate_of(self, node: ast.AST) -> Fate:
         parent = self._tree.parents[node]
@@ -220,6 +248,8 @@ class _SearchPastTests(_Search):
 
 
 class _SearchPastWarnings(_Search):
+    """A search in which an `if` that only prints or logs decides nothing."""
+
     def fate_of(self, node: ast.AST) -> Fate:
         match self._tree.parents[node]:
             case ast.If(body=body, orelse=others) if all(map(self._is_a_log, body + others)):
@@ -228,7 +258,7 @@ class _SearchPastWarnings(_Search):
 
 
 class _SearchForATensor(_Search):
-    """It does not follow what is read from the tensor, or only tested."""
+    """A search for the tensor itself. It does not follow what is read from it, or only tested."""
 
     def fate_of(self, node: ast.AST) -> Fate:
         parent = self._tree.parents[node]
@@ -249,28 +279,29 @@ def _chooses_by(parent: ast.AST, operand: ast.AST) -> bool:
 
 
 def _may_pick_a_loss(parent: ast.AST) -> bool:
-    """Any function may, unless it is known not to."""
+    """Whether this is a call that may choose a loss by its argument. Any function may, unless it is known not to."""
     if not isinstance(parent, ast.Call):
         return False
     name = _name_of(parent.func).lstrip(".")
     return not (_ONLY_CONVERT.fullmatch(name) or "backward" in name)
 
 
-def _value_of(node: ast.expr, frame: FrameType) -> Any:
-    """Of a dotted name, as far as that runs no code. Otherwise None."""
+def _object_named_by(node: ast.expr, frame: FrameType) -> Any:
+    """What a dotted name stands for in this frame, as far as that runs no code. Otherwise None."""
     if isinstance(node, ast.Attribute):
-        return inspect.getattr_static(_value_of(node.value, frame), node.attr, None)
+        return inspect.getattr_static(_object_named_by(node.value, frame), node.attr, None)
     name = _name_of(node)
     return frame.f_locals.get(name, frame.f_globals.get(name))
 
 
 def _name_of(node: ast.AST) -> str:
-    """An attribute's begins with a dot, whatever it belongs to."""
+    """The name of a variable or an attribute, or "". An attribute's begins with a dot, whatever it belongs to."""
     return f".{node.attr}" if isinstance(node, ast.Attribute) else getattr(node, "id", "")
 
 
 @lru_cache(maxsize=64)
 def _uses_in(scope: ast.AST) -> dict[str, list[ast.expr]]:
+    """The places at which a scope reads each name."""
     uses = defaultdict[str, list[ast.expr]](list)
     for node in ast.walk(scope):
         if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
@@ -281,5 +312,5 @@ def _uses_in(scope: ast.AST) -> dict[str, list[ast.expr]]:
 @lru_cache(maxsize=64)
 def _locals_of(scope: ast.AST) -> set[str]:
     nodes = list(ast.walk(scope))
-    shared = {name for each in nodes if isinstance(each, ast.Global | ast.Nonlocal) for name in each.names}
-    return {each.id for each in nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store)} - shared
+    shared = {name for node in nodes if isinstance(node, ast.Global | ast.Nonlocal) for name in node.names}
+    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)} - shared

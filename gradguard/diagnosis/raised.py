@@ -35,12 +35,13 @@ def may_be_an_own_check(error: BaseException) -> bool:
 
 
 def kind_of(error: BaseException) -> tuple[object, ...]:
-    """The same for each time that one line raises."""
+    """A key that is the same for each time that one line raises one type of error."""
     last = _innermost(error)
     return type(error), last and (last.tb_frame.f_code.co_filename, last.tb_lineno)
 
 
 def _is_deliberate(entry: TracebackType) -> bool:
+    """Whether a `raise` or `assert` statement has raised here, and not a call or an operator."""
     return entry.tb_frame.f_code.co_code[entry.tb_lasti] == dis.opmap["RAISE_VARARGS"]
 
 
@@ -56,9 +57,10 @@ def runs_on_finite_operands(invocation: Invocation) -> bool:
     """Whether a call that raised would not have without its NaNs, as a wrong shape would."""
     if not invocation.bad_inputs:
         return False
-    bad = {id(each.tensor) for each in invocation.bad_inputs}
+    bad = {id(operand.tensor) for operand in invocation.bad_inputs}
 
-    def tamed(value: Any, square: bool) -> Any:
+    def made_finite(value: Any, square: bool) -> Any:
+        """A finite copy of an argument. With `square`, a bad square matrix becomes the identity."""
         if id(value) not in bad:
             return value.clone() if isinstance(value, Tensor) else value
         if square and value.dim() > 1 and value.shape[-1] == value.shape[-2]:  # a factorization needs full rank
@@ -67,13 +69,14 @@ def runs_on_finite_operands(invocation: Invocation) -> bool:
 
     for square in (False, True):
         with suppress(Exception):
-            args, kwargs = mapped(partial(tamed, square=square), (invocation.args, invocation.kwargs))
+            args, kwargs = mapped(partial(made_finite, square=square), (invocation.args, invocation.kwargs))
             invocation.function(*args, **kwargs)
             return True
     return False
 
 
 def _innermost(error: BaseException) -> TracebackType | None:
+    """The traceback's entry for the frame that has raised."""
     entry = error.__traceback__
     while entry is not None and entry.tb_next is not None:
         entry = entry.tb_next

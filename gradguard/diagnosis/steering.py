@@ -48,7 +48,10 @@ _SELECTIONS = REARRANGEMENTS | ASSEMBLIES | {"nan_to_num"}
 
 
 class Steering:
-    """Of one traced pass."""
+    """Finds such choices in one traced pass, and gives them to `choices` to follow.
+
+    A stand-in is a non-finite value that stands for a finite one.
+    """
 
     def __init__(self, trace: ForwardTrace, choices: Choices) -> None:
         self._trace = trace
@@ -57,10 +60,11 @@ class Steering:
 
     def distrust(self, tensors: list[Tensor]) -> None:
         """Take the non-finite values in these for stand-ins, as those of an inner backward pass are."""
-        self._stand_ins.update(each.untyped_storage() for each in tensors if not all_finite(each))
+        self._stand_ins.update(tensor.untyped_storage() for tensor in tensors if not all_finite(tensor))
 
     @torch.no_grad()  # or a checkpointed block would save more tensors than its recomputation does
     def see(self, invocation: Invocation, result: Any) -> None:
+        """Note what a call that has run has chosen by a bad value, and which of its results are stand-ins."""
         bad_inputs = invocation.bad_inputs
         if self._choices.steering or not (bad_inputs or invocation.bad_literals or self._choices):
             return
@@ -69,40 +73,66 @@ class Steering:
         self._choices.see(op, (invocation.args, invocation.kwargs), results)
         outputs = dense_in(results)
         if bad_inputs:
-            classes = classes_among(op, outputs, any(each.has_nan for each in bad_inputs))
+            classes = classes_among(op, outputs, any(bad.has_nan for bad in bad_inputs))
             self._choices.made_up_labels.add(invocation.site, classes)
-        floats = [each for each in outputs if each.is_floating_point()]
-        stand_ins = [each for each in bad_inputs if self._stands_in(each, invocation, outputs)]
+
+        stand_ins = [bad for bad in bad_inputs if self._stands_in(bad, invocation, outputs)]
+        self._choices.add(invocation.site, self._chosen_among(outputs, op, invocation, stand_ins))
+        makes_a_label = op not in ORDERINGS and _makes_a_label(op, invocation)
+        if makes_a_label and (stand_ins or self._meets_an_overflow(bad_inputs)):
+            self._choices.add(invocation.site, [output for output in outputs if not is_dense_float(output)])
+        self.distrust(self._stand_ins_among(outputs, op, invocation, stand_ins))
+
+    def _chosen_among(
+        self, outputs: list[Tensor], op: str, invocation: Invocation, stand_ins: list[BadValue]
+    ) -> list[Tensor]:
+        """The results that a bad operand has decided, and that do not show it."""
         orders_a_nan = op in ORDERINGS and any(map(math.isnan, invocation.bad_literals))
         is_a_test = tests_for_bad_values(op, invocation.args)
-        drops_an_overflow = is_a_test and any(self._trace.holds_an_overflow(each.tensor) for each in bad_inputs)
+        drops_an_overflow = is_a_test and any(
+            self._trace.holds_an_overflow(bad.tensor) for bad in invocation.bad_inputs
+        )
         if orders_a_nan or drops_an_overflow:
-            self._choices.add(invocation.site, outputs)
-        elif stand_ins and op in ORDERINGS:
-            self._choices.add(invocation.site, [each for each in outputs if _hides(op, stand_ins, each)])
-        elif stand_ins and op not in _SELECTIONS and is_pointwise(op):  # as `x / inf` does
-            infinite = [each for each in stand_ins if each.has_infinity]
-            self._choices.add(invocation.site, [each for each in floats if _hides(op, infinite, each)])
-        elif stand_ins and op not in _SELECTIONS and op not in NAN_TESTS and _makes_a_label(op, invocation):
-            counts = (each for each in floats if not each.requires_grad and all_finite(each))  # as `histc` gives
-            self._choices.add(invocation.site, floats if op.startswith("unique") else [*counts])
-        if (
-            op not in ORDERINGS
-            and _makes_a_label(op, invocation)
-            and (stand_ins or self._meets_an_overflow(bad_inputs))
-        ):
-            self._choices.add(invocation.site, [each for each in outputs if not is_dense_float(each)])
-        is_shrunk = bad_inputs and (shrinks(op, floats) or scales_an_infinity_back(op, invocation.args, floats))
+            return outputs
+        if not stand_ins:
+            return []
+        if op in ORDERINGS:
+            return [output for output in outputs if _hides(op, stand_ins, output)]
+        if op in _SELECTIONS:
+            return []
+
+        floats = [output for output in outputs if output.is_floating_point()]
+        if is_pointwise(op):  # as `x / inf` does
+            infinite = [bad for bad in stand_ins if bad.has_infinity]
+            return [output for output in floats if _hides(op, infinite, output)]
+        if op in NAN_TESTS or not _makes_a_label(op, invocation):
+            return []
+        if op.startswith("unique"):
+            return floats
+        return [output for output in floats if not output.requires_grad and all_finite(output)]  # as `histc` counts
+
+    def _stand_ins_among(
+        self, outputs: list[Tensor], op: str, invocation: Invocation, stand_ins: list[BadValue]
+    ) -> list[Tensor]:
+        """The results whose non-finite values, if they have any, are stand-ins."""
+        bad_inputs = invocation.bad_inputs
+        if not bad_inputs:
+            return []
+        floats = [output for output in outputs if output.is_floating_point()]
+        is_shrunk = shrinks(op, floats) or scales_an_infinity_back(op, invocation.args, floats)
         if stand_ins or (is_shrunk and self._meets_an_overflow(bad_inputs)):
-            self.distrust(floats)
-        elif bad_inputs and op not in _SELECTIONS:
-            self.distrust([each for each in floats if _has_swallowed_numbers(op, bad_inputs, each)])
+            return floats
+        if op in _SELECTIONS:
+            return []
+        return [output for output in floats if _has_swallowed_numbers(op, bad_inputs, output)]
 
     def _meets_an_overflow(self, bad_inputs: list[BadValue]) -> bool:
-        return any(self._trace.overflowed(each.tensor) for each in bad_inputs)
+        return any(self._trace.overflowed(bad.tensor) for bad in bad_inputs)
 
     def _stands_in(self, bad: BadValue, invocation: Invocation, outputs: list[Tensor]) -> bool:
-        tensor, op = bad.tensor, invocation.site.op.rstrip("_")
+        """Whether a bad operand is a stand-in, or acts as one in this call."""
+        tensor = bad.tensor
+        op = invocation.site.op.rstrip("_")
         if tensor.untyped_storage() in self._stand_ins:
             return True
         if op in BINNINGS and bins_a_bad_value(op, invocation.args, invocation.kwargs):
@@ -111,8 +141,8 @@ class Steering:
             return True
         if not bad.has_nan:
             return False
-        if not tensor.dim() and op not in ASSEMBLIES and any(each.numel() > 1 for each in outputs):
-            return True
+        if not tensor.dim() and op not in ASSEMBLIES and any(output.numel() > 1 for output in outputs):
+            return True  # a scalar that is broadcast concerns more than its own element
         if op in CONTESTS and has_a_nan_among_rivals(op, invocation.args, invocation.kwargs):
             return True
         if self._trace.made_a_nan_in(tensor) and may_decide(op, invocation.args, invocation.kwargs):
@@ -120,7 +150,7 @@ class Steering:
         return self._trace.lost_a_number(tensor) or (op in ORDERINGS and self._is_all_lost(tensor))
 
     def _misleads_as_an_infinity(self, tensor: Tensor, op: str, invocation: Invocation) -> bool:
-        """One that the code has put there, as a mask, is meant to decide."""
+        """Whether an infinite operand decides this call by accident. One that was written as a mask is meant to."""
         if op in CONTESTS and not self._trace.is_only_masked(tensor):
             return has_an_infinite_winner(op, invocation.args, invocation.kwargs)
         return self._trace.underflowed(tensor) and has_a_floor_beyond_underflow(op, invocation.args, invocation.kwargs)
@@ -128,7 +158,8 @@ class Steering:
     def _is_all_lost(self, tensor: Tensor) -> bool:
         """Whether it is nothing but NaN, as after `x - np.median(x)`, and the batch did not bring it so."""
         origins = self._trace.provenance_of(tensor).nan
-        is_missing_data = self._trace.was_given_the_batch and origins and all(each.kind == "input" for each in origins)
+        are_inputs = origins and all(origin.kind == "input" for origin in origins)
+        is_missing_data = self._trace.was_given_the_batch and are_inputs
         return not is_missing_data and bool(tensor.isnan().all())
 
 
@@ -139,21 +170,20 @@ def _makes_a_label(op: str, invocation: Invocation) -> bool:
 
 def _has_swallowed_numbers(op: str, operands: list[BadValue], result: Tensor) -> bool:
     """Whether a greater share of it is bad than of any operand. A row of nothing but NaN reduces to the same share."""
-    is_a_reduction = any(_reduces(each.tensor, result) for each in operands)
+    is_a_reduction = any(_reduces(bad.tensor, result) for bad in operands)
     if (is_pointwise(op) and not is_a_reduction) or all_finite(result):
         return False
-    if any(_share_of_bad(result) <= _share_of_bad(each.tensor) for each in operands):
+    if any(_share_of_bad(result) <= _share_of_bad(bad.tensor) for bad in operands):
         return False
     return bool(result.isnan().any()) or has_a_false_infinity(result, result.requires_grad)
 
 
 def _reduces(operand: Tensor, result: Tensor) -> bool:
-    """By their shapes, which serves for any op."""
+    """Whether the result is a reduction of the operand. It goes by their shapes, which serves for any op."""
     if result.dim() != operand.dim():
         return result.dim() < operand.dim()
-    return result.shape != operand.shape and all(
-        new in (old, 1) for old, new in zip(operand.shape, result.shape, strict=True)
-    )
+    sizes = zip(operand.shape, result.shape, strict=True)
+    return result.shape != operand.shape and all(new in (old, 1) for old, new in sizes)
 
 
 def _share_of_bad(tensor: Tensor) -> Fraction:
@@ -161,9 +191,9 @@ def _share_of_bad(tensor: Tensor) -> Fraction:
 
 
 def _hides(op: str, stand_ins: list[BadValue], output: Tensor) -> bool:
-    """Whether a result depends on them and does not show it. One that is NaN itself is left to the rules."""
+    """Whether a result depends on the stand-ins and does not show it. One that is NaN itself is left to the rules."""
     if not output.is_floating_point() or op in RANKINGS:
         return True
-    if not is_pointwise(op) or any(each.tensor.dim() > output.dim() for each in stand_ins):
+    if not is_pointwise(op) or any(bad.tensor.dim() > output.dim() for bad in stand_ins):
         return all_finite(output)
-    return any((~each.tensor.isfinite() & output.isfinite()).any() for each in stand_ins)
+    return any((~bad.tensor.isfinite() & output.isfinite()).any() for bad in stand_ins)

@@ -14,7 +14,7 @@ _COMPARISONS = family("lt le gt ge eq ne bool")
 
 
 class WatchedNumber(float):
-    """It is pickled and copied as a plain float."""
+    """A float whose arithmetic and comparisons a subclass hears. It is pickled and copied as a plain float."""
 
     def carried(self, result: Any, operands: tuple[Any, ...]) -> Any:
         """The result of arithmetic with it, watched in turn."""
@@ -31,15 +31,17 @@ class WatchedNumber(float):
 
 
 def _carrying(name: str) -> Callable[..., Any]:
+    """The arithmetic method of this name, which hands its result to `carried`."""
     method = getattr(float, f"__{name}__")
     return lambda number, *others: number.carried(method(number, *others), others)
 
 
 def _comparing(name: str) -> Callable[..., Any]:
+    """The comparison method of this name, which asks each watched operand for its value."""
     method = getattr(float, f"__{name}__")
 
     def compare(*numbers: Any) -> Any:
-        return method(*(each.compared(name) if isinstance(each, WatchedNumber) else each for each in numbers))
+        return method(*(number.compared(name) if isinstance(number, WatchedNumber) else number for number in numbers))
 
     return compare
 
