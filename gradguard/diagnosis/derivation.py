@@ -37,28 +37,38 @@ _OPTIONS_OF_NO_WEIGHT = ("dtype", "alpha")
 
 @cache
 def is_followed(name: str) -> bool:
+    """Whether the terms of this op's result can be derived."""
     return name in _FOLLOWED or losses.is_loss(name)
 
 
 class Derivation:
-    """Make it before the op runs. `known` holds the terms of `tensors`, its arguments, by their `id`."""
+    """Derives the terms of one call's results. Make it before the op runs.
+
+    `known` holds the terms of `tensors`, the call's arguments, by their `id`.
+    """
 
     def __init__(
         self, op: Operation, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], known: dict[int, Terms]
     ) -> None:
-        self._op, self._args, self._kwargs, self.tensors, self.known = op, args, kwargs, tensors, known
+        self._op = op
+        self._args = args
+        self._kwargs = kwargs
+        self.tensors = tensors
+        self.known = known
         self._values = tensors[:1] if op.name in REARRANGEMENTS else tensors
+        """The tensors whose elements go into the result. `_operands` holds their terms."""
         if op.name not in REARRANGEMENTS and op.name not in _ARITHMETIC:  # leave out indices and conditions
-            self._values = [each for each in tensors if each.is_floating_point()]
-        self._operands = tuple(known[id(each)] for each in self._values)
+            self._values = [tensor for tensor in tensors if tensor.is_floating_point()]
+        self._operands = tuple(known[id(value)] for value in self._values)
         if op.name == "nansum" and self._operands and self._operands[0].is_opaque:
             with _torch.without_dispatch_modes():
                 self._operands = (Terms.of_mask(~self._values[0].isnan()),)
 
     def terms_of(self, output: Tensor, part: int | None) -> Terms:
-        """`part` is its place among the op's results, if there are several."""
-        name, is_whole = self._op.name, not output.is_floating_point()
-        is_plain = not output.requires_grad and all(each.is_plain for each in self._operands)
+        """The terms of one result. `part` is its place among the op's results, if there are several."""
+        name = self._op.name
+        is_whole = not output.is_floating_point()
+        is_plain = not output.requires_grad and all(operand.is_plain for operand in self._operands)
         if is_whole or name in _HINGES or (is_plain and name in ("add", "sub", "bincount")):
             terms = Terms.of_mask(output)  # a hinge selects, and `1 - mask` is a mask
             terms.is_plain = is_plain or is_whole
@@ -70,16 +80,22 @@ class Derivation:
         return terms
 
     def _classify(self, terms: Terms, output: Tensor) -> None:
-        name, operands, inverts = self._op.name, self._operands, self._inverts()
+        """Set the flags that say what kind of quantity the result is: a sum, a count, a reciprocal."""
+        name = self._op.name
+        operands = self._operands
+        inverts = self._inverts()
         is_the_same = inverts or name in REARRANGEMENTS or (name in ("mul", "div") and len(operands) == 1)
         keeps_kind = is_the_same or name in _HINGES or name in ASSEMBLIES or name in ("add", "sub", "mul")
+
         reduces = name in _TOTALS or name in _NORMS or (losses.is_loss(name) and not output.dim())
         reduces |= name == "add" and len(operands) == 2 and not terms.is_plain  # a sum that is written out
-        terms.is_reduced = reduces or any(each.is_reduced for each in operands)
-        tallies = name == "add" and self._op.in_place and all(each.is_count for each in operands[1:])
-        terms.is_total = name in _TOTALS or tallies or (keeps_kind and any(each.is_total for each in operands))
-        terms.is_count |= terms.is_total or (keeps_kind and all(each.is_count for each in operands))
+        terms.is_reduced = reduces or any(operand.is_reduced for operand in operands)
+
+        tallies = name == "add" and self._op.in_place and all(operand.is_count for operand in operands[1:])
+        terms.is_total = name in _TOTALS or tallies or (keeps_kind and any(operand.is_total for operand in operands))
+        terms.is_count |= terms.is_total or (keeps_kind and all(operand.is_count for operand in operands))
         terms.sums_labels = not output.dim() and losses.only_ignores(name, self._args, self._kwargs)
+
         if is_the_same:
             terms.sums_labels = operands[0].sums_labels
             terms.is_inverse = operands[0].is_inverse != inverts
@@ -87,25 +103,33 @@ class Derivation:
                 terms.identity = operands[0].identity
 
     def _inverts(self) -> bool:
+        """Whether the call takes a reciprocal: `number / x`, `x.reciprocal()` or `x ** -1`."""
         if self._op.name == "div":
             return len(self.tensors) == 1 and (self._op.is_reflected or self._args[0] is not self.tensors[0])
         return self._op.name == "reciprocal" or (self._op.name == "pow" and self._exponent() == -1)
 
     def _exponent(self) -> float:
-        """Zero unless it is a number."""
+        """The exponent of a `pow`, or zero if it is not a number."""
         exponent = self._kwargs.get("exponent", self._args[-1])
         return exponent if isinstance(exponent, int | float) and not self._op.is_reflected else 0
 
     def _formula(self, output: Tensor, part: int | None) -> Formula | None:
-        """None where every element is live, which ends the chain: a deep network leaves no formulas behind."""
-        name, args, kwargs, shape = self._op.name, self._args, self._kwargs, output.shape
-        opaque = [each.is_opaque for each in self._operands]
+        """How to compute the result's live elements from those of the operands.
+
+        None where every element is live, which ends the chain: a deep network leaves no formulas behind.
+        """
+        name = self._op.name
+        args = self._args
+        kwargs = self._kwargs
+        shape = output.shape  # so that no formula holds on to the tensor
+        opaque = [operand.is_opaque for operand in self._operands]
         if losses.is_loss(name):
             return losses.formula_of(name, args, kwargs, self._values, len(shape))
-        if (all(opaque) and (name not in ASSEMBLIES or name in ("cat", "stack"))) or kwargs.get("rounding_mode"):
+        may_remove_terms = name in ASSEMBLIES and name not in ("cat", "stack")
+        if (all(opaque) and not may_remove_terms) or kwargs.get("rounding_mode"):
             return None
         if name in ("add", "sub"):
-            adds_a_number = any(isinstance(each, Real) and each != 0 for each in (*args, kwargs.get("other")))
+            adds_a_number = any(isinstance(value, Real) and value != 0 for value in (*args, kwargs.get("other")))
             return None if adds_a_number or any(opaque) else lambda *live: live[0] + live[-1]
         if name == "mul":  # a Python zero is no mask
             return lambda *live: live[0] * live[-1]
@@ -115,9 +139,12 @@ class Derivation:
             return None if opaque[0] else lambda *live: live[0]
         if name in RESHAPES:
             return lambda live: live.reshape(shape)
-        slots = {id(each): _Slot(index) for index, each in enumerate(self._values)}
+
+        # Any other op is its own formula.
+        slots = {id(value): _Slot(index) for index, value in enumerate(self._values)}
         options = {key: value for key, value in kwargs.items() if key not in _OPTIONS_OF_NO_WEIGHT}
-        return partial(_run_again, self._op, mapped(lambda leaf: slots.get(id(leaf), leaf), (args, options)), part)
+        template = mapped(lambda leaf: slots.get(id(leaf), leaf), (args, options))
+        return partial(_run_again, self._op, template, part)
 
 
 class _Slot(int):
@@ -125,14 +152,18 @@ class _Slot(int):
 
 
 def _run_again(op: Operation, template: Any, part: int | None, *live: Tensor) -> Tensor:
+    """Run an op with its operands' ones and zeros in the slots of `template`."""
     args, kwargs = mapped(lambda leaf: live[leaf] if isinstance(leaf, _Slot) else leaf, template)
     result = op.function(*args, **kwargs)
-    return args[0] if op.in_place else result if part is None else result[part]
+    if op.in_place:
+        return args[0]
+    return result if part is None else result[part]
 
 
 def with_a_part_replaced(base: Tensor, before: Terms, view: Tensor, part: Terms) -> Terms:
-    """After an edit through a view, such as `sums[label] += error`."""
-    size, strides = base.shape, base.stride()
+    """The terms of `base` after an edit through a view, such as `sums[label] += error`."""
+    size = base.shape
+    strides = base.stride()
     place = view.shape, view.stride(), view.storage_offset() - base.storage_offset()
 
     def formula(whole: Tensor, live: Tensor) -> Tensor:

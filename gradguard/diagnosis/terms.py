@@ -19,7 +19,10 @@ Formula = Callable[..., Tensor]
 
 @dataclass(eq=False, slots=True)
 class Terms:
-    """With neither a formula nor a mask, every element is live."""
+    """How to find a value's live elements, and what kind of quantity it is.
+
+    With neither a formula nor a mask, every element is live.
+    """
 
     shape: torch.Size
     device: torch.device
@@ -46,19 +49,23 @@ class Terms:
 
     @staticmethod
     def of_mask(tensor: Tensor) -> Terms:
-        mask, is_count = tensor.detach(), not tensor.is_floating_point()
+        """The terms of a tensor that is live wherever it is not zero."""
+        mask = tensor.detach()
         terms = Terms(mask.shape, mask.device, mask=mask, version=_torch.version(mask), is_plain=True)
-        terms.is_count, terms.identity = is_count, mask.untyped_storage()
+        terms.is_count = not tensor.is_floating_point()
+        terms.identity = mask.untyped_storage()
         return terms
 
     def outlive_an_edit(self) -> None:
-        """Call before its tensor is edited in place."""
+        """Take a copy of the mask. Call before its tensor is edited in place."""
         if self.mask is not None and _torch.version(self.mask) == self.version:
             with _torch.without_dispatch_modes():  # selective checkpointing counts the ops that it sees
-                self.mask, self.version = self.mask != 0, 0
+                self.mask = self.mask != 0
+                self.version = 0
 
     @property
     def is_opaque(self) -> bool:
+        """Whether it has elements, and all of them count as live."""
         return self.formula is None and self.mask is None and 0 not in self.shape
 
 
@@ -71,14 +78,18 @@ def live_in(terms: Terms, divisor: Terms | None = None) -> Tensor:
     pending = [terms]
     while pending:  # a sum built in a loop can be deeper than Python's stack
         last = pending[-1]
-        if missing := [each for each in last.operands if each not in known]:
+        if missing := [operand for operand in last.operands if operand not in known]:
             pending += missing
-        elif pending.pop() not in known:
-            known[last] = _live(last, [known[each] for each in last.operands], divisor).expand(last.shape)
+            continue
+        pending.pop()
+        if last not in known:
+            live_operands = [known[operand] for operand in last.operands]
+            known[last] = _live(last, live_operands, divisor).expand(last.shape)
     return known[terms]
 
 
 def _live(terms: Terms, operands: list[Tensor], divisor: Terms | None) -> Tensor:
+    """One value's live elements, from those of its operands. In doubt, all are live."""
     everything = torch.ones((), dtype=torch.bool, device=terms.device)
     if divisor is not None and terms.identity is divisor.identity:
         return everything
@@ -88,6 +99,7 @@ def _live(terms: Terms, operands: list[Tensor], divisor: Terms | None) -> Tensor
     if terms.formula is None:
         return everything
     try:
-        return (terms.formula(*(each.float() for each in operands)) != 0).to(terms.device).expand(terms.shape)
+        result = terms.formula(*(operand.float() for operand in operands))
+        return (result != 0).to(terms.device).expand(terms.shape)
     except (RuntimeError, TypeError, ValueError, IndexError):  # an op may refuse the stand-ins, which proves nothing
         return everything
