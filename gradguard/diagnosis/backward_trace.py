@@ -21,15 +21,17 @@ class BackwardTrace:
     """Watches one backward pass. The first NaN is not the one to blame: harmless ones often come earlier."""
 
     def __init__(self, graph: Graph, is_fatal: Callable[[Node], bool]) -> None:
-        """A bad gradient from a node that `is_fatal` counts even if it reaches no parameter."""
-        self._graph, self._is_fatal = graph, is_fatal
+        """Prepare to watch `graph`. A bad gradient from a node that `is_fatal` counts even if no parameter gets it."""
+        self._graph = graph
+        self._is_fatal = is_fatal
         self._bad: set[tuple[Node, int]] = set()
+        """Each non-finite gradient: the node that sent it, and which of that node's gradients it is."""
         self.born: dict[Node, Tensor | None] = {}
         """Nodes that made a non-finite gradient from finite ones, each with its mask."""
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """An error of its own is raised only once the user's pass is over."""
+        """Scan each node's gradients within the block. An error of the scan is raised only after the user's pass."""
         errors: list[Exception] = []
 
         def watch(node: Node, gradients: Gradients, cotangents: Gradients) -> None:
@@ -39,13 +41,15 @@ class BackwardTrace:
                 errors.append(error)
 
         with removed_afterwards() as handles:
-            handles += [n.register_hook(partial(watch, n)) for n in self._graph.nodes if leaf_of(n) is None]
+            inner_nodes = (node for node in self._graph.nodes if leaf_of(node) is None)
+            handles += [node.register_hook(partial(watch, node)) for node in inner_nodes]
             yield
         if errors:
             raise errors.pop()
 
     def _scan(self, node: Node, gradients: Gradients, cotangents: Gradients) -> None:
-        bad = {index: g for index, g in enumerate(gradients) if g is not None and not all_finite(g)}
+        """Note which of a node's gradients are bad, and whether it made them from finite `cotangents`."""
+        bad = {index: grad for index, grad in enumerate(gradients) if grad is not None and not all_finite(grad)}
         self._bad.update((node, index) for index in bad)
         if bad and all_finite(cotangents):
             largest = max(bad.values(), key=Tensor.numel)  # the least summed over broadcast dimensions
@@ -70,15 +74,19 @@ class BackwardTrace:
 
     def route_from(self, birth: Node) -> list[Node]:
         """One path of non-finite gradients from a birth, ending with the leaf that it reaches."""
-        carriers, route = self.carriers(), [birth]
+        carriers = self.carriers()
         targets = {_torch.edge_of(target)[0] for target in self._graph.targets}
-        while route[-1] not in targets:
-            spoiled = [child for i, (child, _) in enumerate(route[-1].next_functions) if (route[-1], i) in self._bad]
-            onward = [child for child in spoiled if child in targets] or [each for each in spoiled if each in carriers]
+        route = [birth]
+        while (node := route[-1]) not in targets:
+            spoiled = [child for index, (child, _) in enumerate(node.next_functions) if (node, index) in self._bad]
+            onward = [child for child in spoiled if child in targets]
+            if not onward:
+                onward = [child for child in spoiled if child in carriers]
             if not onward:
                 break
             route.append(onward[0])
         return route
 
     def _senders(self, node: Node) -> list[tuple[Node, int]]:
+        """The nodes that have sent this one a non-finite gradient, each with that gradient's index."""
         return [edge for edge in self._graph.consumers[node] if edge in self._bad]

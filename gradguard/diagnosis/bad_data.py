@@ -16,28 +16,36 @@ from gradguard.state.rows import length_of
 
 
 def located(culprits: Sequence[Culprit], batch: Any, batch_indices: BatchIndices) -> list[Culprit]:
-    """`batch` is as it arrived. An op is given samples only where no input is to blame, and most rows are sound."""
-    tensors, blames_an_input = dict(named_tensors(batch)), any(each.phase == "input" for each in culprits)
-    of_ops: dict[int, tuple[int, ...]] = {}
+    """The culprits, with their bad column and their samples' indices in the dataset filled in.
+
+    `batch` is as it arrived. An op is given samples only where no input is to blame, and most rows are sound.
+    """
+    tensors = dict(named_tensors(batch))
+    blames_an_input = any(culprit.phase == "input" for culprit in culprits)
+    indices_by_row_count: dict[int, tuple[int, ...]] = {}
 
     def locate(culprit: Culprit) -> Culprit:
         if culprit.input in tensors:
             return _with_input(culprit, tensors[culprit.input], batch, batch_indices)
-        if blames_an_input or not culprit.samples or 2 * len(culprit.samples) > (count := culprit.shape[0]):
+        if blames_an_input or not culprit.samples:
             return culprit
-        if count not in of_ops:
-            of_ops[count] = batch_indices.indices_of(batch, count)
-        return replace(culprit, dataset_indices=indices_at(culprit.samples, of_ops[count]))
+        count = culprit.shape[0]
+        if 2 * len(culprit.samples) > count:
+            return culprit
+        if count not in indices_by_row_count:
+            indices_by_row_count[count] = batch_indices.indices_of(batch, count)
+        return replace(culprit, dataset_indices=indices_at(culprit.samples, indices_by_row_count[count]))
 
     return [*map(locate, culprits)]
 
 
 def indices_at(rows: Sequence[int], indices: tuple[int, ...]) -> tuple[int, ...]:
-    """A sampler can draw one sample twice."""
+    """The dataset indices of these rows, each once: a sampler can draw one sample twice."""
     return tuple(dict.fromkeys(indices[row] for row in rows)) if indices else ()
 
 
 def _with_input(culprit: Culprit, tensor: Tensor, batch: Any, batch_indices: BatchIndices) -> Culprit:
+    """Locate a culprit that is one of the batch's own tensors."""
     if not (count := length_of(tensor)):
         return culprit
     mask = ~tensor.isfinite()

@@ -20,11 +20,15 @@ from gradguard.state.batches import named_tensors
 from gradguard.state.rows import length_of
 from gradguard.tensors import is_dense
 
-_MOST_DATASETS, _MOST_BATCHES = 4, 65
+_MOST_DATASETS = 4
+_MOST_BATCHES = 65
 
 
 class BatchIndices:
-    """Holds references to each loader's latest batches: those of one step, and one that was fetched ahead."""
+    """Finds the dataset index of each row of a batch.
+
+    It holds references to each loader's latest batches: those of one step, and one that was fetched ahead.
+    """
 
     def __init__(self, batches_per_step: int = 1) -> None:
         self._by_dataset: dict[int, deque[Delivery]] = {}
@@ -32,13 +36,14 @@ class BatchIndices:
         self.expect(batches_per_step)
 
     def listening(self) -> AbstractContextManager[None]:
-        """Enter it before the loader's iterator is made."""
+        """A context in which loaders' batches are recorded. Enter it before the loader's iterator is made."""
         return deliveries_told_to(self._add)
 
     def expect(self, batches_per_step: int) -> None:
+        """Make room for a step of so many batches. The room never shrinks."""
         if (depth := min(batches_per_step + 1, _MOST_BATCHES)) > self._depth:
             self._depth = depth
-            self._by_dataset = {key: deque(each, depth) for key, each in self._by_dataset.items()}
+            self._by_dataset = {key: deque(recent, depth) for key, recent in self._by_dataset.items()}
 
     def _add(self, delivery: Delivery) -> None:
         if not torch.is_grad_enabled():  # validation
@@ -52,50 +57,64 @@ class BatchIndices:
         """Each row's index in its dataset, or nothing. `blamed` decides where several loaders made the batch."""
         holders = self._holders_of(blamed) if blamed is not None else []
         if not holders:  # it may have been changed on its way, and the labels not
-            tensors = (each for _, each in named_tensors(batch) if length_of(each) == count and _tells_rows_apart(each))
-            groups = [*filter(None, map(self._holders_of, tensors))]
-            holders = [each for each in (groups[0] if groups else []) if all(_is_among(each, g) for g in groups)]
-        answers = {_indices_in(each, count) for each in holders}
+            holders = self._holders_of_batch(batch, count)
+        answers = {_indices_in(holder, count) for holder in holders}
         return answers.pop() if len(answers) == 1 else ()
 
     def stacked_together(self, tensors: list[Tensor]) -> bool:
         """Whether one loader has stacked all of them from the same samples, so that each has one entry a sample."""
         if not tensors or not all(map(length_of, tensors)):
             return False
-        stacked = [each for each in self._holders_of(tensors[0]) if _indices_in(each, len(tensors[0]))]
+        stacked = [delivery for delivery in self._holders_of(tensors[0]) if _indices_in(delivery, len(tensors[0]))]
         for tensor in tensors[1:]:
             holders = self._holders_of(tensor) if stacked else []
-            stacked = [each for each in stacked if _is_among(each, holders)]
+            stacked = [delivery for delivery in stacked if _is_among(delivery, holders)]
         return bool(stacked)
 
+    def _holders_of_batch(self, batch: Any, count: int) -> list[Delivery]:
+        """The recent batches on which all of this one's recognisable tensors of `count` rows agree."""
+        tensors = (tensor for _, tensor in named_tensors(batch) if length_of(tensor) == count)
+        distinctive = filter(_tells_rows_apart, tensors)
+        groups = [*filter(None, map(self._holders_of, distinctive))]
+        if not groups:
+            return []
+        return [holder for holder in groups[0] if all(_is_among(holder, group) for group in groups)]
+
     def _holders_of(self, tensor: Tensor) -> list[Delivery]:
+        """The recent batches that hold this very tensor, or else one with its values."""
         if not is_dense(tensor):
             return []
-        recent = [each for batch_indices in self._by_dataset.values() for each in tuple(batch_indices)]
-        held = [(each, own) for each in recent for _, own in named_tensors(each.batch)]
-        if holders := [each for each, own in held if own is tensor]:
+        recent = [delivery for of_dataset in self._by_dataset.values() for delivery in tuple(of_dataset)]
+        held = [(delivery, own) for delivery in recent for _, own in named_tensors(delivery.batch)]
+        if holders := [delivery for delivery, own in held if own is tensor]:
             return holders
         on_host = tensor.detach().cpu()
-        return [each for each, own in held if is_dense(own) and own.shape == tensor.shape and _equal(own, on_host)]
+        same_shape = ((delivery, own) for delivery, own in held if is_dense(own) and own.shape == tensor.shape)
+        return [delivery for delivery, own in same_shape if _equal(own, on_host)]
 
 
 def _is_among(delivery: Delivery, others: list[Delivery]) -> bool:
-    return any(delivery is each for each in others)
+    """By identity, since `in` would compare the batches' tensors."""
+    return any(delivery is other for other in others)
 
 
 def _equal(delivered: Tensor, tensor: Tensor) -> bool:
-    """A precision setting may have cast it."""
+    """Whether the values are the same, but for a cast between float types, which a precision setting may make."""
     if delivered.dtype != tensor.dtype and not (delivered.is_floating_point() and tensor.is_floating_point()):
         return False
     return bool(torch.isclose(delivered.to(tensor), tensor, rtol=0, atol=0, equal_nan=True).all())
 
 
 def _tells_rows_apart(tensor: Tensor) -> bool:
+    """Whether its values can identify a batch. Rows that are all alike would match other batches too."""
     return is_dense(tensor) and (len(tensor) == 1 or bool((tensor != tensor[:1]).any()))
 
 
 def _indices_in(delivery: Delivery, count: int | None) -> tuple[int, ...]:
-    """A collate function of the user's may sort its samples or leave some out."""
+    """The dataset indices of a batch of `count` rows, or nothing if its rows may not be in their order.
+
+    A collate function of the user's may sort its samples or leave some out.
+    """
     collate = getattr(delivery.collate, "data_collator", delivery.collate)  # transformers wraps the user's own
     package = (getattr(collate, "__module__", None) or "").partition(".")[0]
     if collate is not data.default_collate and package != "transformers":

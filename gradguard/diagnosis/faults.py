@@ -23,15 +23,16 @@ _NORMS = frozenset({"norm", "linalg_norm", "linalg_vector_norm", "dist", "cdist"
 
 @torch.no_grad()
 def fault_in_value(invocation: Invocation, result: Tensor) -> Fault:
-    """Of a call whose result is not finite. Empty if it only passed a bad value on, or its code is unknown."""
-    name, operands = invocation.site.op.rstrip("_"), invocation.inputs
-    if name.endswith(".apply") or any(each.has_nan for each in invocation.bad_inputs):
+    """Why a call's result is not finite. Empty if it only passed a bad value on, or its code is unknown."""
+    name = invocation.site.op.rstrip("_")
+    operands = invocation.inputs
+    if name.endswith(".apply") or any(bad.has_nan for bad in invocation.bad_inputs):
         return ""
     if invocation.bad_inputs:
         return "singular" if result.isnan().any() else ""  # such as a softmax of nothing but -inf
     if invocation.bad_literals or not operands:
         return ""
-    if not all(each.numel() for each in operands):
+    if not all(operand.numel() for operand in operands):
         return "empty"
     if name in _QUOTIENTS:
         return "singular" if _meets_a_pole(invocation, result) else "overflow"
@@ -39,12 +40,16 @@ def fault_in_value(invocation: Invocation, result: Tensor) -> Fault:
         return "singular"
     if name in _WITHOUT_POLES or name in _NORMS:
         return "overflow"
-    largest = max(each.abs().max().item() for each in operands)
+    # Of any other op, guess: it has overflowed if the square of an operand would.
+    largest = max(operand.abs().max().item() for operand in operands)
     return "overflow" if largest > torch.finfo(result.dtype).max ** 0.5 else "singular"
 
 
 def fault_in_slope(op: str) -> Fault:
-    """Of a call whose operands and result were finite. At a quotient's or logarithm's pole the result would not be."""
+    """Why a call's gradient is not finite, although its operands and result were.
+
+    At a quotient's or logarithm's pole the result would not be finite, so theirs has overflowed.
+    """
     name = op.rstrip("_")
     if name.endswith(".apply"):
         return ""
@@ -53,11 +58,11 @@ def fault_in_slope(op: str) -> Fault:
 
 
 def _meets_a_pole(invocation: Invocation, result: Tensor) -> bool:
-    operands = [
-        each for each in (*invocation.args, *invocation.kwargs.values()) if isinstance(each, Tensor | int | float)
-    ]
-    zeros = [torch.as_tensor(each == 0, device=result.device) for each in operands]
+    """Whether a quotient or a power has given a NaN, or an infinity where an operand is zero."""
+    arguments = (*invocation.args, *invocation.kwargs.values())
+    operands = [value for value in arguments if isinstance(value, Tensor | int | float)]
+    zeros = [torch.as_tensor(operand == 0, device=result.device) for operand in operands]
     try:
-        return bool(result.isnan().any()) or any(bool((each & result.isinf()).any()) for each in zeros)
+        return bool(result.isnan().any()) or any(bool((is_zero & result.isinf()).any()) for is_zero in zeros)
     except RuntimeError:  # an edit through a view, whose result is the whole base
-        return any(bool(each.any()) for each in zeros)
+        return any(bool(is_zero.any()) for is_zero in zeros)

@@ -30,6 +30,8 @@ _TENSOR_FLOAT_EPSILON = 2.0**-10
 
 @dataclass(eq=False)
 class Call:
+    """One call of an op in a pass. It is compared by identity, since a site may be called many times."""
+
     site: Site
     accepted: frozenset[Fidelity] = frozenset()
     """What the policy accepts of a repair at this call."""
@@ -47,9 +49,12 @@ class NodeIndex:
 
     def __init__(self) -> None:
         self.calls: dict[Node, Call] = {}
+        """The call that made each node."""
         self.bad_outputs: dict[Edge, Tensor] = {}
+        """The mask of the non-finite elements of each result that had any."""
 
     def add(self, call: Call, outputs: list[Tensor], is_new: Callable[[Node], bool]) -> None:
+        """Credit a call with the new nodes behind its outputs. One op may make several."""
         pending = [output.grad_fn for output in outputs]
         while pending:
             node = pending.pop()
@@ -65,19 +70,22 @@ class NodeIndex:
 
 
 def made_since(number: int) -> Callable[[Node], bool]:
+    """A test for the nodes from this number on. Autograd gives a leaf's node the largest number, which is left out."""
     return lambda node: number <= _torch.node_number(node) < sys.maxsize
 
 
 def leaf_of(node: Node) -> Tensor | None:
+    """The tensor whose gradient this node accumulates, if it is a leaf's."""
     return None if _torch.is_python_node(node) else getattr(node, "variable", None)
 
 
 def leaves_behind(values: Iterable[Any]) -> Iterator[Tensor]:
     """The tensors that a backward pass from these would give a gradient."""
-    return leaves_below(each.grad_fn for each in values if isinstance(each, Tensor))
+    return leaves_below(value.grad_fn for value in values if isinstance(value, Tensor))
 
 
 def leaves_below(nodes: Iterable[Node | None]) -> Iterator[Tensor]:
+    """The leaves that can be reached from these nodes."""
     seen = dict.fromkeys(nodes)
     pending = [*filter(None, seen)]
     while pending:
@@ -101,6 +109,8 @@ def _writes_or_communicates(name: str) -> bool:
 
 
 class Graph:
+    """The nodes that one backward pass can reach, with the links from each to its consumers."""
+
     def __init__(self, request: BackwardCall, parameters: list[Tensor]) -> None:
         self.roots = [_torch.edge_of(root) for root in request.roots]
         self.consumers: dict[Node, list[tuple[Node, int]]] = defaultdict(list)
@@ -119,6 +129,7 @@ class Graph:
         """What the pass differentiates with respect to."""
 
     def _leaves_among(self, parameters: list[Tensor]) -> tuple[Tensor, ...]:
+        """Those of the parameters that are in the graph."""
         present = {id(leaf): leaf for node in self.nodes if (leaf := leaf_of(node)) is not None}
         if _torch.any_sharded(parameters):
             # FSDP computes with gathered copies, which the optimizer never sees.
@@ -127,6 +138,7 @@ class Graph:
 
     @cached_property
     def shut_blocks(self) -> list[Node]:
+        """The nodes of reentrant checkpoints, whose blocks are not in the graph."""
         return [*filter(is_a_shut_block, self.nodes)]
 
     @property
@@ -136,19 +148,19 @@ class Graph:
 
     @cached_property
     def dtypes(self) -> set[torch.dtype]:
-        """Those that its gradients have."""
+        """The float and complex types that its gradients have."""
         found = {dtype for node in self.nodes for dtype in _torch.cotangent_dtypes(node)}
-        return {each for each in found if each.is_floating_point or each.is_complex}
+        return {dtype for dtype in found if dtype.is_floating_point or dtype.is_complex}
 
     @cached_property
     def epsilon(self) -> float:
         """The coarsest rounding in it."""
-        coarse = (
-            _TENSOR_FLOAT_EPSILON if torch.float32 in self.dtypes and any(map(_torch.uses_tf32, self.nodes)) else 0.0
-        )
-        return max([coarse, *(torch.finfo(each).eps for each in self.dtypes)])
+        uses_tf32 = torch.float32 in self.dtypes and any(map(_torch.uses_tf32, self.nodes))
+        least = _TENSOR_FLOAT_EPSILON if uses_tf32 else 0.0
+        return max([least, *(torch.finfo(dtype).eps for dtype in self.dtypes)])
 
     def between_roots_and(self, ends: Iterable[Node]) -> set[Node]:
+        """The nodes on any path from a root to one of `ends`, with both of its ends."""
         found = {node for node in ends if node in self.nodes}
         pending = list(found)
         while pending:
@@ -161,7 +173,7 @@ class Graph:
 
 @contextmanager
 def removed_afterwards() -> Iterator[list[Any]]:
-    """A list to collect hook handles in."""
+    """A list to collect hook handles in. The hooks are removed when the block ends."""
     handles: list[Any] = []
     try:
         yield handles

@@ -31,15 +31,19 @@ _OPERATORS["__float__"] = "python_float"  # `x.float()` is a cast
 
 
 class Handler(Protocol):
-    def call(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    """What an `Interceptor` hands a pass's calls to."""
 
-    def backward(self, request: BackwardCall) -> Any: ...
+    def call(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run an op, and return its result."""
+
+    def backward(self, request: BackwardCall) -> Any:
+        """Run a backward pass, and return its result."""
 
     def see_script(self, arguments: Any, results: Any) -> None:
-        """A call of TorchScript has returned."""
+        """Note a call of TorchScript that has returned."""
 
     def give_up(self, error: Exception) -> None:
-        """It has raised an error of its own, and a call has gone on without it. No proof of this pass holds."""
+        """Note that the handler has raised, and a call has gone on without it. No proof of this pass holds."""
 
 
 class Adapter(Protocol):
@@ -49,11 +53,14 @@ class Adapter(Protocol):
         """What to call in its place. `op` is None for what is no op, such as reading an attribute."""
 
     def as_now(self, recompute: Callable[..., None]) -> Callable[..., None]:
-        """Gets a checkpoint's recomputation, as its block is about to run for the first time."""
+        """Wrap a checkpoint's recomputation to run as calls do now, when its block is about to run the first time."""
 
 
 class Interceptor(TorchFunctionMode):
-    """Only outermost calls reach the handler: an op, or a whole `autograd.Function`, is one call."""
+    """Hands the torch calls and backward passes of one thread to a handler.
+
+    Only outermost calls reach the handler: an op, or a whole `autograd.Function`, is one call.
+    """
 
     adapter: Adapter | None = None
     read_item: Callable[[Callable[..., Any], Tensor], Any] | None = None
@@ -66,12 +73,14 @@ class Interceptor(TorchFunctionMode):
     """If set, it runs the reentrant checkpoints."""
 
     def __init__(self, handler: Handler, ops: frozenset[str] | None) -> None:
-        """The handler gets the calls of these ops, or with None of all."""
+        """Give the handler the calls of these ops, or with None of all."""
         super().__init__()
         _torch.hide_modes_from_fast_paths()
-        self._handler, self._ops = handler, ops
+        self._handler = handler
+        self._ops = ops
         self._thread = threading.get_ident()
         self._busy = False
+        """While set, calls go straight through, so that the handler does not hear its own."""
         self.recomputing = False
         """Whether a checkpoint is rebuilding its activations, which makes no new nodes."""
         self.backward_runs_once = False
@@ -82,16 +91,18 @@ class Interceptor(TorchFunctionMode):
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        """Intercept everything within the block."""
         with self.rerouting(), self:
             yield
 
     @contextmanager
     def rerouting(self) -> Iterator[None]:
-        """For what the mode alone does not see."""
+        """Intercept what the mode does not see: backward passes, `autograd.Function`s, checkpoints and TorchScript."""
         with _torch.rerouted(self._backward, self._apply, self._recomputation), _torch.scripts_rerouted(self._script):
             yield
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # This runs on every torch call, so the cheap tests come first.
         if not is_dynamo_compiling() and not self._busy:
             op = op_of(function)
             is_an_item = op is None and function is Tensor.item
@@ -107,7 +118,10 @@ class Interceptor(TorchFunctionMode):
         return function(*args, **kwargs) if kwargs else function(*args)
 
     def _hand_over(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """An error of the handler's must not end the pass. One of a native op looks alike, and is raised again."""
+        """Have the handler run a call. Outside a replay, an error of the handler's must not end the pass.
+
+        The call then runs without it. An error of a native op looks like the handler's, and so is raised again.
+        """
         target = args[0] if args and isinstance(args[0], Tensor) else None
         version = target is not None and _torch.version(target)
         try:
@@ -116,6 +130,7 @@ class Interceptor(TorchFunctionMode):
             if in_a_replay() or not is_the_guards_own(error):
                 raise
             failure = error.with_traceback(None)
+        # An op that has edited its operand already must not do so twice.
         was_edited = target is not None and _torch.version(target) != version
         result = target if was_edited else function(*args, **kwargs)
         self._handler.give_up(failure)
@@ -136,17 +151,20 @@ class Interceptor(TorchFunctionMode):
         return result
 
     def hear_all(self) -> None:
-        """For the rest of the pass."""
+        """Give the handler the calls of all ops, for the rest of the pass."""
         self._ops = None
 
     def is_listening(self) -> bool:
+        """Whether a call made now is the step's own. A recomputation is, even on autograd's thread."""
         ours = self.recomputing or threading.get_ident() == self._thread
         return ours and not self._busy and not _torch.inside_func_transform()
 
     def paused(self, busy: bool = True) -> patched:
+        """A context in which calls go unheard, or with False are heard again."""
         return patched(self, "_busy", busy)
 
     def _backward(self, request: BackwardCall) -> Any:
+        """Have the handler run a backward pass. If it fails outside a replay, the user's pass still runs just once."""
         if not self.is_listening() or torch.compiler.is_compiling():
             return request.run()
         tracked = _TrackedBackward(**vars(request))
@@ -154,12 +172,14 @@ class Interceptor(TorchFunctionMode):
             try:
                 return self._handler.backward(tracked)
             except Exception as error:
-                if in_a_replay() or (tracked.has_begun and not tracked.results):
+                failed_within_the_pass = tracked.has_begun and not tracked.results
+                if in_a_replay() or failed_within_the_pass:
                     raise
                 self._handler.give_up(error)
             return tracked.results[0] if tracked.results else request.run()
 
     def _apply(self, cls: Any, apply: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Run an `autograd.Function` as one call, or open it if it is a reentrant checkpoint."""
         if not self.is_listening() or torch.compiler.is_compiling():
             return apply(*args, **kwargs)
         if cls is CheckpointFunction and self.opened_blocks is not None and _needs_gradient(args[2:]):
@@ -171,6 +191,7 @@ class Interceptor(TorchFunctionMode):
             return self._hand_over(op, apply, args, kwargs) if is_wanted else apply(*args, **kwargs)
 
     def _recomputation(self, recompute: Callable[..., None], runs_once: bool) -> Callable[..., None]:
+        """Wrap a checkpoint's recomputation, so that it is intercepted as the block's first run is."""
         if not self.is_listening():
             return recompute
         self.backward_runs_once |= runs_once
@@ -178,21 +199,22 @@ class Interceptor(TorchFunctionMode):
         recompute = self.adapter.as_now(recompute) if self.adapter else recompute
 
         def as_in_forward(*args: Any, **kwargs: Any) -> None:
-            before, self.recomputing = self.recomputing, True
+            was_recomputing = self.recomputing
+            self.recomputing = True
             try:
                 with _torch.without_dispatch_modes(), self.paused(False), self, ExitStack() as modes:
                     for mode in self.around_recomputation:
                         modes.enter_context(mode)
                     recompute(*args, **kwargs)
             finally:
-                self.recomputing = before
+                self.recomputing = was_recomputing
 
         return as_in_forward
 
 
 @dataclass(frozen=True)
 class _TrackedBackward(BackwardCall):
-    """Shows how far the user's backward pass has got."""
+    """Shows how far the user's backward pass has got. Its fields are lists because the class is frozen."""
 
     has_begun: list[bool] = field(default_factory=list, init=False)
     results: list[Any] = field(default_factory=list, init=False)
@@ -204,16 +226,17 @@ class _TrackedBackward(BackwardCall):
 
 
 def _needs_gradient(inputs: tuple[Any, ...]) -> bool:
-    return torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in inputs)
+    return torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in inputs)
 
 
 def reads_a_gradient(function: Any) -> bool:
+    """Whether this is the getter of `Tensor.grad`."""
     return getattr(function, "__self__", None) is Tensor.grad and function.__name__ == "__get__"
 
 
 @lru_cache(maxsize=4096)
 def op_of(function: Any) -> str | None:
-    """None for what is no op."""
+    """The name of the op that a function runs. None for a read of metadata, and for a backward pass."""
     name = _op_name(function)
     return None if name in _METADATA or function in _BACKWARD_PASSES else name
 

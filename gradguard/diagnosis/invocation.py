@@ -21,15 +21,22 @@ _TRANSPARENT = frozenset({"BackwardHookFunction.apply", "_DDPSink.apply", "Regis
 
 @dataclass(frozen=True)
 class BadValue:
+    """A tensor that is not finite, and in which way."""
+
     tensor: Tensor
     has_nan: bool
     has_infinity: bool
 
 
 def bad_values(tensors: list[Tensor]) -> list[BadValue]:
+    """Those of the tensors that are not finite. Usually none is, which one scan of them all shows."""
     if all_finite(tensors):
         return []
-    return [BadValue(t, bool(t.isnan().any()), bool(t.isinf().any())) for t in tensors if not all_finite(t)]
+    return [
+        BadValue(tensor, has_nan=bool(tensor.isnan().any()), has_infinity=bool(tensor.isinf().any()))
+        for tensor in tensors
+        if not all_finite(tensor)
+    ]
 
 
 @dataclass(slots=True)
@@ -49,39 +56,49 @@ class Heard:
 
     @staticmethod
     def of(op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Heard:
-        tensors = [each for each in flattened((args, kwargs)) if isinstance(each, Tensor)]
+        tensors = [value for value in flattened((args, kwargs)) if isinstance(value, Tensor)]
         target = _overwritten(op, args, kwargs)
         return Heard(op, function, args, kwargs, tensors, target if is_dense(target) else None, function)
 
     def outputs(self, result: Any) -> list[Any]:
+        """What the call has written: its results, or the operand that it overwrote."""
         return flattened(result) if self.target is None else [self.target]
 
 
 class Invocation:
-    """Made just before the op runs."""
+    """A call with its operands scanned for bad values. Make it just before the op runs.
+
+    Unlike `Heard` it waits for the device, and copies an operand that the op overwrites.
+    """
 
     def __init__(self, site: Site, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.site, self.function = site, function
+        self.site = site
+        self.function = function
         self.target = edited_in_place(site.op, args, kwargs)
         self.inputs = floats_in((args, kwargs))
-        self.args, self.kwargs = args, kwargs
-        """With `target_before`, a copy, in place of the operand that the op overwrites."""
+        # These two get `target_before`, a copy, in place of the operand that the op overwrites.
+        self.args = args
+        self.kwargs = kwargs
         self.target_before: Tensor | None = None
         if (target := self.target) is not None:
             before = self.target_before = target.detach().clone().requires_grad_(target.requires_grad)
             self.args, self.kwargs = mapped(lambda leaf: before if leaf is target else leaf, (args, kwargs))
             self.inputs.append(_torch.base_of(target))
         self.bad_inputs = bad_values(self.inputs)
-        self.bad_literals = [x for x in flattened((args, kwargs)) if isinstance(x, float) and not math.isfinite(x)]
+        self.bad_literals = [
+            value for value in flattened((args, kwargs)) if isinstance(value, float) and not math.isfinite(value)
+        ]
         self.first_node = _torch.next_node_number()
+        """The autograd nodes that the op makes are numbered from here."""
 
     def outputs(self, result: Any) -> list[Tensor]:
-        """An edit through a view is an edit of its base, which is where autograd records it."""
+        """The call's float results. An edit through a view is one of its base, which is where autograd records it."""
         return floats_in(result if self.target is None else _torch.base_of(self.target))
 
 
 @cache
 def is_pointwise(op: str) -> bool:
+    """Whether torch tags this op as working element by element."""
     name = op.rstrip("_")
     packet = getattr(torch.ops.aten, name, None) or getattr(torch.ops.aten, f"special_{name}", None)
     if packet is None or not hasattr(packet, "overloads"):
@@ -95,6 +112,7 @@ def runs_the_users_code(op: str) -> bool:
 
 
 def edited_in_place(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """The dense float tensor that a call overwrites, if any."""
     target = _overwritten(op, args, kwargs)
     return target if is_dense_float(target) else None
 

@@ -13,6 +13,7 @@ _CONVERSIONS = frozenset({"__float__", "__int__", "__bool__", "__index__", "__ar
 
 
 def family(names: str) -> frozenset[str]:
+    """A set of op names, from one string of them."""
     return frozenset(names.split())
 
 
@@ -32,12 +33,14 @@ CONTRACTIONS = family("matmul mm bmm mv dot inner tensordot einsum")
 
 
 def only_copies_a_shape(op: str) -> bool:
-    """As `zeros_like` and `new_ones` do, which read no value."""
+    """Whether an op is like `zeros_like` and `new_ones`, which read no value."""
     return op.endswith("_like") or op.startswith("new_")
 
 
 @dataclass(frozen=True)
 class Operation:
+    """A torch function under the one name of all its spellings: `__itruediv__` and `divide` are both `div`."""
+
     function: Callable[..., Any]
     name: str
     in_place: bool = False
@@ -53,6 +56,9 @@ def operation_of(function: Callable[..., Any]) -> Operation:
         return Operation(function, name)
     bare = name.strip("_")
     if name.startswith("__") and bare[:1] in ("i", "r") and bare[1:] in _OPERATORS:
-        return Operation(function, _SYNONYMS.get(bare[1:], bare[1:]), bare[0] == "i", bare[0] == "r")
+        operator = bare[1:]
+        return Operation(
+            function, _SYNONYMS.get(operator, operator), in_place=bare[0] == "i", is_reflected=bare[0] == "r"
+        )
     in_place = bare == "setitem" or (name.endswith("_") and not name.endswith("__") and bare != "requires_grad")
-    return Operation(function, _SYNONYMS.get(bare, bare), in_place, bare == "rsub")
+    return Operation(function, _SYNONYMS.get(bare, bare), in_place, is_reflected=bare == "rsub")

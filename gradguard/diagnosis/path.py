@@ -12,20 +12,28 @@ from gradguard.diagnosis.forward_trace import ForwardTrace, Origin
 from gradguard.diagnosis.graph import Call, NodeIndex, leaf_of
 from gradguard.records.incident import Hop
 
-_HEAD, _TAIL = 3, 1
+# How many hops are kept at the start and at the end of a long stretch.
+_HEAD = 3
+_TAIL = 1
 
 
 def path_of(
     trace: ForwardTrace, node_index: NodeIndex, model: nn.Module, loss_origins: set[Origin], route: Sequence[Node]
 ) -> tuple[Hop, ...]:
-    """`loss_origins` is empty for a finite loss. `route` is the bad gradient's, from its birth."""
+    """The hops of a bad value: from an input, forward to the loss, and backward to a parameter.
+
+    `loss_origins` is empty for a finite loss. `route` is the bad gradient's, from its birth.
+    """
     birth = node_index.calls.get(route[0]) if route else None
     origins = loss_origins or (trace.records[birth].fed_by if birth else frozenset())
-    origins = {each for each in origins if each.kind != "literal"} or origins
+    origins = {origin for origin in origins if origin.kind != "literal"} or origins
     end = trace.records[birth].order if birth and not loss_origins else len(trace.records)
     carried = [
-        c for c, r in trace.records.items() if r.order <= end and r.evidence and not r.fed_by.isdisjoint(origins)
+        call
+        for call, record in trace.records.items()
+        if record.order <= end and record.evidence and not record.fed_by.isdisjoint(origins)
     ]
+    # One call may have made several nodes in a row.
     returned = [call for call, _ in groupby(node_index.calls[node] for node in route if node in node_index.calls)]
     leaf = leaf_of(route[-1]) if route else None
     return (

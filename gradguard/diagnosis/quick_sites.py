@@ -18,6 +18,7 @@ _MOST_CODES = 8192
 Function = tuple[str, str]
 """Its file and its name."""
 Lines = tuple[tuple[str, int, str], ...]
+"""A stack from the innermost frame out: each frame's file, line and function."""
 
 
 class _Code:
@@ -44,9 +45,13 @@ _codes: dict[int, _Code] = {}  # by `id`, since a code object's hash reads all o
 
 
 class QuickContext(Context):
+    """A `Context` that also knows its site. It notes each frame's code and offset, and finds lines on demand."""
+
     def __init__(self, op: str, module_paths: Mapping[int, str]) -> None:
         frame: FrameType | None = sys._getframe(1)
-        module, site, is_compiled = None, None, False
+        module = None
+        site = None
+        is_compiled = False
         self._frames: list[tuple[_Code, int]] = []
         if len(_codes) > _MOST_CODES:
             _codes.clear()
@@ -61,12 +66,14 @@ class QuickContext(Context):
             elif code.enters_compiled_code:
                 is_compiled = True
             frame = frame.f_back
-        self.module, self.is_compiled, self.site = module, is_compiled, site or Site(op, "<unknown>", 0)
+        self.module = module
+        self.is_compiled = is_compiled
+        self.site = site or Site(op, "<unknown>", 0)
 
     @cached_property
     def _lines(self) -> list[tuple[str, int, str]]:  # type: ignore[override]
-        shown = ((each, offset) for each, offset in self._frames if each.is_shown)
-        return [(each.code.co_filename, each.site("", offset).line, each.code.co_name) for each, offset in shown]
+        shown = ((known, offset) for known, offset in self._frames if known.is_shown)
+        return [(known.code.co_filename, known.site("", offset).line, known.code.co_name) for known, offset in shown]
 
 
 @dataclass(slots=True)
@@ -78,11 +85,12 @@ class Callers:
     """The model's mode."""
 
     def within(self, functions: Container[Function]) -> Lines:
-        """From the call out to the innermost of these functions."""
+        """The stack from the call out to the innermost of these functions."""
         lines = self.context._lines
         last = next((depth for depth, (file, _, name) in enumerate(lines) if (file, name) in functions), len(lines))
         return tuple(lines[: last + 1])
 
 
 def running_functions() -> set[Function]:
+    """The user's functions that are on the stack now."""
     return {(file, name) for file, _, name in QuickContext("", {})._lines}

@@ -19,11 +19,15 @@ _LEAST_UNSCALED = 1e4
 def vanished_eps(optimizers: Iterable[Optimizer]) -> str | None:
     """Advice, if an optimizer has spoiled weights in whose type its `eps` is zero."""
     for optimizer in optimizers:
-        for group in (each for each in optimizer.param_groups if isinstance(each.get("eps"), float) and each["eps"]):
-            halves = [local_part(each) for each in group["params"] if each.dtype == torch.float16]
-            if not torch.tensor(group["eps"], dtype=torch.float16, device="cpu") and not all_finite(halves):
+        for group in optimizer.param_groups:
+            eps = group.get("eps")
+            if not (isinstance(eps, float) and eps):
+                continue
+            halves = [local_part(weight) for weight in group["params"] if weight.dtype == torch.float16]
+            vanishes = not torch.tensor(eps, dtype=torch.float16, device="cpu")
+            if vanishes and not all_finite(halves):
                 return (
-                    f"{type(optimizer).__name__}'s `eps` of {group['eps']:g} is zero in float16, so its update divides "
+                    f"{type(optimizer).__name__}'s `eps` of {eps:g} is zero in float16, so its update divides "
                     "by zero: keep the weights in float32 under autocast, use bfloat16, or set `eps=1e-4`"
                 )
     return None
@@ -36,8 +40,10 @@ def unscaled_input(batches: list[Any]) -> str:
 
 
 def _peaks(batches: list[Any]) -> Iterator[tuple[float, str]]:
-    for path, tensor in (each for batch in batches for each in named_tensors(batch)):
-        if is_dense_float(tensor) and tensor.numel() and not tensor.is_complex() and all_finite(tensor):
-            least, most = (each.item() for each in tensor.detach().aminmax())
-            if most:  # zeros beside large negative values are a mask
-                yield max(most, -least), path
+    """The largest magnitude in each finite float tensor, with the tensor's path in its batch."""
+    for batch in batches:
+        for path, tensor in named_tensors(batch):
+            if is_dense_float(tensor) and tensor.numel() and not tensor.is_complex() and all_finite(tensor):
+                least, most = (bound.item() for bound in tensor.detach().aminmax())
+                if most:  # zeros beside large negative values are a mask
+                    yield max(most, -least), path

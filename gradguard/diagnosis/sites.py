@@ -29,13 +29,13 @@ def call_site(op: str) -> Site:
 
 
 def site_in(frame: FrameType) -> Site:
-    """Of the call that this frame is making."""
+    """The site of the call that this frame is making."""
     return _site_at("", frame.f_code.co_filename, frame.f_code, frame.f_lasti)
 
 
 def frames_of_the_step() -> Iterator[FrameType]:
-    """From the line that has called torch, out to the function that a trainer or the guard has called."""
-    for frame in itertools.dropwhile(lambda each: _belongs_to(each, _NEVER_A_SITE), _frames()):
+    """The user's frames, from the line that has called torch out to the one that a trainer or the guard has called."""
+    for frame in itertools.dropwhile(lambda inner: _belongs_to(inner, _NEVER_A_SITE), _frames()):
         if _belongs_to(frame, ("gradguard", *_TRAINING_LOOPS)):
             return
         if not _belongs_to(frame, _NEVER_A_SITE):
@@ -43,14 +43,14 @@ def frames_of_the_step() -> Iterator[FrameType]:
 
 
 def is_called_by_a_trainer() -> bool:
-    """Or by a loss scaler. Both scale the loss once the user's code is done with it."""
-    names = (str(each.f_globals.get("__name__")) for each in _frames())
-    caller = next((each for each in names if each.startswith(_SCALE_THE_LOSS) or not _is_in(each, _NEVER_A_SITE)), "")
+    """Whether a trainer or a loss scaler has made this call. Both scale the loss once the user's code is done."""
+    names = (str(frame.f_globals.get("__name__")) for frame in _frames())
+    caller = next((name for name in names if name.startswith(_SCALE_THE_LOSS) or not _is_in(name, _NEVER_A_SITE)), "")
     return caller.startswith(_SCALE_THE_LOSS)
 
 
 def calling_frame() -> FrameType:
-    """The innermost outside torch and the guard, or else the outermost."""
+    """The innermost frame outside torch and the guard, or else the outermost."""
     frame = sys._getframe(1)
     while frame.f_back is not None and _is_in(frame.f_globals.get("__name__"), _NEVER_A_SITE):
         frame = frame.f_back
@@ -84,7 +84,8 @@ class Context:
 
 def expression_at(site: Site) -> str | None:
     """The call's source text on one line; None if the code has no source."""
-    lines = [linecache.getline(site.file, n).encode() for n in range(site.line, max(site.end_line, site.line) + 1)]
+    last = max(site.end_line, site.line)
+    lines = [linecache.getline(site.file, number).encode() for number in range(site.line, last + 1)]
     if site.end_column:  # columns count bytes
         lines[-1] = lines[-1][: site.end_column]
         lines[0] = lines[0][site.column :]
@@ -92,19 +93,22 @@ def expression_at(site: Site) -> str | None:
 
 
 def excerpt_at(site: Site) -> Excerpt | None:
-    first, last = max(site.line - _LINES_AROUND, 1), max(site.end_line, site.line) + _LINES_AROUND
+    """The site's lines and a few on either side; None if the code has no source."""
+    first = max(site.line - _LINES_AROUND, 1)
+    last = max(site.end_line, site.line) + _LINES_AROUND
     lines = linecache.getlines(site.file)[first - 1 : last]
     return Excerpt(first, tuple(line.rstrip("\n") for line in lines)) if lines else None
 
 
 def fingerprint_of(site: Site) -> str:
-    """Changes when the site's lines are edited or moved."""
+    """A hash that changes when the site's lines are edited or moved."""
     linecache.checkcache(site.file)
     lines = linecache.getlines(site.file)[site.line - 1 : max(site.end_line, site.line)]
     return hashlib.sha256("".join(lines).encode(errors="replace")).hexdigest()[:16]
 
 
 def _frames() -> Iterator[FrameType]:
+    """The stack from the innermost frame out, without the frame that iterates over this."""
     frame: FrameType | None = sys._getframe(2)
     while frame is not None:
         yield frame
@@ -128,5 +132,5 @@ def _positions_in(code: CodeType) -> list[tuple[int | None, int | None, int | No
 @lru_cache(maxsize=8192)
 def _site_at(op: str, file: str, code: CodeType, offset: int) -> Site:
     # `file` is part of the key because code objects from two files can compare equal.
-    line, end_line, column, end_column = _positions_in(code)[offset // 2]
+    line, end_line, column, end_column = _positions_in(code)[offset // 2]  # an instruction takes two bytes
     return Site(op, file, line or code.co_firstlineno, end_line or 0, column or 0, end_column or 0)

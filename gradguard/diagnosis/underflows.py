@@ -30,6 +30,8 @@ _MOST_NAMED = 4
 
 @dataclass(frozen=True, eq=False)
 class Underflow:
+    """A call in which values have underflowed."""
+
     site: Site
     context: Context
     evidence: Evidence
@@ -37,39 +39,59 @@ class Underflow:
 
 
 class Underflows:
-    """Kept for whole tensors, so a true zero beside one that underflowed may be taken for it."""
+    """The underflows that each tensor of a pass holds.
+
+    They are kept for whole tensors, so a true zero beside one that underflowed may be taken for it.
+    """
 
     def __init__(self) -> None:
         self._in: WeakKeyDictionary[UntypedStorage, list[Underflow]] = WeakKeyDictionary()
 
     def under_a_logarithm(self, invocation: Invocation) -> list[Underflow]:
-        """Ask before `add`."""
+        """If this call is a logarithm, the underflows in its argument. Ask before `add`."""
         if _name(invocation) not in _LOGARITHMS:
             return []
-        return [each for operand, known in self._operands(invocation)[-1:] if _is_tiny(operand).any() for each in known]
+        operands = self._operands(invocation)
+        if not operands:
+            return []
+        operand, known = operands[-1]  # `xlogy` takes the logarithm of its last
+        return list(known) if _is_tiny(operand).any() else []
 
     @torch.no_grad()  # or a checkpointed block would save more tensors than its recomputation does
     def add(self, invocation: Invocation, outputs: list[Tensor], describe: Callable[[Tensor], Underflow]) -> None:
-        """`describe` gets the mask of the elements that underflowed in this call."""
-        name, operands = _name(invocation), self._operands(invocation)
+        """Note the underflows that a call has passed on to its results, or has made itself.
+
+        `describe` gets the mask of the elements that underflowed in this call.
+        """
+        name = _name(invocation)
+        operands = self._operands(invocation)
         if not (operands or name in _MAY_UNDERFLOW) or only_copies_a_shape(name):
             return
-        read = {each.untyped_storage() for each in invocation.inputs}
-        for output in outputs if invocation.target is None else [invocation.target]:
+        read = {tensor.untyped_storage() for tensor in invocation.inputs}
+        written = outputs if invocation.target is None else [invocation.target]
+        for output in written:
             is_view = invocation.target is None and output.untyped_storage() in read
-            if is_view or not (tiny := _is_tiny(output)).any():
+            if is_view:
                 continue
-            found = [each for operand, known in operands if _passes_on(name, operand, tiny) for each in known]
-            call = invocation.function, invocation.args, invocation.kwargs
-            if (born := tiny & is_truly_nonzero(name, *call, output)).any():
+            tiny = _is_tiny(output)
+            if not tiny.any():
+                continue
+            found = []
+            for operand, known in operands:
+                if _passes_on(name, operand, tiny):
+                    found += known
+            born = tiny & is_truly_nonzero(name, invocation.function, invocation.args, invocation.kwargs, output)
+            if born.any():
                 found.append(describe(born))
             if found:
                 self._in[output.untyped_storage()] = list(dict.fromkeys(found))[-_MOST_NAMED:]
 
     def _operands(self, invocation: Invocation) -> list[tuple[Tensor, list[Underflow]]]:
-        """Those that hold an underflow, as they were before the call."""
+        """The operands that hold underflows, as they were before the call, each with those underflows."""
+        if not self._in:
+            return []
         found = []
-        for operand in filter(is_dense_float, _arguments(invocation.args, invocation.kwargs) if self._in else []):
+        for operand in filter(is_dense_float, _arguments(invocation.args, invocation.kwargs)):
             owner = invocation.target if operand is invocation.target_before else operand
             if owner is not None and (known := self._in.get(owner.untyped_storage())):
                 found.append((operand, known))
@@ -89,13 +111,15 @@ def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
 
 
 def _is_tiny(tensor: Tensor) -> Tensor:
-    """Subnormal numbers count: their logarithm is finite, but its slope overflows."""
+    """Where a tensor is zero or subnormal. A subnormal number's logarithm is finite, but its slope overflows."""
     return tensor.detach().abs() < torch.finfo(tensor.dtype).tiny
 
 
 def _passes_on(name: str, operand: Tensor, tiny: Tensor) -> bool:
+    """Whether an operand's tiny values may be behind those of a result, which `tiny` masks."""
     is_aligned = is_pointwise(name) and operand.shape == tiny.shape
-    return bool((_is_tiny(operand) & tiny if is_aligned else _is_tiny(operand)).any())
+    passed_on = _is_tiny(operand) & tiny if is_aligned else _is_tiny(operand)
+    return bool(passed_on.any())
 
 
 def is_truly_nonzero(
@@ -103,11 +127,11 @@ def is_truly_nonzero(
 ) -> Tensor | bool:
     """Where exact arithmetic would not give zero, from operands that have not underflowed themselves."""
     name = _plain(op)
-    values = [each for each in _arguments(args, kwargs) if is_dense(each) or type(each) in (int, float)]
+    values = [value for value in _arguments(args, kwargs) if is_dense(value) or type(value) in (int, float)]
     if name not in _MAY_UNDERFLOW or not values or kwargs.get("rounding_mode"):
         return False
     if name in _PRODUCTS:
-        return reduce(torch.logical_and, (_is_ordinary(each).to(output.device) for each in values))
+        return reduce(torch.logical_and, (_is_ordinary(value).to(output.device) for value in values))
     first = values[0]
     if name in _RUNNING_PRODUCTS and args and args[0] is first and "out" not in kwargs:
         return function(_is_ordinary(first).to(first.dtype), *args[1:], **kwargs) != 0
@@ -119,6 +143,7 @@ def is_truly_nonzero(
 
 
 def _is_ordinary(value: Tensor | float) -> Tensor:
+    """Where a value is finite, and neither zero nor subnormal."""
     if not isinstance(value, Tensor):
         return torch.tensor(0 < abs(value) < torch.inf, device="cpu")
     return value.isfinite() & ~_is_tiny(value) if is_dense_float(value) else value != 0
