@@ -177,7 +177,7 @@ def test_cleaning_that_begins_later_costs_one_step(has_closure):
     run = Run(passes, has_closure)
     assert run.earn_a_swap(False) is not None
     assert run.step(True) is None
-    assert "test" in run.optimizer.incidents[-1].reason
+    assert "tests_gradients" in run.optimizer.incidents[-1].reason_codes
     assert run.step(True).equal(unguarded(passes, True))
     assert run.earn_a_swap(False) is not None
 

@@ -78,7 +78,7 @@ def test_a_plain_loop_skips_a_fault_inside_it_and_says_how_to_show_it():
         hidden_fault(layer).backward()
         optimizer.step()
     assert [each.action for each in optimizer.incidents] == ["skipped"] * 3
-    assert "use_reentrant=True" in optimizer.incidents[-1].reason
+    assert "reentrant_checkpoint" in optimizer.incidents[-1].reason_codes
 
 
 def test_a_fault_inside_it_is_not_taken_for_an_overflow_of_the_loss_scale():
