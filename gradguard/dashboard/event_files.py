@@ -10,7 +10,8 @@ from pathlib import Path
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import masked_crc32c
 
-from gradguard.dashboard.records import LATEST_TAG, PLUGIN_NAME, Folder
+from gradguard.dashboard.records import Folder
+from gradguard.outputs.event_records import LATEST_TAG, PLUGIN_NAME
 
 _HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
 

@@ -15,10 +15,11 @@ from werkzeug import Request, Response
 
 from gradguard.dashboard import assets, views
 from gradguard.dashboard.launches import launches_in
-from gradguard.dashboard.records import PLUGIN_NAME, Folder
+from gradguard.dashboard.records import Folder
 from gradguard.dashboard.reproducers import Reproducers
 from gradguard.dashboard.runs import Run
 from gradguard.dashboard.store import Store
+from gradguard.outputs.event_records import PLUGIN_NAME
 
 _WHILE_THE_LOADER_STARTS = (1, 1, 2, 2, 4, 10, 20)
 

@@ -1,8 +1,7 @@
-"""Parse the JSON records that `storage/events.py` stores."""
+"""The records of event files, in the form that the dashboard works with. `outputs/event_records.py` parses them."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,24 +9,22 @@ from typing import Any
 import numpy as np
 
 from gradguard.dashboard.series import Series
+from gradguard.outputs import event_records
+from gradguard.outputs.event_records import (
+    ChartValue,
+    IncidentOutline,
+    NewerFormat,
+    StoredIncident,
+    StoredProgress,
+    StoredRecord,
+)
 from gradguard.records.progress import Cursor
-
-# What this reader understands. Importing the writer's would bring the whole reporter into TensorBoard.
-NEWEST_FORMAT = 1
-PLUGIN_NAME = "gradguard"
-LATEST_TAG = "gradguard/latest"
-
-
-class NewerFormat(ValueError):
-    def __init__(self, found: int) -> None:
-        super().__init__(
-            f"written by a newer GradGuard, in format {found}; this one reads up to format {NEWEST_FORMAT}. "
-            "Upgrade gradguard to open it."
-        )
 
 
 @dataclass(frozen=True)
 class Record:
+    """Who wrote a record, and when."""
+
     launch: str
     """Names the guard that wrote it, and sorts by when that guard was made."""
     index: int
@@ -40,7 +37,10 @@ class Record:
 
 @dataclass(frozen=True)
 class IncidentRecord(Record):
+    """An incident, with the fields that lists and filters need taken out of it."""
+
     incident: dict[str, Any]
+    """As it was stored, for the page."""
     places: tuple[str, ...]
     """Each site that failed by itself on this step, the first to fail first."""
     advice: str
@@ -56,6 +56,8 @@ class IncidentRecord(Record):
 
 @dataclass(frozen=True)
 class ProgressRecord(Record):
+    """The counts so far, without those that are 0, and the chart points since the last such record."""
+
     totals: dict[str, int]
     repaired: dict[str, int]
     by_place: dict[str, dict[str, int]]
@@ -78,56 +80,74 @@ class Folder:
     """Why nothing of the folder is shown. A part of it could pass for a healthy whole."""
 
     def add(self, payloads: Iterable[bytes]) -> None:
+        """Parse these records. A damaged one costs only itself."""
         for payload in payloads:
             try:
                 self.records.append(parse(payload))
             except NewerFormat as error:
                 self.refusal = str(error)
-            except (ValueError, KeyError, TypeError, AttributeError):
+            except (ValueError, OverflowError, RecursionError):
                 self.damaged += 1
 
 
 def parse(payload: bytes) -> Record:
-    data = json.loads(payload, parse_constant=str)
-    if data["format"] > NEWEST_FORMAT:
-        raise NewerFormat(data["format"])
-    resumes = Cursor(str(origin["launch"]), int(origin["records"])) if (origin := data.get("resumes")) else None
-    header = str(data["launch"]), int(data["index"]), float(data["time"]), str(data["cwd"]), resumes
-    if data["kind"] == "incident":
-        incident = data["incident"]
-        modules = dict.fromkeys(each["module"] for each in incident["culprits"] if each["module"] is not None)
-        return IncidentRecord(
-            *header,
-            step=int(data.get("step", incident["step"])),
-            incident=incident,
-            places=tuple(map(str, data.get("places") or [data["place"]])),
-            advice=str(data["advice"]),
-            action=str(incident["action"]),
-            modules=tuple(modules),
-            rank=int(incident["rank"]),
-            symptoms=frozenset(incident["symptoms"]),
-        )
-    return ProgressRecord(
-        *header,
-        step=int(data["step"]),
-        totals=_counts(data["totals"]),
-        repaired=_counts(data["repaired"]),
-        by_place={place: _counts(counts) for place, counts in data["by_place"].items()},
-        guard_seconds=float(data["guard_seconds"]),
-        total_seconds=float(data["total_seconds"]),
-        loss=_series(data["steps"], data["loss"]),
-        gradient_norm=_series(data["steps"], data["gradient_norm"]),
-        shares={place: _series(each["steps"], each["values"]) for place, each in data["shares"].items()},
-        state=str(data["state"]) if data.get("state") else None,
-        error=str(data.get("error", "")),
+    stored = event_records.from_json(payload)
+    if isinstance(stored, StoredIncident):
+        return _incident_record(stored)
+    return _progress_record(stored)
+
+
+def _incident_record(stored: StoredIncident) -> IncidentRecord:
+    outline = IncidentOutline.model_validate(stored.incident)
+    modules = dict.fromkeys(culprit.module for culprit in outline.culprits if culprit.module is not None)
+    return IncidentRecord(
+        *_header(stored),
+        step=outline.step if stored.step is None else stored.step,
+        incident=stored.incident,
+        places=_places(stored),
+        advice=stored.advice,
+        action=outline.action,
+        modules=tuple(modules),
+        rank=outline.rank,
+        symptoms=outline.symptoms,
     )
 
 
-def _counts(counts: dict[str, Any]) -> dict[str, int]:
-    return {name: int(count) for name, count in counts.items() if count}
+def _progress_record(stored: StoredProgress) -> ProgressRecord:
+    return ProgressRecord(
+        *_header(stored),
+        step=stored.step,
+        totals=_without_zeros(stored.totals),
+        repaired=_without_zeros(stored.repaired),
+        by_place={place: _without_zeros(counts) for place, counts in stored.by_place.items()},
+        guard_seconds=stored.guard_seconds,
+        total_seconds=stored.total_seconds,
+        loss=_series(stored.steps, stored.loss),
+        gradient_norm=_series(stored.steps, stored.gradient_norm),
+        shares={place: _series(shares.steps, shares.values) for place, shares in stored.shares.items()},
+        state=stored.state or None,
+        error=stored.error,
+    )
 
 
-def _series(steps: list[int], values: list[float | str]) -> Series:
+def _header(stored: StoredRecord) -> tuple[str, int, float, str, Cursor | None]:
+    """The fields of `Record` that come before `step`."""
+    return stored.launch, stored.index, stored.time, stored.cwd, stored.resumes
+
+
+def _places(stored: StoredIncident) -> tuple[str, ...]:
+    if stored.places:
+        return tuple(stored.places)
+    if stored.place is None:
+        raise ValueError("the incident has no place")
+    return (stored.place,)
+
+
+def _without_zeros(counts: dict[str, int]) -> dict[str, int]:
+    return {name: count for name, count in counts.items() if count}
+
+
+def _series(steps: list[int], values: list[ChartValue]) -> Series:
     if len(steps) != len(values):
         raise ValueError(f"{len(steps)} steps have {len(values)} values")
-    return Series(np.array(steps, dtype=np.int64), np.array(values, dtype=np.float64))
+    return Series(np.array(steps, dtype=np.int64), np.array(values, dtype=np.float64))  # NumPy reads "nan" and "inf"

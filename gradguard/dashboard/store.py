@@ -11,9 +11,10 @@ from tensorboard.context import RequestContext
 from tensorboard.data.provider import DataProvider, RunTagFilter
 
 from gradguard.dashboard.launches import Launch, launches_in
-from gradguard.dashboard.records import LATEST_TAG, PLUGIN_NAME, Folder
+from gradguard.dashboard.records import Folder
 from gradguard.dashboard.resumes import runs_of
 from gradguard.dashboard.runs import Run
+from gradguard.outputs.event_records import LATEST_TAG, PLUGIN_NAME
 
 _TAGS_PER_REQUEST = 5000  # the fast loader's requests and answers are limited in size
 

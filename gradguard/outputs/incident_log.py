@@ -22,7 +22,8 @@ MAX_FILE_BYTES = 16 * 2**20
 """A full file becomes `incidents.N.jsonl`. The first, which has each site's details, and the latest are kept."""
 MAX_LINE_BYTES = 64 * 2**20
 """A longer line is damaged. An incident with the most culprits, each 1,000 calls deep, takes half of this."""
-_MAX_DIMENSIONS, _MAX_SIZE = 200, 2**63
+_MAX_DIMENSIONS = 200
+_MAX_SIZE = 2**63
 
 
 class NewerFormatError(ValueError):
@@ -42,12 +43,12 @@ class Log:
 
 
 def to_record(incident: Incident) -> dict[str, Any]:
-    """JSON primitives only, so that a checkpoint may hold it too."""
+    """An incident as it is logged. JSON primitives only, so that a checkpoint may hold it too."""
     return json.loads(_to_line(incident))
 
 
 def from_record(record: Mapping[str, Any]) -> Incident:
-    """Raises `ValueError` for anything but an incident in this or an older format."""
+    """The incident in a record. Raises `ValueError` for anything but an incident in this or an older format."""
     number = record.get("format") if isinstance(record, Mapping) else None
     if not isinstance(number, int):
         raise ValueError("not a GradGuard incident: it has no format number")
@@ -56,8 +57,7 @@ def from_record(record: Mapping[str, Any]) -> Incident:
     try:
         incident = _adapter().validate_python(dict(record))
     except ValidationError as error:
-        problem = error.errors()[0]
-        raise ValueError(f"not a GradGuard incident: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+        raise ValueError(f"not a GradGuard incident: {first_problem(error)}") from None
     # Reports multiply a shape out, which for a long list of long numbers takes minutes.
     for shape in (culprit.shape for culprit in incident.culprits):
         if len(shape) > _MAX_DIMENSIONS or not all(0 <= size < _MAX_SIZE for size in shape):
@@ -65,8 +65,17 @@ def from_record(record: Mapping[str, Any]) -> Incident:
     return incident
 
 
+def first_problem(error: ValidationError) -> str:
+    """The path of the first bad field, and what is wrong with it. Pydantic's own message would quote the value."""
+    problem = error.errors()[0]
+    path = ".".join(map(str, problem["loc"]))
+    return f"{path}: {problem['msg']}" if path else problem["msg"]
+
+
 def append(folder: Path, incident: Incident) -> None:
-    line, file = _to_line(incident), folder / FILE_NAME
+    """Add an incident to a folder's log, in a new file if the present one is full."""
+    line = _to_line(incident)
+    file = folder / FILE_NAME
     if len(line) > MAX_LINE_BYTES:
         line = _to_line(without_source(incident))  # only the user's text can be so long, as generated code is
     try:
@@ -89,7 +98,8 @@ def read(path: str | os.PathLike[str]) -> list[Incident]:
 
 def read_log(path: str | os.PathLike[str]) -> Log:
     """Like `read`, and says what is missing."""
-    path, log = Path(path), Log()
+    path = Path(path)
+    log = Log()
     files = [path]
     if path.is_dir():
         full = _full_files(path)
@@ -117,7 +127,7 @@ def folders_under(root: Path) -> list[Path]:
 
 
 def _lines_of(file: Path) -> Iterator[bytes | None]:
-    """None for a line that is too long, of which no more than the limit is ever in memory."""
+    """The file's lines. None for one that is too long, of which no more than the limit is ever in memory."""
     with open(file, "rb") as stream:
         while line := stream.readline(MAX_LINE_BYTES + 1):
             if len(line) <= MAX_LINE_BYTES:
@@ -129,7 +139,8 @@ def _lines_of(file: Path) -> Iterator[bytes | None]:
 
 
 def without_source(incident: Incident) -> Incident:
-    culprits = tuple(replace(each, expression=None, stack=(), excerpt=None) for each in incident.culprits)
+    """The incident without any of the user's code. It still names files and lines."""
+    culprits = tuple(replace(culprit, expression=None, stack=(), excerpt=None) for culprit in incident.culprits)
     return replace(incident, culprits=culprits, fix=None)
 
 
@@ -138,16 +149,23 @@ def _to_line(incident: Incident) -> str:
 
 
 def _fields_of(value: Any) -> dict[str, Any]:
-    named = ((each, getattr(value, each.name)) for each in fields(value))
-    return {each.name: item for each, item in named if not (each.kw_only and item == each.default)}
+    """A dataclass's fields, without the keyword-only ones that have their default."""
+    stored = {}
+    for declared in fields(value):
+        item = getattr(value, declared.name)
+        if not (declared.kw_only and item == declared.default):
+            stored[declared.name] = item
+    return stored
 
 
 @cache
 def _adapter() -> TypeAdapter[Incident]:
+    """The validator, which is built only once something is read."""
     return TypeAdapter(Incident)
 
 
 def _rotate(folder: Path) -> None:
+    """Give the present file the next number, and delete the full files between the first and this one."""
     full = _full_files(folder)
     (folder / FILE_NAME).rename(folder / f"incidents.{max(full, default=0) + 1}.jsonl")
     for file in list(full.values())[1:]:
@@ -155,7 +173,9 @@ def _rotate(folder: Path) -> None:
 
 
 def _full_files(folder: Path) -> dict[int, Path]:
-    return dict(sorted((number, file) for file in folder.iterdir() if (number := _number_of(file))))
+    """Each `incidents.N.jsonl` by its number, oldest first."""
+    numbered = [(number, file) for file in folder.iterdir() if (number := _number_of(file))]
+    return dict(sorted(numbered))
 
 
 def _number_of(file: Path) -> int | None:

@@ -1,21 +1,23 @@
+import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from harness import INF, NAN
 from torch.utils.tensorboard import SummaryWriter
 
-from dashboard.written import incident, launch, raw_record, read_runs
-from gradguard.dashboard import records
-from gradguard.dashboard.event_files import read_folders
+from dashboard.written import incident, launch, progress, raw_record, read_runs
+from gradguard.dashboard.event_files import _records, read_folders
 from gradguard.dashboard.reproducers import Reproducers
 from gradguard.dashboard.views import incident_view, overview, run_view
-from gradguard.outputs import events
 
 SAMPLE = Path(__file__).with_name("format_1")
 
 
-def test_the_reader_and_the_writer_agree():
-    read = records.NEWEST_FORMAT, records.PLUGIN_NAME, records.LATEST_TAG
-    assert read == (events.FORMAT, events.PLUGIN_NAME, events.LATEST_TAG)
+def stored_record(kind):
+    """The sample's first record of this kind, which has none of the optional keys."""
+    records = map(json.loads, _records(next(SAMPLE.iterdir())))
+    return next(record for record in records if record["kind"] == kind)
 
 
 def test_a_stored_file_of_format_1_opens():
@@ -49,6 +51,46 @@ def test_a_malformed_record_spoils_no_other(tmp_path, record):
     raw_record(tmp_path, record)
     (folder,) = read_folders(tmp_path).values()
     assert (len(folder.records), folder.damaged) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "change"),
+    [
+        ("incident", {"format": "2"}),
+        ("incident", {"place": None}),
+        ("incident", {"incident": {"step": 1}}),
+        ("incident", {"resumes": {"launch": "earlier"}}),
+        ("progress", {"totals": {"clean": "many"}}),
+        ("progress", {"loss": [1.0]}),
+        ("progress", {"loss": [1.0, "low"]}),
+        ("progress", {"steps": [0, 2**70]}),
+        ("progress", {"shares": {"here": {"steps": [1]}}}),
+    ],
+)
+def test_a_record_with_one_bad_field_spoils_no_other(tmp_path, kind, change):
+    launch(tmp_path, incident(1))
+    raw_record(tmp_path, stored_record(kind) | change)
+    (folder,) = read_folders(tmp_path).values()
+    assert (len(folder.records), folder.damaged, folder.refusal) == (1, 1, None)
+
+
+def test_keys_and_names_from_a_later_release_open(tmp_path):
+    record = stored_record("incident") | {"later": 1}
+    record["incident"] |= {"action": "postponed", "later": NAN}
+    raw_record(tmp_path / "a", record)
+    raw_record(tmp_path / "b", stored_record("progress") | {"state": "paused", "later": 1})
+    first, second = read_runs(tmp_path)
+    shown = incident_view(first.entries[0], Reproducers(first, tmp_path))
+    assert (shown["action"], shown["later"], run_view(second)["state"]) == ("postponed", "NaN", "paused")
+
+
+def test_non_finite_values_and_a_name_that_is_not_utf_8_come_back(tmp_path):
+    skip = incident(0, culprits=(replace(incident(0).culprits[0], file="caf\udce9.py"),))
+    points = [progress([step], loss, clean=1) for step, loss in enumerate([NAN, INF, -INF])]
+    launch(tmp_path, skip, *points, replace(progress([3], skipped=1), by_place={skip.place: {"skipped": 1}}))
+    (run,) = read_runs(tmp_path)
+    assert list(map(str, run.loss.values)) == ["nan", "inf", "-inf", "1.0"]
+    assert [run.entries[0].record.place] == list(run.counts.by_place) == [skip.place]
 
 
 def test_links_are_followed_but_not_in_circles(tmp_path):

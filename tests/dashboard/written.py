@@ -12,6 +12,7 @@ from gradguard.dashboard.event_files import read_folders
 from gradguard.dashboard.launches import launches_in
 from gradguard.dashboard.resumes import runs_of
 from gradguard.outputs import events
+from gradguard.outputs.event_records import LATEST_TAG
 from gradguard.records.incident import Culprit, Incident
 from gradguard.records.progress import ChartPoint, Progress
 
@@ -53,7 +54,7 @@ def raw_record(folder, record):
     folder.mkdir(parents=True, exist_ok=True)
     event = Event()
     event.summary.value.append(events._string("gradguard/records/raw/0", "gradguard", json.dumps(record)))
-    event.summary.value.append(events._string(events.LATEST_TAG, "gradguard", "gradguard/records/raw/0"))
+    event.summary.value.append(events._string(LATEST_TAG, "gradguard", "gradguard/records/raw/0"))
     with open(folder / "events.out.tfevents.9999999999.raw", "wb") as file:
         RecordWriter(file).write(event.SerializeToString())
 

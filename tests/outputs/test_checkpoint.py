@@ -5,6 +5,8 @@ import runpy
 import shutil
 import subprocess
 import sys
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -104,3 +106,68 @@ def test_the_stored_sample_opens_whole():
 def test_a_newer_format_is_refused():
     with pytest.raises(ValueError, match=r"format 2.*upgrade"):
         GradGuard().load_state_dict({"format": 2})
+
+
+def changed_sample(field, value):
+    """The stored sample with this value at a path such as `sites.0.swap`. An ellipsis deletes the field."""
+    state = json.loads(SAMPLE.read_text())
+    *parents, last = (int(key) if key.isdigit() else key for key in field.split("."))
+    owner = reduce(getitem, parents, state)
+    if value is ...:
+        del owner[last]
+    else:
+        owner[last] = value
+    return state
+
+
+def saved_again(state):
+    guard = GradGuard()
+    guard.load_state_dict(state)
+    return guard.state_dict()
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("cursor", {"launch": "earlier", "records": 0}),
+        ("log_folders", ["caf\udce9"]),
+        ("tests_gradients", True),
+        ("recent_norms", [[0, [1.5, 2.0]], [2, [0.25]]]),
+        ("lr_factor", 0.5),
+        ("by_place", {"log at caf\udce9.py:2": {"repaired": 1}}),
+        ("sites.0.site.column", 0),
+        ("sites.0.swap", None),
+    ],
+)
+def test_optional_and_unusual_values_come_back(field, value):
+    assert saved_again(changed_sample(field, value)) == changed_sample(field, value)
+
+
+@pytest.mark.parametrize(("field", "value"), [("format", ...), ("cursor", None), ("lr_factor", 1), ("later", 1)])
+def test_what_says_nothing_opens_and_is_left_out(field, value):
+    assert saved_again(changed_sample(field, value)) == json.loads(SAMPLE.read_text())
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("format", "one"),
+        ("sites", ...),
+        ("sites.0.site.line", "second"),
+        ("sites.0.uses", ["no such use"]),
+        ("sites.0.swap.place", ...),
+        ("totals.clean", None),
+        ("seconds", [1.0, 2.0, 3.0]),
+        ("cursor", 7),
+        ("lr_factor", "half"),
+        ("incidents.1", {"format": 1}),
+    ],
+)
+def test_a_damaged_state_is_refused_by_the_name_of_its_field(field, value):
+    with pytest.raises(ValueError, match=f"^this checkpoint's GradGuard state is damaged: {field}: "):
+        GradGuard().load_state_dict(changed_sample(field, value))
+
+
+def test_an_incident_of_a_newer_format_is_not_called_damaged():
+    with pytest.raises(ValueError, match=r"^the incident has format 2"):
+        GradGuard().load_state_dict(changed_sample("incidents.0.format", 2))

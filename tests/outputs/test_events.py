@@ -1,15 +1,18 @@
 import json
 import subprocess
 import sys
+from dataclasses import asdict
 from pathlib import Path
+from unittest.mock import ANY
 
 import pytest
 from harness import INF, NAN
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-from gradguard.outputs.events import LATEST_TAG, EventFile
-from gradguard.records.incident import Incident
-from gradguard.records.progress import ChartPoint, Progress, Share
+from gradguard.outputs.event_records import LATEST_TAG
+from gradguard.outputs.events import EventFile
+from gradguard.records.incident import Culprit, Incident
+from gradguard.records.progress import ChartPoint, Cursor, Progress, Share
 
 FOLDER = Path("logs")
 
@@ -39,6 +42,46 @@ def test_progress_is_strict_json():
     (record,) = records()
     assert (record["steps"], record["loss"], record["gradient_norm"]) == ([0, 1], [0.33333, "nan"], ["inf", 2e-30])
     assert record["shares"] == {"here": {"steps": [1], "values": [0.25]}}
+
+
+def test_each_kind_of_record_has_its_documented_keys():
+    incident = Incident(3, "skipped", culprits=(Culprit("forward", op="log", file="caf\udce9.py", line=7),))
+    file = EventFile(FOLDER, Cursor("earlier", 4))
+    file.add_incident(incident, advice="clamp it", chart_step=30)
+    file.add_progress(Progress(30, {"clean": 0, "skipped": 1}, by_place={incident.place: {"skipped": 1}}))
+    first, second = records()
+    header = {"format": 1, "launch": file.cursor.launch, "time": ANY, "cwd": str(Path.cwd())}
+    header["resumes"] = {"launch": "earlier", "records": 4}
+    assert first == header | {
+        "kind": "incident",
+        "index": 0,
+        "incident": json.loads(json.dumps(asdict(incident))),
+        "step": 30,
+        "place": incident.place,
+        "places": [incident.place],
+        "advice": "clamp it",
+    }
+    assert second == header | {
+        "kind": "progress",
+        "index": 1,
+        "step": 30,
+        "totals": {"clean": 0, "skipped": 1},
+        "repaired": {},
+        "by_place": {incident.place: {"skipped": 1}},
+        "guard_seconds": 0,
+        "total_seconds": 0,
+        "steps": [],
+        "loss": [],
+        "gradient_norm": [],
+        "shares": {},
+        "state": None,
+        "error": "",
+    }
+
+
+def test_the_shapes_of_the_records_need_neither_torch_nor_tensorboard():
+    script = "import sys, gradguard.outputs.event_records; print({'torch', 'tensorboard'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
 
 
 def test_a_step_that_goes_backwards_erases_no_scalar():
