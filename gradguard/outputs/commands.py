@@ -7,6 +7,7 @@ import shlex
 from pathlib import Path
 
 from gradguard.outputs.reproducer import replay_needs
+from gradguard.outputs.reproducer.replay_needs import ReplayNeeds
 
 _SHOWN_VARIABLES = 6
 
@@ -17,22 +18,33 @@ def replay_command(reproducer: str, log_folder: Path | None = None, cwd: Path | 
     `log_folder` is where the incident was read, which may have moved since. A path below `cwd` is made relative.
     """
     path = Path(located(reproducer, log_folder))
-    needs = replay_needs.read(path)
+    flags = _flags_for(replay_needs.read(path))
     shown = str(path.relative_to(cwd) if cwd and path.is_relative_to(cwd) else path)
-    words, notes = ["gradguard", "replay", quoted(f"./{shown}" if shown.startswith("-") else shown)], []
+    if shown.startswith("-"):  # it would pass for a flag
+        shown = f"./{shown}"
+    command = " ".join(["gradguard", "replay", quoted(shown), *flags])
+    if not flags:
+        return command
+    return f"{command}  # your own functions: {'; '.join(flags.values())}"
+
+
+def _flags_for(needs: ReplayNeeds) -> dict[str, str]:
+    """Each flag that the replay needs, with a note on the function that the user must name there."""
+    flags = {}
     if needs.model is not None:
-        words.append("--module FILE.py:MAKE")
-        notes.append(f"MAKE() returns a new {quoted(needs.model)}")
+        flags["--module FILE.py:MAKE"] = f"MAKE() returns a new {quoted(needs.model)}"
     if needs.loss_variables is not None:
-        keys = ", ".join(map(quoted, needs.loss_variables[:_SHOWN_VARIABLES]))
-        more = ", ..." * (len(needs.loss_variables) > _SHOWN_VARIABLES)
-        words.append("--loss FILE.py:LOSS")
-        notes.append("LOSS(model, variables) returns the loss" + f", from a dict of {keys}{more}" * bool(keys))
-    return " ".join(words) + f"  # your own functions: {'; '.join(notes)}" * bool(notes)
+        note = "LOSS(model, variables) returns the loss"
+        if needs.loss_variables:
+            note += ", from a dict of " + ", ".join(map(quoted, needs.loss_variables[:_SHOWN_VARIABLES]))
+        if len(needs.loss_variables) > _SHOWN_VARIABLES:
+            note += ", ..."
+        flags["--loss FILE.py:LOSS"] = note
+    return flags
 
 
 def located(reproducer: str, log_folder: Path | None) -> str:
-    """The copy in the log's own folder, if there is one: another run may have taken the recorded path."""
+    """Where a reproducer is now. A copy in the log's own folder comes first: another run may have taken its path."""
     if log_folder is None:
         return reproducer
     here = log_folder.absolute().joinpath(*Path(reproducer).parts[-2:])
@@ -40,13 +52,16 @@ def located(reproducer: str, log_folder: Path | None) -> str:
 
 
 def quoted(word: str) -> str:
-    """What a terminal would act on, or lose in a copy, is spelled in bytes, as bash and zsh read them."""
+    """One word for a shell. What a terminal would act on, or lose in a copy, is in bytes, as bash and zsh read them."""
     if word.isprintable():
         return shlex.quote(word)
-    return "$'" + "".join(each if each.isprintable() and each not in "\\'!" else _escaped(each) for each in word) + "'"
+    return "$'" + "".join(map(_spelled, word)) + "'"
 
 
-def _escaped(character: str) -> str:
+def _spelled(character: str) -> str:
+    """A character as it stands between `$'` and `'`: itself if that is safe, or else its bytes."""
+    if character.isprintable() and character not in "\\'!":
+        return character
     try:
         encoded = os.fsencode(character)
     except UnicodeError:  # a name from a machine with another encoding

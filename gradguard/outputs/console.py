@@ -15,6 +15,8 @@ from gradguard.records.progress import Counts, Progress
 
 
 class Console(Output):
+    """Prints to stderr. Incidents are of one kind if they share their place, action and cause."""
+
     def __init__(self, folder: Path, history: History) -> None:
         self._folder = folder
         self._printed: set[tuple[str, str, str]] = set()

@@ -11,6 +11,8 @@ from gradguard.records.incident import Incident
 
 
 class IncidentLog(Output):
+    """Keeps each incident in the log folder, for `gradguard report` and for a resume."""
+
     def __init__(self, folder: Path, history: History) -> None:
         self._folder = folder
 

@@ -14,7 +14,7 @@ from gradguard.records.progress import Progress
 
 
 class TensorBoard(Output):
-    """It keeps the history's cursor up to date, so that a checkpoint can name the records that it follows."""
+    """Writes events, and keeps the history's cursor up to date, so that a checkpoint can name the records before it."""
 
     def __init__(self, folder: Path, history: History) -> None:
         self._history = history

@@ -14,7 +14,9 @@ from gradguard.records.progress import OUTCOMES, Counts, ReplayCost
 
 _SHOWN_SAMPLES = 8
 _SHOWN_PLACES = 3
-_RARE = ("rolled_back", "withheld")
+_RARE_OUTCOMES = ("rolled_back", "withheld")
+"""The summary has a column for one of these only if it happened."""
+_VERBS = {"halted": "halted at", "rolled_back": "rolled back at"}
 _DID = {
     "repaired": "replayed the step with the op swapped; the swap stays, and proves itself again on each step it mends",
     "skipped": "rolled the step back and skipped it",
@@ -22,19 +24,22 @@ _DID = {
     "rolled_back": "restored a snapshot of the weights and the optimizer, and went on with the next batches",
     "halted": "rolled the step back and stopped; the weights are those of the last good step",
 }
-_NAMED = {
+_PHRASE_FOR_SYMPTOMS = {
     (SPIKE,): "a spike",
     (EXCEPTION,): "a NaN that made the forward pass raise",
     (LOSS, EXCEPTION): "a non-finite value that made the step raise",
 }
 
+_Row = tuple[str, str]
+"""A label, such as `where`, and its text. With an empty label it continues the row above."""
+
 
 def describe(incident: Incident) -> str:
     """What happened, where, why, what the guard did, and how to fix the source."""
     label = f" ({incident.fidelity})" if incident.fidelity else ""
-    verb = {"halted": "halted at", "rolled_back": "rolled back at"}.get(incident.action, incident.action)
+    verb = _VERBS.get(incident.action, incident.action)
     rank = f", on rank {incident.rank}" if incident.rank else ""
-    rows = [*_findings(incident), ("did", _what_the_guard_did(incident)), *_cure(incident)]
+    rows = [*_diagnosis_rows(incident), ("did", _what_the_guard_did(incident)), *_cure(incident)]
     if incident.reproducer:
         rows.append(("again", replay_command(incident.reproducer, cwd=Path.cwd())))
     return f"GradGuard {verb} step {incident.step}{label}: {_what_was_wrong(incident)}{rank}\n{_table(rows)}"
@@ -48,26 +53,29 @@ def frequent_replays(cost: ReplayCost) -> str:
     return f"{headline}\n{_table([('cost', price), *_cure(incident)])}"
 
 
-def _cure(incident: Incident) -> list[tuple[str, str]]:
+def _cure(incident: Incident) -> list[_Row]:
+    """The advice, and below it the rewritten source if there is any."""
     rewrite = incident.fix.rewrite.splitlines() if incident.fix else []
     return [("fix", advice_for(incident)), *(("", f"  {line}") for line in rewrite)]
 
 
 def diagnosis(incident: Incident) -> str:
     """Where and why, without what the guard did."""
-    return _table(_findings(incident))
+    return _table(_diagnosis_rows(incident))
 
 
 def place_of(incident: Incident) -> str:
+    """An incident's place, short and fit to print."""
     return printable(_shortened(incident.place))
 
 
-def _findings(incident: Incident) -> list[tuple[str, str]]:
-    inputs = [("input", _input(each)) for each in incident.culprits if each.phase == "input"][:_SHOWN_PLACES]
+def _diagnosis_rows(incident: Incident) -> list[_Row]:
+    culprits = incident.culprits
+    inputs = [("input", _input(culprit)) for culprit in culprits if culprit.phase == "input"][:_SHOWN_PLACES]
     details = [("" if index else "cause", line) for index, line in enumerate(_details(incident))]
-    ops = [each for each in incident.culprits if each.phase != "input"]
-    has_samples = all(each.rows_are_samples is not False for each in incident.culprits)
-    return [*details, *inputs, *_where(ops, has_samples), ("why", incident.reason)]
+    ops = [culprit for culprit in culprits if culprit.phase != "input"]
+    has_samples = all(culprit.rows_are_samples is not False for culprit in culprits)
+    return [*details, *inputs, *_where(ops), *_what(ops, has_samples), ("why", incident.reason)]
 
 
 def _details(incident: Incident) -> list[str]:
@@ -76,44 +84,61 @@ def _details(incident: Incident) -> list[str]:
     return cause_named(incident.cause).details(incident) or emptiness[:1]
 
 
-def _table(rows: list[tuple[str, str]]) -> str:
+def _table(rows: list[_Row]) -> str:
     return "\n".join(f"  {name:<6}{printable(text)}" for name, text in rows)
 
 
 def _what_was_wrong(incident: Incident) -> str:
+    """The end of the headline: the symptoms, and what gave them if the cause is known."""
     if incident.symptoms == (EXCEPTION,) and not incident.culprits:  # then no NaN is known to be behind it
         return "an exception"
-    are_numbers = any(symptom in DAMAGE or is_a_non_finite_result(symptom) for symptom in incident.symptoms)
-    found = _NAMED.get(incident.symptoms) or ("non-finite " if are_numbers else "") + _listed(incident.symptoms)
-    return printable(f"{cause} gave {found}" if (cause := cause_named(incident.cause).lead(incident)) else found)
+    symptoms = _phrase_for(incident.symptoms)
+    lead = cause_named(incident.cause).lead(incident)
+    return printable(f"{lead} gave {symptoms}" if lead else symptoms)
+
+
+def _phrase_for(symptoms: tuple[str, ...]) -> str:
+    if symptoms in _PHRASE_FOR_SYMPTOMS:
+        return _PHRASE_FOR_SYMPTOMS[symptoms]
+    if any(symptom in DAMAGE or is_a_non_finite_result(symptom) for symptom in symptoms):
+        return f"non-finite {_listed(symptoms)}"
+    return _listed(symptoms)
 
 
 def _what_the_guard_did(incident: Incident) -> str:
-    if incident.action == "repaired" and incident.dropped_samples:
-        count = len(incident.dropped_samples)
-        return f"took the step of the batch without {count:,} bad sample{'s' if count > 1 else ''}"
-    if incident.action == "repaired" and not (incident.culprits or incident.replays):
-        return "put those buffers back as the last step left them, and took the step"
-    if incident.action == "repaired" and not incident.culprits:
-        return "took the step with the replay's gradient; nothing was swapped"
-    if incident.action == "repaired" and any(each.widened for each in incident.culprits):
-        return "replayed the step in a wider type; later steps run as written, and are replayed if they fail too"
-    if incident.action == "repaired" and any(each.rule == "empty" for each in incident.culprits):
-        return "replayed the step with 0 for that mean; later steps run as written, and are replayed if they fail too"
+    if incident.action == "repaired":
+        return _how_it_was_repaired(incident)
     if incident.renewed_budget:
         return "skipped the step, kept the weights and renewed the skip budget, which counts as one rollback"
-    if incident.action == "repaired" and not incident.replays:
-        return "mended it inside the backward pass; the swap stays, and proves itself again on each step it mends"
     if incident.left_bad_weights:
         return f"stopped; {_how_to_go_on(incident)}"
-    if incident.action == "halted" and (incident.cause == "divergence" or set(DAMAGE) & set(incident.symptoms)):
-        return "stopped; the weights are those of the snapshot"
-    if incident.action == "halted" and incident.symptoms == (LOSS, EXCEPTION):
-        return "let the exception through"
+    if incident.action == "halted":
+        if incident.cause == "divergence" or set(DAMAGE) & set(incident.symptoms):
+            return "stopped; the weights are those of the snapshot"
+        if incident.symptoms == (LOSS, EXCEPTION):
+            return "let the exception through"
     return _DID[incident.action]
 
 
+def _how_it_was_repaired(incident: Incident) -> str:
+    if incident.dropped_samples:
+        count = len(incident.dropped_samples)
+        return f"took the step of the batch without {count:,} bad {_plural('sample', count)}"
+    if not incident.culprits and not incident.replays:
+        return "put those buffers back as the last step left them, and took the step"
+    if not incident.culprits:
+        return "took the step with the replay's gradient; nothing was swapped"
+    if any(culprit.widened for culprit in incident.culprits):
+        return "replayed the step in a wider type; later steps run as written, and are replayed if they fail too"
+    if any(culprit.rule == "empty" for culprit in incident.culprits):
+        return "replayed the step with 0 for that mean; later steps run as written, and are replayed if they fail too"
+    if not incident.replays:
+        return "mended it inside the backward pass; the swap stays, and proves itself again on each step it mends"
+    return _DID["repaired"]
+
+
 def _how_to_go_on(incident: Incident) -> str:
+    """What the user can do after a halt that has left bad weights."""
     if incident.cause != "divergence":
         return "no skip can undo this, so resume from a checkpoint, or add `rollback` to the policy's `actions`"
     if incident.checkpoint:
@@ -123,6 +148,7 @@ def _how_to_go_on(incident: Incident) -> str:
 
 
 def halt_message(incident: Incident) -> str:
+    """The text of `TrainingHalted`: the report, and where in the policy to change when training halts."""
     if incident.symptoms == (LOSS, EXCEPTION):  # the step's own doing
         return describe(incident)
     more = "the policy's `actions` and `skip` keys say when training halts"
@@ -131,17 +157,19 @@ def halt_message(incident: Incident) -> str:
 
 def summary(counts: Counts) -> str:
     """The table of steps by site."""
-    outcomes = [name for name in OUTCOMES if name not in _RARE or counts.totals[name]]
+    outcomes = [name for name in OUTCOMES if name not in _RARE_OUTCOMES or counts.totals[name]]
     rows = [["site", *(name.replace("_", " ") for name in outcomes)]]
-    for place, own in sorted(counts.by_place.items(), key=lambda item: -item[1].total()):
-        rows.append([printable(_shortened(place)), "", *(str(own[name]) for name in outcomes[1:])])
+    for place, steps in sorted(counts.by_place.items(), key=lambda item: -item[1].total()):
+        # The first outcome is `clean`, and a clean step has no site.
+        rows.append([printable(_shortened(place)), "", *(str(steps[name]) for name in outcomes[1:])])
     rows.append(["all steps", *(str(counts.totals[name]) for name in outcomes)])
     width = max(len(row[0]) for row in rows)
     lines = [f"  {row[0]:<{width}}" + "".join(f" {cell:>9}" for cell in row[1:]) for row in rows]
     return "\n".join([f"GradGuard: {counts.totals.total():,} steps", *lines])
 
 
-def _where(ops: list[Culprit], has_samples: bool) -> list[tuple[str, str]]:
+def _where(ops: list[Culprit]) -> list[_Row]:
+    """The first op's place, source and outermost caller, and the places of the others."""
     if not ops:
         return []
     root = ops[0]
@@ -152,20 +180,29 @@ def _where(ops: list[Culprit], has_samples: bool) -> list[tuple[str, str]]:
     if len(root.stack) > 1:
         outer = root.stack[-1]
         rows.append(("", f"called from {_shortened(outer.file)}:{outer.line}: {outer.source}"))
-    others = list(dict.fromkeys(_shortened(each.place) for each in ops if each.place != root.place))
+    others = list(dict.fromkeys(_shortened(op.place) for op in ops if op.place != root.place))
     if others:
         rows.append(("also", _listed(others)))
+    return rows
+
+
+def _what(ops: list[Culprit], has_samples: bool) -> list[_Row]:
+    """The first op's bad elements and operands, and what discarded or replaced its result."""
+    if not ops:
+        return []
+    root = ops[0]
     facts = [_spread(root, has_samples)] if root.count else []
     if root.operands:
         facts.append(f"operands {', '.join(root.operands)}")
-    if discarder := next((each.discarded_by for each in ops if each.discarded_by), None):
+    if discarder := next((op.discarded_by for op in ops if op.discarded_by), None):
         facts.append(f"discarded by {_shortened(str(discarder))}")
     if root.replacement:
         facts.append(f"replaced by {root.replacement}")
-    return rows + ([("what", "; ".join(facts))] if facts else [])
+    return [("what", "; ".join(facts))] if facts else []
 
 
 def _input(culprit: Culprit) -> str:
+    """Which input was bad, and where in it and in the dataset."""
     text = f"{culprit.input or 'the batch'}: {_spread(culprit, culprit.rows_are_samples is not False)}"
     if culprit.bad_column is not None:
         text += f", all in column {culprit.bad_column}"
@@ -175,28 +212,39 @@ def _input(culprit: Culprit) -> str:
 
 
 def _spread(culprit: Culprit, has_samples: bool) -> str:
+    """How many elements are bad, and in which samples or rows."""
     text = f"{culprit.count:,} of {math.prod(culprit.shape):,} elements"
     if culprit.samples:
-        noun = ("sample" if has_samples else "row") + "s" * (len(culprit.samples) > 1)
+        noun = _plural("sample" if has_samples else "row", len(culprit.samples))
         text += f", in {noun} {_numbers(culprit.samples)}"
-    return text + (f" of microbatch {culprit.microbatch}" if culprit.microbatch else "")
+    if culprit.microbatch:
+        text += f" of microbatch {culprit.microbatch}"
+    return text
+
+
+def _plural(noun: str, count: int) -> str:
+    return f"{noun}s" if count > 1 else noun
 
 
 def _numbers(numbers: tuple[int, ...]) -> str:
-    return ", ".join(map(str, numbers[:_SHOWN_SAMPLES])) + (", ..." if len(numbers) > _SHOWN_SAMPLES else "")
+    """The first few, and an ellipsis for the rest."""
+    shown = ", ".join(map(str, numbers[:_SHOWN_SAMPLES]))
+    return f"{shown}, ..." if len(numbers) > _SHOWN_SAMPLES else shown
 
 
 def _listed(items: tuple[str, ...] | list[str]) -> str:
+    """The first few, and how many more there are."""
+    shown = ", ".join(items[:_SHOWN_PLACES])
     rest = len(items) - _SHOWN_PLACES
-    return ", ".join(items[:_SHOWN_PLACES]) + (f" and {rest} more" if rest > 0 else "")
+    return f"{shown} and {rest} more" if rest > 0 else shown
 
 
 def _shortened(text: str) -> str:
-    """Paths relative to the working directory, or to site-packages."""
+    """The text with its paths made relative to the working directory, or to site-packages."""
     text = re.sub(r"(?<!\S)\S*[/\\]site-packages[/\\]", "", text)
     return re.sub(rf"(?<!\S){re.escape(os.path.join(os.getcwd(), ''))}", "", text)
 
 
 def printable(text: str) -> str:
-    """Source lines and batch keys are the user's text: they must not move the cursor or start a line."""
-    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+    """Escape what could move the cursor or start a line. Source lines and batch keys are the user's text."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -8,7 +8,7 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Container, Mapping
-from functools import cache, reduce
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,31 +23,35 @@ Origin = dict[str, Any]
 
 _SCALARS = (type(None), bool, int, float, str, bytes, torch.dtype, enum.Enum, np.number)
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_MAX_ITEMS, _MAX_DEPTH = 1000, 4  # of a setting; anything larger is data
+# Of a setting. Anything larger is data.
+_MAX_ITEMS = 1000
+_MAX_DEPTH = 4
 
 
 class _NotPlain(Exception):
-    pass
+    """A layer holds something that plain data cannot describe."""
 
 
 def origin_of(named: Any) -> Origin:
+    """Where another process can find a class or a function."""
     file = getattr(sys.modules.get(named.__module__), "__file__", None)
     name = named.__qualname__ if isinstance(named, type) else named.__name__
     return {"module": named.__module__, "name": name, "file": file and os.path.abspath(file)}
 
 
 def origins_in(layers: dict[str, Any]) -> list[Origin]:
-    return [each for layer in layers.values() for each in (layer["class"], *layer["functions"].values())]
+    """Those of all classes and functions that `build` will ask for."""
+    return [origin for layer in layers.values() for origin in (layer["class"], *layer["functions"].values())]
 
 
 def can_be_imported(named: Any) -> bool:
-    """By another process, so not from inside a function or a notebook."""
-    if not all(hasattr(named, each) for each in ("__module__", "__name__")):
+    """Whether another process could import it, as it could not from inside a function or a notebook."""
+    if not (hasattr(named, "__module__") and hasattr(named, "__name__")):
         return False
     origin = origin_of(named)
-    found = reduce(
-        lambda owner, part: getattr(owner, part, None), origin["name"].split("."), sys.modules.get(origin["module"])
-    )
+    found = sys.modules.get(origin["module"])
+    for part in origin["name"].split("."):
+        found = getattr(found, part, None)
     return found is named and (is_torchs_own(named) or os.path.isfile(origin["file"] or ""))
 
 
@@ -56,9 +60,17 @@ def is_torchs_own(named: Any) -> bool:
 
 
 def describe(modules: Mapping[str, nn.Module], saved_state: Mapping[str, Container[str]]) -> dict[str, Any] | None:
-    """None if the model holds anything that would be lost, such as a hook, a lambda or a tokenizer."""
+    """Each module's layer, by path. None if anything would be lost, such as a hook, a lambda or a tokenizer.
+
+    Args:
+        saved_state: By path, the names of the buffers and attributes that the reproducer holds elsewhere.
+    """
     paths = {id(module): path for path, module in modules.items()}
-    names = {id(weight): name for path, each in modules.items() for name, weight in each.named_parameters(path, False)}
+    names = {
+        id(weight): name
+        for path, module in modules.items()
+        for name, weight in module.named_parameters(path, recurse=False)
+    }
     try:
         return {path: _layer(modules[path], saved_state.get(path, ()), paths, names) for path in paths.values()}
     except _NotPlain:
@@ -66,8 +78,11 @@ def describe(modules: Mapping[str, nn.Module], saved_state: Mapping[str, Contain
 
 
 def _layer(module: nn.Module, saved: Container[str], paths: dict[int, str], names: dict[int, str]) -> dict[str, Any]:
-    held, base = vars(module), _base_of(type(module))
-    children, buffers = held["_modules"], held["_buffers"]
+    """One module as plain data. `paths` has each module's path by its id, and `names` each weight's name."""
+    held = vars(module)
+    base = _base_of(type(module))
+    children = held["_modules"]
+    buffers = held["_buffers"]
     if (
         not can_be_imported(type(module))
         or any(held[name] for name in _HOOKS)
@@ -92,34 +107,31 @@ def _layer(module: nn.Module, saved: Container[str], paths: dict[int, str], name
 
 @cache
 def _inherited(base: type) -> set[str]:
-    """The base class makes its own attributes, and a run may have wrapped its methods."""
+    """The names that a layer leaves out: the base class makes its attributes, and a run may wrap its methods."""
     return {*vars(base()), *dir(base)} - {"forward"}
 
 
 def is_a_setting(value: Any, depth: int = 0) -> bool:
+    """Whether a value is a scalar, or a small container, namespace or dataclass of settings."""
     if isinstance(value, Namespace | SimpleNamespace) or (dataclasses.is_dataclass(value) and not callable(value)):
-        value = getattr(value, "__dict__", object())
+        value = getattr(value, "__dict__", object())  # one that has slots is no setting
     if not isinstance(value, dict | list | tuple):
         return isinstance(value, _SCALARS)
     if depth == _MAX_DEPTH or len(value) > _MAX_ITEMS:
         return False
-    return all(
-        is_a_setting(each, depth + 1) for each in ([*value, *value.values()] if isinstance(value, dict) else value)
-    )
+    items = [*value, *value.values()] if isinstance(value, dict) else value
+    return all(is_a_setting(item, depth + 1) for item in items)
 
 
 def build(layers: dict[str, Any], weights: Mapping[str, torch.Tensor], resolve: Callable[[Origin], Any]) -> nn.Module:
-    """Runs none of the user's constructors. Buffers are left empty, for the reproducer's state to fill."""
-    modules, parameters = {}, {name: nn.Parameter(value, requires_grad=False) for name, value in weights.items()}
-    for path, layer in layers.items():
-        cls = resolve(layer["class"])
-        if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
-            raise ValueError(f"the reproducer names `{layer['class']['name']}`, which is not a torch.nn.Module class")
-        modules[path] = object.__new__(cls)
-        _base_of(cls).__init__(modules[path])
+    """Rebuild a model with none of the user's constructors. Buffers stay empty, for the reproducer's state to fill."""
+    parameters = {name: nn.Parameter(value, requires_grad=False) for name, value in weights.items()}
+    # All are made first, since a layer names its children.
+    modules = {path: _empty_module(layer["class"], resolve) for path, layer in layers.items()}
     for path, layer in layers.items():
         held = vars(modules[path])
-        if taken := _inherited(_base_of(type(modules[path]))).intersection([*layer["functions"], *layer["settings"]]):
+        inherited = _inherited(_base_of(type(modules[path])))
+        if taken := inherited.intersection([*layer["functions"], *layer["settings"]]):
             raise ValueError(f"the reproducer replaces a layer's {min(taken)!r}, as none that GradGuard wrote does")
         held["_modules"].update({name: modules.get(child) for name, child in layer["children"].items()})
         held["_parameters"].update({name: parameters.get(weight) for name, weight in layer["weights"].items()})
@@ -129,6 +141,16 @@ def build(layers: dict[str, Any], weights: Mapping[str, torch.Tensor], resolve: 
     return modules[""]
 
 
+def _empty_module(origin: Origin, resolve: Callable[[Origin], Any]) -> nn.Module:
+    """A module of that class, on which only the base class's constructor has run."""
+    cls = resolve(origin)
+    if not (isinstance(cls, type) and issubclass(cls, nn.Module)):
+        raise ValueError(f"the reproducer names `{origin['name']}`, which is not a torch.nn.Module class")
+    module = object.__new__(cls)
+    _base_of(cls).__init__(module)
+    return module
+
+
 def _base_of(cls: type) -> Any:
-    """By name, since a plain loop must not pay for importing Lightning."""
-    return next((each for each in reversed(cls.__mro__) if each.__name__ == "LightningModule"), nn.Module)
+    """`LightningModule` or `nn.Module`. It goes by name, since a plain loop must not pay for importing Lightning."""
+    return next((base for base in reversed(cls.__mro__) if base.__name__ == "LightningModule"), nn.Module)

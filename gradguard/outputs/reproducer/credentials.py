@@ -16,6 +16,7 @@ _URL_WITH_A_PASSWORD = re.compile(r"\w+://[^/\s:]*:[^/\s]+@")
 
 
 def is_a_secret(name: str, value: Any) -> bool:
+    """Whether a setting looks like a credential, by its name, by its value or by both."""
     if isinstance(value, bytes):
         return bool(_SURE_NAME.search(name))
     if not isinstance(value, str):

@@ -8,7 +8,6 @@ import os
 import sys
 from collections import UserDict
 from collections.abc import Mapping
-from functools import reduce
 from itertools import zip_longest
 from types import SimpleNamespace
 from typing import Any
@@ -32,15 +31,16 @@ def encode(value: Any) -> Any:
 
 
 def encode_setting(name: str, value: Any) -> Any:
-    """The same, with None in place of each credential, however deep it lies."""
+    """Like `encode`, but each credential is left out, however deep it lies, and is decoded as None."""
     return _encode(value, name, 0)
 
 
 def _encode(value: Any, setting: str | None, depth: int) -> Any:
-    """`setting` is the nearest name above the value, or None in a batch."""
+    """Encode a value and its parts. `setting` is the nearest name above it, or None in a batch."""
 
     def part(item: Any, name: Any = None) -> Any:
-        return _encode(item, name if setting is not None and isinstance(name, str) else setting, depth + 1)
+        names_a_setting = setting is not None and isinstance(name, str)
+        return _encode(item, name if names_a_setting else setting, depth + 1)
 
     if setting is not None and is_a_secret(setting, value):
         return _LEFT_OUT
@@ -54,28 +54,32 @@ def _encode(value: Any, setting: str | None, depth: int) -> Any:
         return _encode_array(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    kind = (type(value).__module__, type(value).__qualname__)
+    class_path = (type(value).__module__, type(value).__qualname__)
     if isinstance(value, enum.Enum):
-        return "enum", kind, value.name
+        return "enum", class_path, value.name
     if isinstance(value, list | tuple):
         fields = list(getattr(value, "_fields", ()))
         items = [part(item, name) for item, name in zip_longest(value, fields)]
-        return "list" if isinstance(value, list) else "tuple", kind, items, fields
+        container = "list" if isinstance(value, list) else "tuple"
+        return container, class_path, items, fields
     attributes = {name: part(item, name) for name, item in _attributes_of(value).items()}
     if isinstance(value, Mapping):
         items = [(_encode(key, None, depth + 1), part(item, key)) for key, item in value.items()]
-        return "mapping", kind, items, attributes
-    return "object", kind, attributes
+        return "mapping", class_path, items, attributes
+    return "object", class_path, attributes
 
 
 def compact(tensor: Tensor) -> Tensor:
-    """A slice of a data set would be saved with all of it."""
-    tensor = tensor.detach().as_subclass(Tensor) if tensor.layout is torch.strided else tensor.detach()
-    is_slice = tensor.layout is torch.strided and tensor.untyped_storage().nbytes() > tensor.nbytes
+    """A detached tensor that has no more storage than it needs. A slice of a data set would be saved with all of it."""
+    if tensor.layout is not torch.strided:
+        return tensor.detach()
+    tensor = tensor.detach().as_subclass(Tensor)
+    is_slice = tensor.untyped_storage().nbytes() > tensor.nbytes
     return tensor.clone() if is_slice else tensor
 
 
 def _encode_array(value: np.ndarray | np.generic) -> Any:
+    """A NumPy array or scalar as a tensor of its bytes, since `weights_only` opens none of NumPy's types."""
     if value.dtype.hasobject:
         return _LEFT_OUT
     content = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
@@ -83,22 +87,24 @@ def _encode_array(value: np.ndarray | np.generic) -> Any:
 
 
 def _attributes_of(value: Any) -> dict[str, Any]:
-    names = [each.name for each in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+    """An object's own attributes, with a dataclass's fields, which may be in slots."""
+    names = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
     attributes = {name: getattr(value, name, None) for name in names} | dict(getattr(value, "__dict__", {}))
     if isinstance(value, UserDict):
-        del attributes["data"]
+        del attributes["data"]  # its items are stored as any mapping's are
     return attributes
 
 
 def decode(plain: Any) -> Any:
-    """Imports nothing and calls no constructor. A class that is not loaded gives way to a dict, tuple or namespace."""
+    """Rebuild what `encode` was given.
+
+    This imports nothing and calls no constructor. A class that is not loaded gives way to a dict, tuple or namespace.
+    """
     if not isinstance(plain, tuple):
         return plain
     kind, *parts = plain
     if kind == "array":
-        dtype, shape, content, is_scalar = parts
-        array = np.frombuffer(content.cpu().numpy().tobytes(), np.dtype(dtype)).reshape(shape).copy()
-        return array[()] if is_scalar else array
+        return _decode_array(*parts)
     if plain == _LEFT_OUT:
         return None
     cls = _loaded_class(*parts[0])
@@ -107,15 +113,28 @@ def decode(plain: Any) -> Any:
     if kind == "mapping":
         return _decode_mapping(cls, {decode(key): decode(item) for key, item in parts[1]}, parts[2])
     if kind == "object":
-        is_plain = cls is not None and cls.__new__ is object.__new__
-        return _with_attributes(object.__new__(cls) if cls and is_plain else SimpleNamespace(), parts[1])
+        return _decode_object(cls, parts[1])
     items = [decode(item) for item in parts[1]]
-    if kind == "tuple" and parts[2] and cls and issubclass(cls, tuple):
+    is_named_tuple = kind == "tuple" and parts[2]
+    if is_named_tuple and cls and issubclass(cls, tuple):
         return tuple.__new__(cls, items)
     return items if kind == "list" else tuple(items)
 
 
+def _decode_array(dtype: str, shape: list[int], content: Tensor, is_scalar: bool) -> Any:
+    array = np.frombuffer(content.cpu().numpy().tobytes(), np.dtype(dtype)).reshape(shape).copy()
+    return array[()] if is_scalar else array
+
+
+def _decode_object(cls: Any, attributes: dict[str, Any]) -> Any:
+    """An object of its own class if that can be made without running any of its code, or else a namespace."""
+    is_plain = cls and cls.__new__ is object.__new__
+    empty = object.__new__(cls) if is_plain else SimpleNamespace()
+    return _with_attributes(empty, attributes)
+
+
 def _decode_mapping(cls: Any, items: dict[Any, Any], attributes: dict[str, Any]) -> Any:
+    """A mapping of its own class if that is a `UserDict` or a custom subclass of dict, or else a dict."""
     if cls is not None and issubclass(cls, UserDict):
         mapping = object.__new__(cls)
         vars(mapping)["data"] = items
@@ -129,6 +148,7 @@ def _decode_mapping(cls: Any, items: dict[Any, Any], attributes: dict[str, Any])
 
 
 def _with_attributes(value: Any, attributes: dict[str, Any]) -> Any:
+    """Decode the attributes and set them, past any `__setattr__` of the class, such as a frozen dataclass has."""
     for name, item in attributes.items():
         if not name.startswith("__"):
             object.__setattr__(value, name, decode(item))
@@ -136,11 +156,15 @@ def _with_attributes(value: Any, attributes: dict[str, Any]) -> Any:
 
 
 def _loaded_class(module: str, name: str) -> Any:
-    """Not one that a crafted file could have act on its attributes: by being called, or when it is collected."""
-    found = reduce(
-        lambda owner, part: vars(owner).get(part) if owner else None, name.split("."), sys.modules.get(module)
-    )
-    if not isinstance(found, type) or any(vars(each).keys() & {"__call__", "__del__"} for each in found.__mro__):
+    """The class of that name if its module is already imported, or else None.
+
+    It is also None for one that a crafted file could have act on its attributes: by being called, or when it is
+    collected.
+    """
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = vars(found).get(part) if found else None  # not `getattr`, which could import or run something
+    if not isinstance(found, type) or any(vars(base).keys() & {"__call__", "__del__"} for base in found.__mro__):
         return None
     is_a_tool = module.partition(".")[0] in sys.stdlib_module_names - _HOLDERS_OF_DATA
     return None if is_a_tool else found

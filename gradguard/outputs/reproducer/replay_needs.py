@@ -10,6 +10,8 @@ _SUFFIX = ".needs.json"
 
 
 class ReplayNeeds(BaseModel):
+    """The functions that the user must give `gradguard replay`. With its defaults, none."""
+
     format: int = 1
     model: str | None = None
     """The model's class, if the user must build it."""
@@ -18,6 +20,7 @@ class ReplayNeeds(BaseModel):
 
 
 def write(reproducer: Path, needs: ReplayNeeds) -> None:
+    """Store the needs beside a reproducer. One that needs nothing has no such file."""
     file = reproducer.with_suffix(_SUFFIX)
     if needs == ReplayNeeds():
         file.unlink(missing_ok=True)
@@ -26,7 +29,7 @@ def write(reproducer: Path, needs: ReplayNeeds) -> None:
 
 
 def read(reproducer: Path) -> ReplayNeeds:
-    """Nothing, if that is not known. `gradguard replay` then says what it lacks."""
+    """What a reproducer needs; nothing, if that is not known. `gradguard replay` then says what it lacks."""
     try:
         return ReplayNeeds.model_validate_json(reproducer.with_suffix(_SUFFIX).read_bytes())
     except (OSError, ValueError):

@@ -28,54 +28,67 @@ _MOST_FILES = 200
 
 
 def describe(modules: Iterable[nn.Module], code: UserCode) -> dict[str, Any]:
-    """Of an object or a dict only the fields that the code names, since a script's arguments may hold a token."""
+    """The globals that these modules' code names, by module and name, and hashes of the files that may set them.
+
+    Of an object or a dict it keeps only the fields that the code names, since a script's arguments may hold a token.
+    """
     functions = [*functions_behind(modules, code)]
-    words = {word for each in functions for word in _words_of(each)}
+    words = {word for function in functions for word in _words_of(function)}
     values: dict[tuple[str, str], Any] = {}
     fields: dict[tuple[str, str], Any] = {}
     for function in functions:
         for name in _words_of(function) & function.__globals__.keys():
-            key, value = (function.__module__, name), function.__globals__[name]
+            key = (function.__module__, name)
+            value = function.__globals__[name]
             if (table := _fields_of(value, code)) is not None:
-                named = {word: table[word] for word in words & table.keys() if _is_saved(word, table[word])}
-                fields[key] = (
-                    isinstance(value, Mapping),
-                    {word: plain_data.encode_setting(word, each) for word, each in named.items()},
-                )
+                fields[key] = (isinstance(value, Mapping), _named_fields(table, words))
             elif _is_saved(name, value):
                 values[key] = plain_data.encode_setting(name, value)
-    fields = {key: each for key, each in fields.items() if each[1]}
-    return {
-        "values": values,
-        "fields": fields,
-        "top_levels": {file: top_level_of(Path(file)) for file in _own_files()} if values or fields else {},
-    }
+    fields = {key: (is_mapping, named) for key, (is_mapping, named) in fields.items() if named}
+    files = _own_files() if values or fields else []
+    return {"values": values, "fields": fields, "top_levels": {file: top_level_of(Path(file)) for file in files}}
 
 
 def _words_of(function: FunctionType) -> set[str]:
-    return {word for each in with_inner_code(function.__code__) for word in words_in(each)}
+    """The words in a function's code, and in the functions that it defines."""
+    return {word for code in with_inner_code(function.__code__) for word in words_in(code)}
 
 
 def _fields_of(value: Any, code: UserCode) -> Mapping[Any, Any] | None:
+    """The fields of a value that holds settings: a dict, a namespace, or the user's own class, module or object."""
     if type(value) is dict:
         return value
-    is_own = code.defines(value if isinstance(value, type | ModuleType) else type(value))
-    holds_settings = is_own and not isinstance(value, nn.Module) and not (callable(value) and type(value) is not type)
-    return (
-        getattr(value, "__dict__", None) if holds_settings or isinstance(value, Namespace | SimpleNamespace) else None
-    )
+    if _is_own_holder(value, code) or isinstance(value, Namespace | SimpleNamespace):
+        return getattr(value, "__dict__", None)
+    return None
+
+
+def _is_own_holder(value: Any, code: UserCode) -> bool:
+    """Whether the user's code defines it or its class, and it is neither a model nor a function."""
+    definition = value if isinstance(value, type | ModuleType) else type(value)
+    if not code.defines(definition) or isinstance(value, nn.Module):
+        return False
+    return type(value) is type or not callable(value)
+
+
+def _named_fields(table: Mapping[Any, Any], words: set[str]) -> dict[str, Any]:
+    """Those fields that the code names and that are fit to be saved, encoded."""
+    named = [word for word in words & table.keys() if _is_saved(word, table[word])]
+    return {word: plain_data.encode_setting(word, table[word]) for word in named}
 
 
 def _is_saved(name: str, value: Any) -> bool:
+    """Whether a value goes into the reproducer: a small plain tensor, or a setting that is no credential."""
     if isinstance(value, Tensor):
         return type(value) is Tensor and value.nbytes <= _MOST_BYTES
     return is_a_setting(value) and not is_a_secret(name, value) and not name.startswith("__")
 
 
 def _own_files() -> list[str]:
+    """The source files of the user's modules that are imported."""
     loaded = [(name, getattr(module, "__dict__", {}).get("__file__")) for name, module in [*sys.modules.items()]]
     files = (file for name, file in loaded if isinstance(file, str) and file.endswith(".py") and is_local(name))
-    return [str(Path(each).absolute()) for each in files][:_MOST_FILES]
+    return [str(Path(file).absolute()) for file in files][:_MOST_FILES]
 
 
 def top_level_of(file: Path) -> str:
@@ -96,7 +109,7 @@ def _hash_of_top_level(source: bytes) -> str:
 
 
 def constructor_of(cls: type) -> str:
-    """A hash of its source, or nothing."""
+    """A hash of the source of a class's constructor; empty if that cannot be read."""
     with suppress(OSError, TypeError):
         return hashlib.sha256(inspect.getsource(cls.__init__).encode()).hexdigest()  # type: ignore[misc]
     return ""

@@ -14,7 +14,7 @@ _OPEN_FILES = Path("/proc/self/fd")
 
 
 def write_whole(path: Path, write: Callable[[Path], object]) -> None:
-    """`write` is given the path to write to."""
+    """Have `write` fill a temporary file, whose path it is given, and then put that at `path`."""
     _remove_abandoned(path.parent)
     if _written_without_a_name(path, write):
         return
@@ -27,7 +27,10 @@ def write_whole(path: Path, write: Callable[[Path], object]) -> None:
 
 
 def _written_without_a_name(path: Path, write: Callable[[Path], object]) -> bool:
-    """Linux frees such a file when its process dies. Other systems, and some file systems, have none."""
+    """Write to a file that gets its name only at the end. Returns whether that worked.
+
+    Linux frees such a file when its process dies. Other systems, and some file systems, have none.
+    """
     if not hasattr(os, "O_TMPFILE") or not _OPEN_FILES.is_dir():
         return False
     with ExitStack() as stack:
@@ -36,7 +39,8 @@ def _written_without_a_name(path: Path, write: Callable[[Path], object]) -> bool
         except OSError:
             return False
         stack.callback(os.close, descriptor)
-        write(nameless := _OPEN_FILES / str(descriptor))
+        nameless = _OPEN_FILES / str(descriptor)
+        write(nameless)
         with suppress(OSError):
             os.link(nameless, path, src_dir_fd=descriptor)  # without a descriptor, Python would link the symlink
             return True
@@ -44,6 +48,7 @@ def _written_without_a_name(path: Path, write: Callable[[Path], object]) -> bool
 
 
 def _remove_abandoned(folder: Path) -> None:
+    """Delete the unfinished files that killed processes have left."""
     for file in folder.glob(f"*{_UNFINISHED}"):
         with suppress(OSError):
             if time.time() - file.stat().st_mtime > _ABANDONED_SECONDS:
