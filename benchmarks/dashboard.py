@@ -19,18 +19,34 @@ from gradguard.outputs.text import describe
 from gradguard.records.causes import advice_for
 from gradguard.records.progress import ChartPoint, Progress, Share
 
-sys.path[:0] = [str(Path(__file__).parents[1] / each) for each in ("tests", "examples")]
+sys.path[:0] = [str(Path(__file__).parents[1] / folder) for folder in ("tests", "examples")]
 from dashboard import serving, training  # noqa: E402
 
-INCIDENTS, STEPS, STRIDE, VISITS = 5000, 200_000, 20, 3
+INCIDENTS = 5000
+STEPS = 200_000
+STRIDE = 20
+"""The steps from one chart point to the next."""
+VISITS = 3
+
+
+def chart_point(step):
+    """A point on a loss that wavers as it falls."""
+    return ChartPoint(step, (2 + math.sin(step)) / (1 + step) ** 0.3, 2 + math.cos(step))
 
 
 def write_run(scratch):
-    """Repeats an incident from real training, in full each time. The guard stores most repeats shorter."""
+    """Write the run, and print what each kind of record costs.
+
+    It repeats an incident from real training, in full each time. The guard stores most repeats shorter.
+    """
     optimizer, model = training.guarded(scratch / "seed")
     training.take_steps(optimizer, model, "-")
     (incident,) = optimizer.incidents
-    file, costs = EventFile(scratch / "logs/run"), {"an incident": [], "progress": []}
+    file = EventFile(scratch / "logs/run")
+    costs = {"an incident": [], "progress": []}
+
+    def add_incident(repeat):
+        file.add_incident(repeat, describe(repeat), advice_for(repeat))
 
     def timed(kind, write, item):
         start = time.perf_counter()
@@ -44,23 +60,17 @@ def write_run(scratch):
             step,
             {"clean": step + 1 - skipped, "skipped": skipped},
             by_place={incident.place: {"skipped": skipped}},
-            points=tuple(
-                ChartPoint(each, (2 + math.sin(each)) / (1 + each) ** 0.3, 2 + math.cos(each)) for each in sampled
-            ),
+            points=tuple(map(chart_point, sampled)),
             shares=(Share(step, incident.place, 1 / 12),),
         )
-        timed(
-            "an incident",
-            lambda each: file.add_incident(each, describe(each), advice_for(each)),
-            replace(incident, step=step),
-        )
+        timed("an incident", add_incident, replace(incident, step=step))
         timed("progress", file.add_progress, progress)
     for kind, seconds in costs.items():
         print(f"writing {kind}: {statistics.median(seconds) * 1e3:.2f} ms")
 
 
 def seconds_to_show(browser, url):
-    """From the request for the page until an incident is open beside the charts."""
+    """The time from the request for the page until an incident is open beside the charts."""
     page = browser.new_page(viewport={"width": 1440, "height": 1000})
     start = time.perf_counter()
     page.goto(url)
@@ -72,10 +82,11 @@ def seconds_to_show(browser, url):
 
 
 def time_tab(browser, logs, fast):
+    """Print how long the first visit and later ones take, with TensorBoard's fast loader or its Python one."""
     with serving.tensorboard(logs, f"--load_fast={fast}") as board:
 
         def is_loaded():
-            """Asks another plugin, so that the first visit comes the moment the loader is done."""
+            """Whether the loader is done. It asks another plugin, so that the tab's first visit is a cold one."""
             body = board.request("data/plugin/scalars/scalars", run="run", tag="gradguard/skipped_steps")[1]
             return f"{STEPS - 1}, {INCIDENTS}.0]" in body
 
@@ -90,7 +101,8 @@ def main():
         write_run(scratch)
         for fast in ("true", "false"):
             time_tab(browser, scratch / "logs", fast)
-        report, start = scratch / "report.html", time.perf_counter()
+        report = scratch / "report.html"
+        start = time.perf_counter()
         write_html(scratch / "logs", report)
         written = f"{report.stat().st_size / 1e6:.1f} MB, written in {time.perf_counter() - start:.1f} s"
         print(f"HTML report: {written}, shown in {seconds_to_show(browser, report.as_uri()):.2f} s")

@@ -12,8 +12,11 @@ from tensorboard.summary.writer.record_writer import masked_crc32c
 
 from gradguard.dashboard.records import Folder
 from gradguard.outputs.event_records import LATEST_TAG, PLUGIN_NAME
+from gradguard.outputs.log_folder import FOLDER_NAME
 
-_HEADER, _CHECKSUM = struct.Struct("<QI"), struct.Struct("<I")
+# In the file, an event has its length and that length's checksum before it, and its own checksum after it.
+_HEADER = struct.Struct("<QI")
+_CHECKSUM = struct.Struct("<I")
 
 
 class _Damaged(Exception):
@@ -29,13 +32,17 @@ def read_folders(log_dir: Path) -> dict[str, Folder]:
         try:
             folder.add(_records(path))
         except _Damaged:
-            folder.damaged += len(folder.records) > known or path.parent.name == "gradguard_logs"
-    return {name: each for name, each in folders.items() if each.records or each.refusal or each.damaged}
+            # Damage to another logger's file is no concern of this report.
+            is_ours = len(folder.records) > known or path.parent.name == FOLDER_NAME
+            if is_ours:
+                folder.damaged += 1
+    return {name: folder for name, folder in folders.items() if folder.records or folder.refusal or folder.damaged}
 
 
 def _event_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Follows links, as TensorBoard does, but not round in a circle."""
-    if (real := folder.resolve()) in above:
+    """All event files at or below a folder. It follows links, as TensorBoard does, but not round in a circle."""
+    real = folder.resolve()
+    if real in above:
         return
     for path in sorted(folder.glob("*")):
         if os.path.isdir(path):  # unlike `Path.is_dir`, false for a link that may not be followed
@@ -45,6 +52,7 @@ def _event_files(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator
 
 
 def _records(path: Path) -> Iterator[bytes]:
+    """The JSON of each of the guard's records in one file."""
     for event in _our_events(path):
         for value in Event.FromString(event).summary.value:
             if value.metadata.plugin_data.plugin_name == PLUGIN_NAME and value.tag != LATEST_TAG:
@@ -52,7 +60,10 @@ def _records(path: Path) -> Iterator[bytes]:
 
 
 def _our_events(path: Path) -> Iterator[bytes]:
-    """TensorBoard's reader would checksum a logger's gigabytes of images too, in pure Python."""
+    """The events that may hold a record, each checked against its checksum.
+
+    TensorBoard's reader would checksum a logger's gigabytes of images too, in pure Python.
+    """
     with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         while len(header := file.read(_HEADER.size)) == _HEADER.size:
@@ -61,7 +72,8 @@ def _our_events(path: Path) -> Iterator[bytes]:
                 raise _Damaged
             if file.tell() + length + _CHECKSUM.size > size:  # still being written, or the run was killed
                 return
-            event, (checksum,) = file.read(length), _CHECKSUM.unpack(file.read(_CHECKSUM.size))
+            event = file.read(length)
+            (checksum,) = _CHECKSUM.unpack(file.read(_CHECKSUM.size))
             if LATEST_TAG.encode() in event:
                 if checksum != masked_crc32c(event):
                     raise _Damaged

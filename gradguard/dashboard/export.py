@@ -14,13 +14,16 @@ from gradguard.dashboard.event_files import read_folders
 from gradguard.dashboard.launches import launches_in
 from gradguard.dashboard.reproducers import Reproducers
 from gradguard.dashboard.resumes import runs_of
-from gradguard.dashboard.runs import Run
+from gradguard.dashboard.runs import LoggedRun
 
 _START = 'import { render } from "gradguard/report.js"; render();'
 
 
 def write_html(log_dir: Path, target: Path) -> None:
-    """Raises `ValueError` if `log_dir` holds nothing that can be shown, or `target` cannot be written."""
+    """Write the report of all runs under `log_dir`.
+
+    Raises `ValueError` if `log_dir` holds nothing that can be shown, or `target` cannot be written.
+    """
     if not log_dir.is_dir():
         raise ValueError(f"{log_dir} is not a directory")
     try:
@@ -35,6 +38,7 @@ def write_html(log_dir: Path, target: Path) -> None:
 
 
 def _content(log_dir: Path) -> dict[str, Any]:
+    """All that the page would otherwise ask the plugin's routes for."""
     folders = read_folders(log_dir)
     for name, folder in folders.items():
         if folder.refusal:
@@ -50,18 +54,19 @@ def _content(log_dir: Path) -> dict[str, Any]:
     }
 
 
-def _incidents(run: Run, reproducers: Reproducers) -> list[dict[str, Any]]:
-    return [views.incident_view(each, reproducers) for each in run.entries]
+def _incidents(run: LoggedRun, reproducers: Reproducers) -> list[dict[str, Any]]:
+    return [views.incident_view(entry, reproducers) for entry in run.entries]
 
 
 def _page(content: dict[str, Any]) -> str:
+    """The HTML, with the content, the scripts and the style inside it."""
     # A module at a data URL has no folder, so it must import the others by name.
     modules = {
         f"gradguard/{name}": "data:text/javascript;base64," + _base64(text.replace('from "./', 'from "gradguard/'))
         for name, text in assets.scripts().items()
     }
     import_map = json.dumps({"imports": modules})
-    allowed = " ".join(f"'sha256-{_base64(hashlib.sha256(each.encode()).digest())}'" for each in (import_map, _START))
+    allowed = " ".join(map(_hash_source, (import_map, _START)))
     data = json.dumps(content, separators=(",", ":")).replace("<", "\\u003c")  # the user's text must not end the script
     return f"""<!DOCTYPE html>
 <html lang="en">
@@ -80,6 +85,12 @@ def _page(content: dict[str, Any]) -> str:
 </body>
 </html>
 """
+
+
+def _hash_source(script: str) -> str:
+    """What allows an inline script in a content security policy."""
+    digest = hashlib.sha256(script.encode()).digest()
+    return f"'sha256-{_base64(digest)}'"
 
 
 def _base64(data: str | bytes) -> str:

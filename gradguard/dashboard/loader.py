@@ -6,7 +6,7 @@ from tensorboard.plugins.base_plugin import TBContext, TBLoader, TBPlugin
 
 
 class GradGuardLoader(TBLoader):
-    """An error in importing an entry point stops TensorBoard. One in `load` costs only this tab."""
+    """Imports the plugin late. An error in importing an entry point stops TensorBoard; one in `load`, only this tab."""
 
     def load(self, context: TBContext) -> TBPlugin:
         from gradguard.dashboard.plugin import GradGuardPlugin

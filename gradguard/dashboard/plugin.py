@@ -17,14 +17,17 @@ from gradguard.dashboard import assets, views
 from gradguard.dashboard.launches import launches_in
 from gradguard.dashboard.records import Folder
 from gradguard.dashboard.reproducers import Reproducers
-from gradguard.dashboard.runs import Run
+from gradguard.dashboard.runs import LoggedRun
 from gradguard.dashboard.store import Store
 from gradguard.outputs.event_records import PLUGIN_NAME
 
 _WHILE_THE_LOADER_STARTS = (1, 1, 2, 2, 4, 10, 20)
+"""The pauses, in seconds, between the first reads ahead."""
 
 
 class GradGuardPlugin(TBPlugin):
+    """Serves the tab's page, and the JSON that it draws."""
+
     plugin_name = PLUGIN_NAME
 
     def __init__(self, context: TBContext) -> None:
@@ -58,38 +61,44 @@ class GradGuardPlugin(TBPlugin):
         return views.overview(folders, runs.values())
 
     def _curves(self, request: Request) -> dict[str, Any]:
-        first, last = request.args.get("first", -math.inf, float), request.args.get("last", math.inf, float)
+        first = request.args.get("first", -math.inf, float)
+        last = request.args.get("last", math.inf, float)
         return views.curves_view(self._run(request), first, last)
 
     def _incident(self, request: Request) -> dict[str, Any]:
-        run, position = self._run(request), request.args.get("position", -1, int)
+        run = self._run(request)
+        position = request.args.get("position", -1, int)
         if not 0 <= position < len(run.entries):
             raise errors.NotFoundError(f"this run has {len(run.entries)} incidents, and `position` counts from 0")
         return views.incident_view(run.entries[position], Reproducers(run, self._log_dir))
 
     def _incidents(self, request: Request) -> list[dict[str, Any]]:
+        """All of one folder's incidents, as they were stored. Here `run` is TensorBoard's name for the folder."""
         name = _required(request, "run")
         folders, _ = self._read(request)
         if name not in folders:
             raise errors.NotFoundError(f"no run named {name!r} has GradGuard records")
         if refusal := folders[name].refusal:
             raise errors.InvalidArgumentError(f"{name!r} was {refusal}")
-        return [each.incident for launch in launches_in(name, folders[name]) for each in launch.incidents]
+        return [record.incident for launch in launches_in(name, folders[name]) for record in launch.incidents]
 
-    def _run(self, request: Request) -> Run:
+    def _run(self, request: Request) -> LoggedRun:
         wanted = _required(request, "id")
-        if run := self._read(request)[1].get(wanted):
+        _, runs = self._read(request)
+        if run := runs.get(wanted):
             return run
         raise errors.NotFoundError(f"no run has the id {wanted!r}")
 
-    def _read(self, request: Request) -> tuple[dict[str, Folder], dict[str, Run]]:
-        return self._store(plugin_util.experiment_id(request.environ)).read(plugin_util.context(request.environ))
+    def _read(self, request: Request) -> tuple[dict[str, Folder], dict[str, LoggedRun]]:
+        store = self._store(plugin_util.experiment_id(request.environ))
+        return store.read(plugin_util.context(request.environ))
 
     def _store(self, experiment: str) -> Store:
         return self._stores.setdefault(experiment, Store(self._provider, experiment))
 
 
 def _required(request: Request, name: str) -> str:
+    """The value of a parameter that the query must have."""
     if name not in request.args:
         raise errors.InvalidArgumentError(f"the query needs `{name}`")
     return request.args[name]
