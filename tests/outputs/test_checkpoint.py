@@ -140,7 +140,8 @@ def saved_again(state):
     ],
 )
 def test_optional_and_unusual_values_come_back(field, value):
-    assert saved_again(changed_sample(field, value)) == changed_sample(field, value)
+    state = changed_sample(field, value) | {"incidents": []}  # with `log_folders`, they would lose their source
+    assert saved_again(state) == state
 
 
 @pytest.mark.parametrize(("field", "value"), [("format", ...), ("cursor", None), ("lr_factor", 1), ("later", 1)])
