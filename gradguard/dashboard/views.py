@@ -12,6 +12,8 @@ from gradguard.dashboard.records import Folder
 from gradguard.dashboard.reproducers import Reproducers
 from gradguard.dashboard.runs import IncidentEntry, LoggedRun
 from gradguard.dashboard.series import as_json, thinned
+from gradguard.records.causes import cause_named
+from gradguard.records.causes.unknown import Unknown
 
 CURVE_BUCKETS = 1000
 SHARE_BUCKETS = 100
@@ -82,11 +84,23 @@ def incident_view(entry: IncidentEntry, reproducers: Reproducers) -> dict[str, A
         **record.incident,
         "place": record.place,
         "places": record.places,
+        "cause_text": _cause_text(record.incident),
         "advice": record.advice,
         "cwd": record.cwd,
         "command": replay and replay.command,
         "replay": replay and {"position": replay.entry.position, "is_found": replay.is_found},
     }
+
+
+def _cause_text(incident: dict[str, Any]) -> dict[str, str] | None:
+    """The label and the meaning of an incident's cause, from the table of causes. None if the cause is unknown."""
+    name = incident.get("cause")  # an older log has none
+    if not name or name == Unknown.name:
+        return None
+    cause = cause_named(name)
+    if cause.name != name:  # from a later release
+        return {"label": name, "meaning": ""}
+    return {"label": cause.label, "meaning": cause.meaning}
 
 
 def _summary(run: LoggedRun) -> dict[str, Any]:
@@ -131,6 +145,7 @@ def _fix_first(run: LoggedRun) -> dict[str, Any] | None:
         "place": blame.place,
         "position": blame.entry and blame.entry.position,
         "cause": incident.get("cause"),
+        "cause_text": _cause_text(incident),
         "fails_at": _fails_at(incident, blame.place),
     }
 

@@ -56,8 +56,12 @@ class Board:
 
 
 @contextmanager
-def tensorboard(logdir, *flags):
-    command = [sys.executable, "-m", "tensorboard.main", f"--logdir={logdir}", "--host=127.0.0.1", "--port=0"]
+def tensorboard(logdir, *flags, prelude=None):
+    """`prelude` is code that runs in TensorBoard's process before it starts."""
+    program = ["-m", "tensorboard.main"]
+    if prelude:
+        program = ["-c", f"{prelude}\nfrom tensorboard.main import run_main\nrun_main()"]
+    command = [sys.executable, *program, f"--logdir={logdir}", "--host=127.0.0.1", "--port=0"]
     with tempfile.TemporaryDirectory() as scratch, open(Path(scratch, "output"), "w") as output:
         process = subprocess.Popen([*command, "--reload_interval=1", *flags], stdout=output, stderr=output, cwd=scratch)
 

@@ -1,6 +1,5 @@
 // One incident: where, what, why, and how to fix it.
 
-import { causeOf } from "./causes.js";
 import { elementMap, pathDiagram } from "./diagrams.js";
 import { button, copyButton, el } from "./dom.js";
 import {
@@ -48,7 +47,7 @@ export function incidentDetail(incident, { run, entry, open }) {
   const inFull = run.incidents.filter((each) => each.detailed && each.site === entry.site);
   const detailed = !entry.detailed && (inFull.find((each) => each.action === entry.action) ?? inFull[0]);
   const poisoning = run.incidents[run.fix_first?.position];
-  const cause = !entry.aftermath && causeOf(incident.cause);
+  const cause = !entry.aftermath && incident.cause_text;
   return [
     cause && el("p.cause", {}, el("strong", {}, `${cause.label}.`), ` ${cause.meaning}`, onset(incident)),
     el("p", {}, symptoms(incident), " ", el("span.muted", {}, effort(incident), numbering(entry))),

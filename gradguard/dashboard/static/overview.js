@@ -1,6 +1,5 @@
 // The table of runs, the chosen run's verdict, and what to do when there is no run.
 
-import { causeOf } from "./causes.js";
 import { button, el, row, rowButton, table } from "./dom.js";
 import { count, counted, duration, location, percent, prose, runName, shortPlace, sum, words } from "./format.js";
 import { verdict } from "./verdict.js";
@@ -68,7 +67,7 @@ function runCells(run, outcomes) {
 function blame({ fix_first: first, state, error, cwd }) {
   return [
     state === "crashed" && el("div.error", { title: error }, error),
-    first && [el("div", {}, causeOf(first.cause)?.label), el("code", {}, shortPlace(first.place, cwd))],
+    first && [el("div", {}, first.cause_text?.label), el("code", {}, shortPlace(first.place, cwd))],
     first?.fails_at && [" fails at ", el("code", {}, location(first.fails_at, cwd))],
   ];
 }
@@ -79,7 +78,7 @@ export function banner(run, openFirst) {
   const resumes = run.resumes > 0 && `resumed ${counted(run.resumes, "time")}`;
   const facts = [runName(run), resumes, stateOf(run) ?? "its log does not say if it ended", `last written ${written}`];
   const first = run.fix_first;
-  const cause = causeOf(first?.cause);
+  const cause = first?.cause_text;
   return el(
     "div.verdict",
     { "data-tone": tone },
