@@ -31,16 +31,22 @@ from gradguard.state.step_record import Runner
 
 
 class LazyPass:
-    """A fault that it cannot hand over stays in the gradients, where the scan finds it."""
+    """Stands in for an `InstrumentedPass`, at a lower cost while nothing is wrong.
 
-    _session: InstrumentedPass | None = None
+    A fault that it cannot hand over stays in the gradients, where the scan finds it.
+    """
+
+    _instrumented: InstrumentedPass | None = None
     report: PassReport | None = None
     needs_the_whole_pass = False
-    """Whether it met a site where a session cannot begin."""
+    """Whether it met a site where an instrumented pass cannot begin."""
 
     def __init__(self, plan: Plan, context: RunContext, parameters: list[Tensor]) -> None:
-        self._plan, self._context, self._parameters = plan, context, parameters
-        self.interceptor, self._until_the_end = Interceptor(self, plan.heard_ops), ExitStack()
+        self._plan = plan
+        self._context = context
+        self._parameters = parameters
+        self.interceptor = Interceptor(self, plan.heard_ops)
+        self._until_the_end = ExitStack()
         self._statistics = Statistics()
         self.interceptor.see_item = self._see_item
 
@@ -51,15 +57,17 @@ class LazyPass:
             return runner()
 
     def call(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._session is not None:
-            return self._session.call(op, function, args, kwargs)
+        """Run one of the step's torch calls, and hand the rest of the pass over if this one may be faulty."""
+        if self._instrumented is not None:
+            return self._instrumented.call(op, function, args, kwargs)
         may_steer = _may_steer(op, function, args, kwargs)
         is_swapped = op in self._plan.ops and (site := call_site(op)) in self._plan.calls
         if not (may_steer or is_swapped) or not self._can_start():
             result = function(*args, **kwargs)
             self._statistics.add(op, result)
             return result
-        # A session acts before these run.
+
+        # An instrumented pass must see these before they run. Any other call can be handed over afterwards.
         if may_steer or op in FUSED_RECURRENCES or edited_in_place(op, args, kwargs) is not None:
             return self._start().call(op, function, args, kwargs)
         first_node = _torch.next_node_number()
@@ -71,34 +79,38 @@ class LazyPass:
 
     def give_up(self, error: Exception) -> None:
         self.needs_the_whole_pass = True
-        if self._session is not None:
-            self._session.give_up(error)
+        if self._instrumented is not None:
+            self._instrumented.give_up(error)
 
     def _see_item(self, tensor: Tensor, value: Any) -> None:
         if type(value) is float and not math.isfinite(value) and self._can_start():
             self._start().see_item(tensor, value)
 
     def _can_start(self) -> bool:
-        """Not inside a checkpoint or an `autograd.Function`, which a session must have seen begin."""
+        """Whether an instrumented pass can begin here.
+
+        It cannot inside a checkpoint or an `autograd.Function`, which it must have seen begin.
+        """
         self.needs_the_whole_pass |= _torch.saved_tensors_are_hooked() or not torch.is_grad_enabled()
         return not self.needs_the_whole_pass
 
     def backward(self, request: BackwardCall) -> Any:
-        assert self._session is not None  # only a session reroutes backward passes
-        return self._session.backward(request)
+        assert self._instrumented is not None  # only an instrumented pass reroutes backward passes
+        return self._instrumented.backward(request)
 
     def see_script(self, arguments: Any, results: Any) -> None:
-        assert self._session is not None  # nor are scripts rerouted without one
-        self._session.see_script(arguments, results)
+        assert self._instrumented is not None  # nor are scripts rerouted without one
+        self._instrumented.see_script(arguments, results)
 
     def _start(self) -> InstrumentedPass:
-        session = self._session = InstrumentedPass(
+        """Begin the instrumented pass, which gets every call from now on."""
+        instrumented = self._instrumented = InstrumentedPass(
             self._plan, self._context, self._parameters, interceptor=self.interceptor, statistics=self._statistics
         )
-        self.report = session.report
-        self._until_the_end.callback(session.release)
+        self.report = instrumented.report
+        self._until_the_end.callback(instrumented.release)
         self._until_the_end.enter_context(self.interceptor.rerouting())
-        return session
+        return instrumented
 
 
 def _may_steer(op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -108,7 +120,7 @@ def _may_steer(op: str, function: Callable[..., Any], args: tuple[Any, ...], kwa
     try:
         with _torch.without_dispatch_modes():
             return meets_a_bad_value(Heard.of(op, function, args, kwargs))
-    except Exception:  # the session notes any error that it meets too
+    except Exception:  # the instrumented pass notes any error that it meets too
         return True
 
 
@@ -117,11 +129,16 @@ def _is_surely_regular(result: Any, first_node: int) -> bool:
     if type(result) is not Tensor:
         return False
     values: list[Tensor | None] = [result]
-    last, end = result.grad_fn, _torch.next_node_number()
+    last = result.grad_fn
+    end = _torch.next_node_number()
     pending = [last]
     try:
         while pending:
-            if (node := pending.pop()) is None or not first_node <= (number := _torch.node_number(node)) < end:
+            node = pending.pop()
+            if node is None:
+                continue
+            number = _torch.node_number(node)
+            if not first_node <= number < end:  # the call did not make it
                 continue
             if has_side_effects(node):
                 return False
@@ -130,5 +147,5 @@ def _is_surely_regular(result: Any, first_node: int) -> bool:
             if number > first_node:
                 pending += (child for child, _ in node.next_functions)
         return all_finite(values)
-    except Exception:  # the session notes any error that it meets too
+    except Exception:  # the instrumented pass notes any error that it meets too
         return False

@@ -87,14 +87,15 @@ class OpenPass(InstrumentedPass):
 
     def close(self) -> OpenReport:
         self._patches.close()
+        conclusion = self._conclusion
         if (trace := self._trace) is not None:
             with self._contained():
-                if self._losses or self._run.mended or self._unmended:
-                    self._conclude(trace, [*self._losses])
+                if conclusion.losses or self._run.mended or conclusion.unmended:
+                    conclusion.draw(trace, [*conclusion.losses])
                     found = self.report
                     found.mended, found.unmended = self._trimmed(found.mended), self._trimmed(found.unmended)
                 self.report.is_compiled = any(each.context.is_compiled for each in trace.records.values())
-        for holder in (self._run.mended, self._hooks, self._losses, self._route, self._unmended):
+        for holder in (self._run.mended, self._hooks, conclusion.losses, conclusion.route, conclusion.unmended):
             holder.clear()
         self._trace = self._run.trace = self._refused = self._steering = self._pasts = self._watch = None
         self.interceptor.see_item = self._choices.on_branch = self._tests.on_test = None
