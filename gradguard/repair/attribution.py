@@ -9,19 +9,20 @@ from gradguard.diagnosis.culprits import Birth, by_call
 from gradguard.diagnosis.forward_trace import ForwardTrace
 from gradguard.diagnosis.graph import NodeIndex
 from gradguard.repair.context import Pass
-from gradguard.repair.mending.mending_pass import Cause, Mend, MendingPass
+from gradguard.repair.mending.mending_pass import Discard, Mend, MendingPass
 from gradguard.repair.mending.selection import only_takes_a_view
 from gradguard.repair.plan import FLOAT_MASKS, MEND
 from gradguard.repair.rule import Rules
 
 
 def note_mends(run: Pass, mending: MendingPass) -> None:
+    """Tell the pass's report what a mending pass has changed, and under which rule. Raises its error, if it had one."""
     if mending.error is not None:
         raise mending.error
     for node, mend in mending.mends.items():
         call = run.node_index.calls[node]
         run.report.note(MEND, call.site, "exact", mend.mask)
-        run.report.entries.update(*(cause.unmoved.needs.entries for cause in mend.causes if cause.unmoved))
+        run.report.entries.update(*(discard.unmoved.needs.entries for discard in mend.discards if discard.unmoved))
         if mending.took_a_float_mask:
             run.report.entries.add((FLOAT_MASKS, call.site))
         if mend.filled_by:
@@ -35,7 +36,7 @@ def note_mends(run: Pass, mending: MendingPass) -> None:
 
 
 def note_absorbed(run: Pass, mending: MendingPass, backward_trace: BackwardTrace) -> None:
-    """A NaN that ended at unmoved elements is reported where it was born."""
+    """Report a NaN that ended at unmoved elements at the call where it was born."""
     if rule := next((mend.absorbed_by for mend in mending.mends.values() if mend.absorbed_by), None):
         for call, birth in by_call(run.node_index, backward_trace.born).items():
             if call.site in run.plan[MEND]:
@@ -45,21 +46,22 @@ def note_absorbed(run: Pass, mending: MendingPass, backward_trace: BackwardTrace
 def _birth_of(mend: Mend, node_index: NodeIndex, trace: ForwardTrace, rules: Rules) -> Birth:
     """Name what made the mended elements dead."""
 
-    def covers(cause: Cause) -> bool:
-        return cause.dead.numel() == mend.mask.numel() and bool(cause.dead.flatten()[mend.mask.flatten()].all())
+    def covers(discard: Discard) -> bool:
+        return discard.dead.numel() == mend.mask.numel() and bool(discard.dead.flatten()[mend.mask.flatten()].all())
 
-    def met_a_bad_value(cause: Cause) -> bool:
-        return cause.node in node_index.calls and trace.records[node_index.calls[cause.node]].has_bad_input
+    def met_a_bad_value(discard: Discard) -> bool:
+        return discard.node in node_index.calls and trace.records[node_index.calls[discard.node]].has_bad_input
 
     # Dead elements stay dead through later selections, so of several that fit, the first is the one that did it.
+    # If none covers the mend, guess: one that met a bad value, or else the last that is more than a view.
     ranked = chain(
-        filter(covers, mend.causes),
-        (cause for cause in mend.causes if met_a_bad_value(cause) and not only_takes_a_view(cause.node)),
-        (cause for cause in reversed(mend.causes) if not only_takes_a_view(cause.node)),
-        reversed(mend.causes),
+        filter(covers, mend.discards),
+        (discard for discard in mend.discards if met_a_bad_value(discard) and not only_takes_a_view(discard.node)),
+        (discard for discard in reversed(mend.discards) if not only_takes_a_view(discard.node)),
+        reversed(mend.discards),
     )
-    cause = next(ranked, None)
-    if cause and cause.unmoved:
-        return Birth(mend.mask, cause.unmoved.rule, excuses_constants=True)
+    discard = next(ranked, None)
+    if discard and discard.unmoved:
+        return Birth(mend.mask, discard.unmoved.rule, excuses_constants=True)
     by_selection = next(rule for rule in rules if MEND in rule.uses)
-    return Birth(mend.mask, by_selection.name, node_index.site_of(cause.node) if cause else None)
+    return Birth(mend.mask, by_selection.name, node_index.site_of(discard.node) if discard else None)

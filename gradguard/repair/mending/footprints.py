@@ -28,9 +28,13 @@ _MAY_BE_FLAT = _FLAT | {"Sgn", "Angle", "Div", "Pow"}  # of real numbers; with a
 
 
 def footprint_of(node: Node | None) -> Footprint | None:
-    if node is not None and kind_of(node) in _SCANS:
+    """The footprint of this node's op. None if it has to be followed through its formula."""
+    if node is None:
+        return None
+    kind = kind_of(node)
+    if kind in _SCANS:
         return partial(_up_to_the_last, _torch.scanned_dimension(node))
-    return _whole_matrices if node is not None and kind_of(node) in _MATRIX_FUNCTIONS else None
+    return _whole_matrices if kind in _MATRIX_FUNCTIONS else None
 
 
 def is_flat(node: Node) -> bool:
@@ -44,10 +48,12 @@ def may_be_flat(node: Node | None) -> bool:
 
 
 def _up_to_the_last(dimension: int, live: Tensor) -> Tensor:
+    """A scan reads each element up to its last live result."""
     return live.flip(dimension).cumsum(dimension).flip(dimension) > 0
 
 
 def _whole_matrices(live: Tensor) -> Tensor:
+    """A matrix function reads all of each matrix that has a live result."""
     return live.any((-2, -1), keepdim=True).expand_as(live)
 
 
@@ -57,6 +63,7 @@ class TamedFormula:
     def __init__(self, live: Tensor, cotangent: Tensor) -> None:
         self._live = live
         self._not_saved = {id(cotangent): cotangent}
+        """The cotangent, and all that the formula has computed. Holding them keeps their `id`s from being reused."""
         self.tamed: Tensor | None = None
         """The elements that were replaced in the first saved tensor that had any."""
 
@@ -64,7 +71,7 @@ class TamedFormula:
         if not _torch.mutated_arguments(op, args, kwargs):
             args, kwargs = mapped(self._finite_where_dead, (tuple(args), kwargs))
         returned = op(*args, **kwargs)
-        self._not_saved.update((id(each), each) for each in floats_in(returned))
+        self._not_saved.update((id(result), result) for result in floats_in(returned))
         return returned
 
     def _finite_where_dead(self, value: Any) -> Any:

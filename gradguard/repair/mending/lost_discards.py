@@ -17,31 +17,34 @@ from gradguard.repair.mending.node_tracker import NodeTracker
 
 
 class LostDiscards:
-    """Watches one mending pass."""
+    """Watches one mending pass for nodes that dead elements go into, and cannot be told apart behind."""
 
     def __init__(self, graph: Graph, node_index: NodeIndex) -> None:
-        self._graph, self._node_index = graph, node_index
+        self._graph = graph
+        self._node_index = node_index
         self._bad_results_are_dead: dict[Node, bool] = {}
         self._lost: list[Node] = []
 
     def note_cotangent(self, edge: Edge, live: Live) -> None:
+        """Before a node runs: note whether all non-finite elements of its results are dead."""
         if edge in self._node_index.bad_outputs:
             others = self._bad_results_are_dead.get(edge[0], True)
             self._bad_results_are_dead[edge[0]] = others and not self._has_live_bad_values(edge, live)
 
     def note_gradient(self, node: Node, tracker: NodeTracker, gradient: Tensor, to: Edge, live: Live) -> None:
-        """Takes the gradient as the node's formula left it."""
+        """After it has run: note whether it lost a discard. Takes the gradient as the node's formula left it."""
         site = self._node_index.site_of(node)
         # An elementwise op mixes nothing, so what its mend leaves is a fault of a live element.
-        is_unmended = tracker.is_swapped and not all_finite(gradient) and not (site and is_pointwise(site.op))
+        is_bad_though_swapped = tracker.is_swapped and not all_finite(gradient)
+        is_unmended = is_bad_though_swapped and not (site and is_pointwise(site.op))
         stays_bad = is_unmended or self._has_live_bad_values(to, live)
         if tracker.gave_up_on(gradient) or (stays_bad and self._bad_results_are_dead.get(node)):
             self._lost.append(node)
 
     def reason(self, births: Iterable[Node]) -> Reason | None:
-        """None unless a discard was lost on the way to one of these nodes, which made bad gradients."""
+        """What to say if a discard was lost on the way to one of these nodes, which made bad gradients."""
         on_the_way = self._graph.between_roots_and(births)
-        node = next((each for each in self._lost if each in on_the_way), None)
+        node = next((lost for lost in self._lost if lost in on_the_way), None)
         if node is None:
             return None
         site = self._node_index.site_of(node)

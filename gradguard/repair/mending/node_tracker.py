@@ -26,24 +26,34 @@ class NodeTracker(_torch.TorchDispatchMode):
     """
 
     def __init__(self, selection: Selection, noise: Noise, mend_elements: bool, mend_sums: bool) -> None:
+        """Track the node that is running.
+
+        Args:
+            mend_elements: Whether to put zero in dead elements that are not finite.
+            mend_sums: Whether also to redo sums that a dead term has spoiled.
+        """
         super().__init__()
-        self._selection, self._noise = selection, noise
-        self.is_swapped, self._mend_sums = mend_elements, mend_sums
+        self._selection = selection
+        self._noise = noise
+        self.is_swapped = mend_elements
+        self._mend_sums = mend_sums
         # By storage address, with a tensor that keeps the address from being reused. No shadow means all live.
         self._cotangents: dict[int, tuple[Tensor, Shadow | None]] = {}
         self._lost_track = False
         node = _torch.running_node()
-        self._footprint, self._may_be_flat = footprint_of(node), may_be_flat(node)
+        self._footprint = footprint_of(node)
+        self._may_be_flat = may_be_flat(node)
         self._arrived: Live = None
         """The live elements of the node's own cotangent; of the last that had dead ones, if there are several."""
         self._tamed: TamedFormula | None = None
         self.selected = selection in (Selection.CHOOSES, Selection.READS_PART)
+        """Whether the node may have made elements dead itself."""
         self.took_a_float_mask = False
         self.mended: Tensor | None = None
         """The elements that the first mended kernel had spoiled."""
 
     def track(self, cotangent: Tensor, live: Live) -> None:
-        """Takes the node's cotangents. A partly dead one must have a storage of its own."""
+        """Follow one of the node's own cotangents. A partly dead one must have a storage of its own."""
         if live is not None:
             self._arrived = live.expand_as(cotangent)
             if self._footprint and self.is_swapped:
@@ -68,6 +78,7 @@ class NodeTracker(_torch.TorchDispatchMode):
         return _address(gradient) not in self._cotangents and self.live_in(gradient) is None
 
     def live_in(self, gradient: Tensor) -> Live:
+        """The live elements of a tensor that the formula has made. When in doubt, all of them."""
         if self._lost_track or not is_dense_float(gradient) or not gradient.numel():
             return None
         if self._footprint:
@@ -81,21 +92,24 @@ class NodeTracker(_torch.TorchDispatchMode):
         return shadow.read(gradient) if shadow and shadow.fits(gradient) else None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._tamed:
+        if self._tamed:  # what is live is known from the footprint, so no kernel need be followed
             returned = self._tamed.run(op, args, kwargs or {})
             self.mended = self._tamed.tamed
             return returned
+
         try:
-            if (kernel := self._as_kernel(op, args, kwargs or {})) is not None:
+            kernel = self._as_kernel(op, args, kwargs or {})
+            if kernel is not None:
                 reach, factor = self._reach(kernel)
                 self._adopt(kernel.written)
         except Exception:  # a kernel may refuse the stand-in operands
             self._lost_track = True
             return op(*args, **(kwargs or {}))
+
         if kernel is None:
             returned = op(*args, **(kwargs or {}))
             if self._selection is Selection.READS_PART and op is torch.ops.aten.new_zeros.default:
-                self._follow(returned, returned != 0)
+                self._follow(returned, returned != 0)  # all dead, until a cotangent is written into it
             return returned
         returned = op(*args, **kernel.kwargs)
         try:
@@ -105,29 +119,34 @@ class NodeTracker(_torch.TorchDispatchMode):
         return returned
 
     def _as_kernel(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Kernel | None:
-        """None for a call that computes no cotangent."""
+        """The call as a kernel to follow. None if it computes no cotangent, or if none is being followed."""
         if self._lost_track or self._footprint or op.is_view or torch.Tag.inplace_view in op.tags:
             return None
         name = op.overloadpacket.__name__
         if name in _ALIASING or name.endswith("_like") or name.startswith("new_"):
             return None
-        tracked = [each for each in floats_in((args, kwargs)) if each.numel() and _address(each) in self._cotangents]
+        operands = floats_in((args, kwargs))
+        tracked = [operand for operand in operands if operand.numel() and _address(operand) in self._cotangents]
         if not tracked:
             return None
-        return Kernel(op, args, kwargs, {id(each): self.live_in(each) for each in tracked}, self._noise)
+        cotangents = {id(cotangent): self.live_in(cotangent) for cotangent in tracked}
+        return Kernel(op, args, kwargs, cotangents, self._noise)
 
     def _reach(self, kernel: Kernel) -> tuple[list[Live] | None, Tensor | None]:
         """The live results (None: all of each), and the mask that the kernel multiplies by, if it does."""
         lives = list(kernel.cotangents.values())
-        operands = [each for each in kernel.args if id(each) not in kernel.cotangents]
+        operands = [argument for argument in kernel.args if id(argument) not in kernel.cotangents]
+
+        # The commonest kernels only scale or copy one cotangent, and need no trial run.
         scales = len(lives) == 1 and len(operands) == len(kernel.args) - 1 and "out" not in kernel.kwargs
         if scales and kernel.name == "mul":
             return lives, self._as_mask(operands[0])
         if scales and kernel.name in ("div", "neg", "clone", "_to_copy") and id(kernel.args[0]) in kernel.cotangents:
             return lives, None
         if scales and kernel.name == "where" and self._selection is Selection.CHOOSES and _is_zero(operands[-1]):
-            condition = kernel.args[0]  # the commonest selection of all needs no trial run
+            condition = kernel.args[0]
             return lives, condition if id(kernel.args[1]) in kernel.cotangents else ~condition
+
         if not kernel.is_repeatable:
             return None, None
         if self._selection is Selection.CHOOSES:
@@ -137,6 +156,7 @@ class NodeTracker(_torch.TorchDispatchMode):
         return kernel.reach_by_structure(), None
 
     def _as_mask(self, factor: Any) -> Tensor | None:
+        """The elements that a product with this factor keeps, if it counts as a mask for this node."""
         if self._selection is Selection.NONE:
             return None
         is_float_tensor = isinstance(factor, Tensor) and factor.is_floating_point()
@@ -158,6 +178,7 @@ class NodeTracker(_torch.TorchDispatchMode):
                 self._cotangents[_address(tensor)] = tensor, Shadow(tensor, True)
 
     def _settle(self, kernel: Kernel, results: list[Any], reach: list[Live] | None, mask: Tensor | None) -> None:
+        """After a kernel has run: mend its results if the node is swapped, and note their live elements."""
         lives = reach or [None] * len(results)
         if self.is_swapped and not all_finite(floats_in(results)):
             self._mend(kernel, results, lives)
@@ -173,18 +194,24 @@ class NodeTracker(_torch.TorchDispatchMode):
                 shadow.write(result, True if live is None else live)
 
     def _mend(self, kernel: Kernel, results: list[Any], lives: list[Live]) -> None:
+        """Take what dead cotangents have made non-finite out of a kernel's results, in place."""
         spoiled = [~result.isfinite() if is_dense_float(result) else None for result in results]
         for result, bad, live in zip(results, spoiled, lives, strict=True):
             if bad is not None and live is not None:
                 zero_unless_(result, live | ~bad)
+
+        # A live element may still be a sum with a dead term.
         has_dead = any(live is not None for live in kernel.cotangents.values())
         if self._mend_sums and has_dead and kernel.is_repeatable and not kernel.is_pointwise and not kernel.written:
             for result, redone in zip(results, kernel.without_dead_terms(results), strict=True):
                 if redone is not result:
                     result.copy_(redone)
+
         for result, bad in zip(results, spoiled, strict=True):
-            if self.mended is None and bad is not None and (healed := bad & result.isfinite()).any():
-                self.mended = healed
+            if self.mended is None and bad is not None:
+                healed = bad & result.isfinite()
+                if healed.any():
+                    self.mended = healed
 
 
 def _address(tensor: Tensor) -> int:

@@ -17,6 +17,8 @@ from gradguard import _torch
 
 
 class Selection(Enum):
+    """How a node may make elements dead."""
+
     NONE = auto()
     CHOOSES = auto()
     """Passes a cotangent to the elements it chose, by an index or a boolean mask."""
@@ -28,7 +30,9 @@ class Selection(Enum):
     """Computes with part of an operand, such as a triangle or some rows, whatever the values. The rest gets zeros."""
 
 
-_LEARNED = "gradguard learned factor"
+_LEARNED = "gradguard learned factor"  # a key in a node's metadata
+
+# Nodes, as `kind_of` names them.
 _BRANCHES = "Where MaskedFill MaskedScatter MaskedSelect Tril Triu NanToNum Nansum NllLoss NllLoss2D"
 _INDEXING = "Index IndexSelect UnsafeIndex Gather Take Embedding Trace PackPaddedSequence UnsafeMaskedIndex"
 _VIEWS = """Select Slice Diagonal Unbind Split SplitWithSizes UnsafeSplit UnsafeSplitWithSizes AsStrided Unfold
@@ -49,7 +53,10 @@ _SMOOTH = _CHOOSING | frozenset(f"{_LINEAR} {_LAYERS}".split())
 
 
 def selection_of(node: Node, knows_factors: bool = True) -> Selection:
-    """`knows_factors` says that each product with a learned factor has been given to `note_learned_factor`."""
+    """How this node selects, if it does.
+
+    `knows_factors` says that each product with a learned factor has been given to `note_learned_factor`.
+    """
     if _torch.is_python_node(node):
         return Selection.CHOOSES if _is_our_where(node) else Selection.NONE
     kind = kind_of(node)
@@ -62,6 +69,7 @@ def selection_of(node: Node, knows_factors: bool = True) -> Selection:
 
 
 def note_learned_factor(product: Node) -> None:
+    """Mark a product whose constant factor is no mask, even if it holds only zeros and ones."""
     _metadata(product)[_LEARNED] = True
 
 
@@ -75,7 +83,7 @@ def is_smooth(node: Node) -> bool:
 
 
 def only_takes_a_view(node: Node) -> bool:
-    """A slice discards the rest of its tensor, but is rarely what the user would call the mask."""
+    """Whether it is a slice or the like. That discards elements, but is rarely what the user would call the mask."""
     return kind_of(node) in _VIEWS.split()
 
 
@@ -87,4 +95,5 @@ def kind_of(node: Node) -> str | None:
 
 
 def _is_our_where(node: Node) -> bool:
+    """Whether `gradguard.ops.where` has made it."""
     return node.name().startswith("GeneratedBackwardFor_gradguard_select_")
