@@ -13,14 +13,18 @@ from torch import Tensor
 
 from gradguard import _torch
 
-_NO_REDUCTION, _MEAN = 0, 1
+# Torch's numbers for the values of `reduction`.
+_NO_REDUCTION = 0
+_MEAN = 1
 
 
 def installed() -> AbstractContextManager[None]:
+    """A context in which CUDA's kernel gives NaN instead of asserting."""
     return installed_for("CUDA") if torch.backends.cuda.is_built() else nullcontext()
 
 
 def installed_for(dispatch_key: str) -> AbstractContextManager[None]:
+    """The same, for the backend of this name."""
     return _torch.kernel_wrapped(torch.ops.aten.binary_cross_entropy.default, dispatch_key, _binary_cross_entropy)
 
 

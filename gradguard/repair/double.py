@@ -11,8 +11,8 @@ from gradguard.tensors import floats_in, in_double, is_dense, mapped
 
 
 def run_in_double(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """For an op that writes to no operand. The results stay wherever they were computed."""
-    if not all(map(has_double, {each.device for each in floats_in((args, kwargs))})):
+    """Run an aten op that writes to no operand on double copies. The results stay wherever they were computed."""
+    if not all(map(has_double, {operand.device for operand in floats_in((args, kwargs))})):
         args, kwargs = mapped(_on_host, (args, kwargs))
         op = _linear_backward if op is torch.ops.aten.linear_backward.default else op
     args, kwargs = mapped(in_double, (args, kwargs))
@@ -20,6 +20,7 @@ def run_in_double(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 
 
 def widened(tensor: Tensor) -> Tensor:
+    """The tensor in double precision, on the host if need be."""
     return in_double(tensor if has_double(tensor.device) else tensor.cpu())
 
 
@@ -41,4 +42,6 @@ def _linear_backward(input: Tensor, cotangent: Tensor, weight: Tensor, wanted: l
     """The kernel behind `nn.Linear` on MPS, which the host lacks."""
     matrix = weight.reshape(-1, weight.shape[-1])
     rows = cotangent.reshape(-1, len(matrix))
-    return (rows @ matrix).view(input.shape), (rows.T @ input.reshape(len(rows), -1)).view(weight.shape), rows.sum(0)
+    to_input = (rows @ matrix).view(input.shape)
+    to_weight = (rows.T @ input.reshape(len(rows), -1)).view(weight.shape)
+    return to_input, to_weight, rows.sum(0)

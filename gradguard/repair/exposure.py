@@ -22,7 +22,7 @@ from gradguard.records.incident import Site
 
 @dataclass
 class Exposure:
-    """Plain data, which the ranks pool."""
+    """The routes by which faults are known to spoil a step. Plain data, which the ranks pool."""
 
     loop: set[Function] = field(default_factory=set)
     """The functions around the optimizer's step. Their own callers are no part of a route."""
@@ -46,9 +46,10 @@ class Exposure:
     def routes_of(
         self, faults: Mapping[Node, Call], model: nn.Module, in_full: bool
     ) -> Iterator[tuple[list[Node], set[Hashable]]]:
-        """For each group that has the same callers: the loop's own line, and in full each way on to a weight.
+        """Group the faults that have the same callers, and give each group's routes.
 
-        The model's mode counts too, since one line may serve both training and validation.
+        Those are the loop's own line, and with `in_full` each way on to a weight. The model's mode counts too, since
+        one line may serve both training and validation.
         """
         groups = defaultdict[tuple[Site, Lines, bool], list[Node]](list)
         for node, call in faults.items():
@@ -63,6 +64,8 @@ class Exposure:
 
 @dataclass
 class _Fault:
+    """One group of faulty nodes, and what has become of its gradients."""
+
     routes: set[Hashable]
     tests: set[Site]
     spoiled: list[Tensor]
@@ -70,15 +73,15 @@ class _Fault:
 
 
 class StepFaults:
-    """Those of one traced step, and what the user's code has done about each."""
+    """The faults of one traced step, and what the user's code has done about each."""
 
     def __init__(self) -> None:
         self._faults: list[_Fault] = []
         self._has_a_test = False
 
     def add(self, nodes: Iterable[Node], routes: set[Hashable], tests: set[Site]) -> None:
-        """Call right after the backward pass, with the tests that its hooks have made."""
-        weights = (each for each in leaves_below(nodes) if isinstance(each, nn.Parameter))
+        """Note a fault, with the tests that hooks have made. Call it right after the backward pass."""
+        weights = (leaf for leaf in leaves_below(nodes) if isinstance(leaf, nn.Parameter))
         self._faults.append(_Fault(routes, set(tests), [*filter(_has_a_bad_gradient, weights)]))
 
     def see_test(self, site: Site) -> None:
@@ -87,13 +90,16 @@ class StepFaults:
             fault.tests.add(site)
 
     def review(self) -> None:
-        """Call before each further backward pass, which may spoil the same gradients again."""
+        """Note which faults have been cleaned. Call it before each later backward pass, which may spoil them again."""
         for fault in self._faults:
             if not all(map(_has_a_bad_gradient, fault.spoiled)):
                 fault.spoiled = []
 
     def exposure(self) -> Exposure:
-        """Call at the step. A bad gradient that was zeroed with no test has gone elsewhere first, as under SAM."""
+        """What this step has shown. Call it at the optimizer's step.
+
+        A bad gradient that was zeroed with no test counts too: it has gone elsewhere first, as under SAM.
+        """
         self.review()
         found = Exposure(tests_gradients=self._has_a_test)
         for fault in self._faults:
@@ -108,6 +114,6 @@ def _has_a_bad_gradient(weight: Tensor) -> bool:
 
 
 def _weights_below(nodes: list[Node], model: nn.Module) -> list[str]:
-    """By name, since a step may replace its weights."""
+    """The weights that these nodes send gradients to. By name, since a step may replace its weights."""
     leaves = set(map(id, leaves_below(nodes)))
     return [name for name, weight in model.named_parameters() if id(weight) in leaves]

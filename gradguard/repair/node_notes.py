@@ -24,6 +24,8 @@ _KEY = "gradguard"
 
 @dataclass(slots=True)
 class Note:
+    """What is known of one node: the call that made it, and by index what is special about its outputs."""
+
     call: Call
     trace: ForwardTrace | None
     operands: Operands | None
@@ -34,15 +36,17 @@ class Note:
 
 
 def leave_on(outputs: list[Tensor], note: Note) -> None:
+    """Put the note on the nodes of a call's results, where that call has made them."""
     is_new = made_since(note.first_node or 0)
-    for node in (each.grad_fn for each in outputs):
+    for node in (output.grad_fn for output in outputs):
         if node is not None and is_new(node):
             _metadata(node)[_KEY] = note
 
 
 def leave(run: Pass) -> None:
     """Move all that the pass holds of nodes to the nodes."""
-    node_index, records = run.node_index, run.trace.records if run.trace else {}
+    node_index = run.node_index
+    records = run.trace.records if run.trace else {}
     for node, call in node_index.calls.items():
         _metadata(node)[_KEY] = Note(call, run.trace, records[call].operands if call in records else None)
     for call in records.keys() & node_index.calls.values():
@@ -57,21 +61,24 @@ def leave(run: Pass) -> None:
 
 
 def forget(run: Pass) -> None:
+    """Drop all that the pass holds of nodes, so that it keeps no graph alive."""
     for holder in (run.node_index.calls, run.node_index.bad_outputs, run.inert):
         holder.clear()
 
 
 def of(graph: Graph, are_needed_again: bool) -> dict[Node, Note]:
+    """The notes on a graph's nodes. They are taken off, unless another backward pass will need them."""
     take: Any = dict.get if are_needed_again else dict.pop
     return {node: note for node in graph.nodes if (note := take(_metadata(node), _KEY, None))}
 
 
 def read(notes: dict[Node, Note], run: Pass) -> None:
-    node_index, trace = run.node_index, run.trace
+    """Give the pass back what these notes say, for a backward pass through their nodes."""
+    node_index = run.node_index
+    trace = run.trace
     for node, note in notes.items():
-        node_index.calls |= dict.fromkeys(
-            [node] if note.first_node is None else _made_with(node, note.first_node), note.call
-        )
+        nodes_of_call = [node] if note.first_node is None else _made_with(node, note.first_node)
+        node_index.calls |= dict.fromkeys(nodes_of_call, note.call)
         node_index.bad_outputs |= {(node, index): mask for index, mask in note.bad_outputs.items()}
         run.inert |= {(node, index): unmoved for index, unmoved in note.inert.items()}
         if isinstance(trace, OpenTrace):
@@ -87,7 +94,10 @@ def _metadata(node: Any) -> dict[str, Note]:
 
 
 def _made_with(last: Node, first_number: int) -> set[Node]:
-    found, pending, is_new = {last}, [last], made_since(first_number)
+    """All the nodes of the call that ended with this one."""
+    found = {last}
+    pending = [last]
+    is_new = made_since(first_number)
     while pending:
         new = {child for child, _ in pending.pop().next_functions if child is not None and is_new(child)} - found
         found |= new

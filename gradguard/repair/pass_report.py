@@ -19,6 +19,8 @@ _Notes = TypeVar("_Notes")
 
 @dataclass
 class PassReport:
+    """What the rules changed in one pass, what stood in their way, and which faults are left."""
+
     entries: set[tuple[Use, Site]] = field(default_factory=set)
     """The plan's entries that changed an element."""
     fidelity: Fidelity = "exact"
@@ -43,6 +45,7 @@ class PassReport:
     epsilon: float = 0.0
     """Of the narrowest type that a gradient was computed in."""
     rules: dict[Site, set[str]] = field(default_factory=partial(defaultdict, set))
+    """The names of those that acted at each site."""
     mended: list[Culprit] = field(default_factory=list)
     unmended: list[Culprit] = field(default_factory=list)
     path: tuple[Hop, ...] = ()
@@ -57,20 +60,22 @@ class PassReport:
     is_compiled: bool = False
     """Whether some op would have run inside `torch.compile`."""
     raised_for_a_nan: bool = False
+    """Whether the pass ended in an exception that a non-finite value caused."""
     gave_up_on: list[Culprit] = field(default_factory=list)
     """The culprits of a non-finite value that the step found itself, and took no gradient of."""
 
     @property
     def used(self) -> Plan:
+        """The part of the plan that changed something."""
         return Plan(frozenset(self.entries)) if self.entries else NOTHING
 
     @property
     def matter(self) -> bool:
-        """Of a first pass."""
+        """Whether a first pass has anything to tell its step."""
         return bool(self.entries or self.errors or self.is_steered or self.tests_gradients)
 
     def taken(self) -> PassReport:
-        """A copy of what a first pass has found so far, which starts afresh."""
+        """Hand over a copy of what a first pass has found so far, and start afresh."""
         copy = replace(self)
         vars(self).update(vars(PassReport()))
         return copy
@@ -82,7 +87,7 @@ class PassReport:
         return self.notes[kind]
 
     def note(self, use: Use, site: Site, fidelity: Fidelity, changed: Tensor) -> None:
-        """A rule has changed the elements in this mask."""
+        """Record that a rule has changed the elements in this mask."""
         self.entries.add((use, site))
         self.fidelity = worst_of([self.fidelity, fidelity])
         self.shares[site] = max(self.shares.get(site, 0.0), int(changed.count_nonzero()) / max(changed.numel(), 1))
@@ -90,9 +95,9 @@ class PassReport:
 
 def is_mended_and_steered(passes: Sequence[PassReport]) -> bool:
     """Whether a swap has made a step finite in which a non-finite value made a choice, before or afterwards."""
-    return any(each.entries for each in passes) and any(each.is_steered for each in passes)
+    return any(report.entries for report in passes) and any(report.is_steered for report in passes)
 
 
 def is_mended_and_tested(passes: Sequence[PassReport]) -> bool:
     """Whether a swap has hidden a NaN from the step's own test of its gradients."""
-    return any(each.entries for each in passes) and any(each.tests_gradients for each in passes)
+    return any(report.entries for report in passes) and any(report.tests_gradients for report in passes)

@@ -14,11 +14,16 @@ Accepted = frozenset[Fidelity]
 
 
 class Permissions:
-    """Asked on each call, since two modules with different overrides can run the same line."""
+    """Applies the policy's overrides and exclusions.
+
+    It is asked on each call, since two modules with different overrides can run the same line.
+    """
 
     def __init__(self, policy: Policy, model: nn.Module) -> None:
-        self._policy, self._model = policy, model
+        self._policy = policy
+        self._model = model
         self._everywhere = None if policy.modules or policy.repair.exclude else _accepted(policy)
+        """The one answer for all calls, if the policy makes no exceptions."""
         self._known: dict[tuple[Site, str | None], Accepted] = {}
 
     @cached_property
@@ -27,26 +32,28 @@ class Permissions:
 
     @cached_property
     def anywhere(self) -> Accepted:
+        """What is accepted in at least one module, or outside all of them."""
         if self._everywhere is not None:
             return self._everywhere
-        return _accepted(self._policy).union(
-            *(_accepted(self._policy.for_module(p)) for p in self._module_paths.values())
-        )
+        by_module = [_accepted(self._policy.for_module(path)) for path in self._module_paths.values()]
+        return _accepted(self._policy).union(*by_module)
 
     def here(self, site: Site) -> Accepted:
+        """What is accepted at this site, in the module that is running now."""
         if self._everywhere is not None:
             return self._everywhere
         module = Context(None, self._module_paths).module
         if (site, module) not in self._known:
-            self._known[site, module] = self.of(
-                Culprit("forward", op=site.op, file=site.file, line=site.line, module=module)
-            )
+            as_a_culprit = Culprit("forward", op=site.op, file=site.file, line=site.line, module=module)
+            self._known[site, module] = self.of(as_a_culprit)
         return self._known[site, module]
 
     def of(self, culprit: Culprit) -> Accepted:
+        """What is accepted of a repair of this culprit."""
         policy = self._policy.for_module(culprit.module)
         return frozenset() if policy.repair.excludes(culprit) else _accepted(policy)
 
 
 def _accepted(policy: Policy) -> Accepted:
+    """What a policy accepts: nothing, unless its first action is to repair."""
     return frozenset(policy.repair.accept if policy.actions[:1] == ("repair",) else ())

@@ -13,6 +13,7 @@ from gradguard import _torch, ops
 from gradguard.monkeypatch import patched
 from gradguard.tensors import is_dense
 
+# Torch's numbers for the mode and the paddings under which it can crash.
 _BILINEAR = 0
 _PADDINGS = {1: "border", 2: "reflection"}
 _torch_grid_sampler = torch.grid_sampler
@@ -43,20 +44,22 @@ class GridCheck:
         return patched(torch, "grid_sampler", self._grid_sampler)
 
     def muted(self) -> AbstractContextManager[None]:
-        """For a trial, whose alarm does not count."""
+        """A context that puts `alarm` back afterwards. For a trial, whose alarm does not count."""
         return patched(self, "alarm", self.alarm)
 
 
 def raises_alarm(node: Node) -> bool:
+    """Whether this is the node that `GridCheck` adds, whose bad gradient counts even if it reaches no parameter."""
     return node.name() == f"{_UndefinedSlope.__name__}Backward"
 
 
 def _can_be_scanned(input: Tensor, grid: Tensor) -> bool:
+    """Whether the call can crash in backward, and its grid's values can be read here."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or _torch.inside_func_transform():
         return False
-    has_backward = (
-        torch.is_grad_enabled() and is_dense(input) and is_dense(grid) and (input.requires_grad or grid.requires_grad)
-    )
+    if not (torch.is_grad_enabled() and is_dense(input) and is_dense(grid)):
+        return False
+    has_backward = input.requires_grad or grid.requires_grad
     return has_backward and grid.is_cpu and grid.dim() == 4
 
 
@@ -66,7 +69,9 @@ class _UndefinedSlope(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, sampled: Tensor, grid: Tensor, bad: Tensor, check: GridCheck) -> Tensor:
         ctx.slope = torch.ones_like(bad, dtype=sampled.dtype).masked_fill_(bad, torch.nan)
-        ctx.at_bad, ctx.grid_dtype, ctx.check = ctx.slope - 1, grid.dtype, check
+        ctx.at_bad = ctx.slope - 1  # NaN there, and 0 elsewhere
+        ctx.grid_dtype = grid.dtype
+        ctx.check = check
         return sampled.clone()
 
     @staticmethod

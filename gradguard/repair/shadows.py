@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Shadow:
-    """A complex element has two flags, since `view_as_real` can take it apart."""
+    """The flags of one tensor's whole storage. A complex element has two, since `view_as_real` can take it apart."""
 
     def __init__(self, tensor: Tensor, fill: bool) -> None:
         self._word = _word_size(tensor)
@@ -16,13 +16,14 @@ class Shadow:
 
     @classmethod
     def of_nonzeros(cls, tensor: Tensor) -> Shadow:
+        """One that is set wherever the storage holds no zero."""
         shadow = cls(tensor, False)
         whole = tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
         shadow.write(whole, whole != 0)
         return shadow
 
     def fits(self, tensor: Tensor) -> bool:
-        """False for a view that reinterprets the bits."""
+        """Whether it can serve this view of the storage. It cannot if the view's numbers have another width."""
         return _word_size(tensor) == self._word
 
     def read(self, tensor: Tensor) -> Tensor:
@@ -32,6 +33,7 @@ class Shadow:
         self._view(tensor).copy_(torch.as_tensor(flags))
 
     def _view(self, tensor: Tensor) -> Tensor:
+        """The flags laid out as the tensor is. For a complex one, a first dimension holds the two parts."""
         if not tensor.is_complex():
             return self._flags.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         strides = (1, *(2 * stride for stride in tensor.stride()))
@@ -39,4 +41,5 @@ class Shadow:
 
 
 def _word_size(tensor: Tensor) -> int:
+    """The bytes in one real number of it."""
     return tensor.dtype.to_real().itemsize

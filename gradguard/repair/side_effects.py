@@ -28,11 +28,11 @@ _ITERATES_OVER_A_MODULE = frozenset({"parameters", "buffers", "children", "modul
 
 
 class SideEffectAhead(BaseException):
-    """Not an `Exception`, which the step might catch."""
+    """Ends the replay. It is no `Exception`, which the step might catch."""
 
 
 def can_stop_before_side_effects() -> bool:
-    """Python has one hook for calls, which a profiler may be using."""
+    """Whether Python's one hook for calls is free. A profiler may be using it."""
     return sys.getprofile() is None
 
 
@@ -41,7 +41,8 @@ def stopped_before_side_effects(code: UserCode) -> Iterator[None]:
     """Raises `SideEffectAhead` where the user's code calls a library that is not known only to compute."""
 
     def check(frame: FrameType, event: str, builtin: Any) -> None:
-        if event == "call" and frame.f_code.co_name != "__del__" and frame.f_back and code.is_running(frame.f_back):
+        is_a_call = event == "call" and frame.f_code.co_name != "__del__"
+        if is_a_call and frame.f_back and code.is_running(frame.f_back):
             may_run = code.is_running(frame) or _only_computes(_name_of_function(frame)) or _is_a_layers_method(frame)
         elif event == "c_call" and code.is_running(frame):
             may_run = _only_computes(_name_of_builtin(builtin)) and not _takes_an_item(builtin, frame)
@@ -64,22 +65,27 @@ def _only_computes(name: str) -> bool:
 
 
 def _name_of_function(frame: FrameType) -> str:
-    """Code with no file was generated, as a dataclass's constructor is, or is Python's own."""
+    """Its full name. Code with no file is Python's own, or was generated, as a dataclass's constructor is."""
     is_generated = frame.f_code.co_filename.startswith("<")
     return f"{'builtins' if is_generated else frame.f_globals.get('__name__')}.{frame.f_code.co_name}"
 
 
 def _name_of_builtin(builtin: Any) -> str:
-    """A method belongs to the class that defines it, which for a subclass of `dict` is `dict`."""
-    owners = (each for each in type(getattr(builtin, "__self__", None)).__mro__ if builtin.__name__ in vars(each))
+    """Its full name. A method belongs to the class that defines it, which for a subclass of `dict` is `dict`."""
+    classes = type(getattr(builtin, "__self__", None)).__mro__
+    owners = (cls for cls in classes if builtin.__name__ in vars(cls))
     return f"{builtin.__module__ or next(owners, object).__module__}.{builtin.__name__}"
 
 
 def _is_a_layers_method(frame: FrameType) -> bool:
+    """Whether it is a method of a module, with a name that suggests no side effect."""
     is_a_method = isinstance(frame.f_locals.get("self"), nn.Module)
     return is_a_method and not _REACHES_OUTSIDE.search(f".{frame.f_code.co_name}")
 
 
 def _takes_an_item(builtin: Any, frame: FrameType) -> bool:
-    """The hook is not shown the arguments, so `next(self.parameters())` is known by its names."""
+    """Whether this is a `next` that may use up an item, as of a loader.
+
+    The hook is not shown the arguments, so the harmless `next(self.parameters())` is known by its names.
+    """
     return builtin is next and _ITERATES_OVER_A_MODULE.isdisjoint(frame.f_code.co_names)
