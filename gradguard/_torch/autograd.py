@@ -22,11 +22,12 @@ Edge = tuple[Node, int]
 
 
 def node_number(node: Node) -> int:
-    """Counts up as one thread makes nodes."""
+    """The node's sequence number, which counts up as one thread makes nodes."""
     return node._sequence_nr()
 
 
 def is_python_node(node: Node) -> bool:
+    """Whether it belongs to an `autograd.Function`."""
     return isinstance(node, BackwardCFunction)
 
 
@@ -39,6 +40,7 @@ def wrap_backward(node: Any, wrap: Callable[[Callable[..., Any]], Callable[..., 
 
 
 def reduces_by_product(node: Node) -> bool:
+    """Whether it is a reduction such as `scatter_reduce`, with `reduce="prod"`."""
     return getattr(node, "_saved_reduce", None) == "prod"
 
 
@@ -48,12 +50,16 @@ def run_node(node: Any, cotangents: Sequence[Tensor | None]) -> list[Tensor | No
     results = list(results) if isinstance(results, tuple | list) else [results]
     if not is_python_node(node):
         return results
+    # A Function returns a value for each argument, but has an edge only for each tensor.
     wanted = (result for result, needed in zip(results, node.needs_input_grad, strict=False) if needed)
     return [None if child is None else next(wanted) for child, _ in node.next_functions]
 
 
 def run_node_now(node: Node, cotangents: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """In the middle of a forward pass that records a graph. Autocast would cache a cast that has no gradient."""
+    """`run_node`, in the middle of a forward pass that records a graph.
+
+    Autocast is turned off, since it would cache a cast that has no gradient.
+    """
     torch._C._set_grad_enabled(False)  # quicker than `no_grad`
     try:
         with torch._C._DisableAutocast():
@@ -63,6 +69,7 @@ def run_node_now(node: Node, cotangents: Sequence[Tensor | None]) -> list[Tensor
 
 
 def unit_cotangents(node: Node) -> list[Tensor]:
+    """A tensor of ones for each result of the node's op."""
     return [torch.ones(slot.shape, dtype=slot.dtype, device=slot.device) for slot in node._input_metadata]
 
 
@@ -82,7 +89,7 @@ def uses_tf32(node: Node) -> bool:
 
 
 def saved_tensors_are_hooked() -> bool:
-    """True inside non-reentrant checkpointing, where reading a saved tensor recomputes the block."""
+    """Whether saved tensors go through hooks, as under a non-reentrant checkpoint, where reading one recomputes."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
@@ -111,11 +118,22 @@ class BackwardCall:
 
 
 def in_a_pass_of_its_own(work: Callable[[], Any]) -> Any:
-    """For calling a node from within a backward pass, in which a checkpoint gives out each saved tensor only once."""
+    """Do this work inside a tiny backward pass, and return its result.
+
+    It is for calling a node from within another pass, in which a checkpoint gives out each saved tensor only once.
+    """
     results = []
     leaf = torch.zeros((), device="cpu", requires_grad=True)
     leaf.register_hook(lambda _: results.append(work()))
-    BackwardCall((leaf,), (leaf.detach(),), True, False, (), True, True).run()
+    BackwardCall(
+        roots=(leaf,),
+        seeds=(leaf.detach(),),
+        keep_graph=True,
+        create_graph=False,
+        inputs=(),
+        allow_unreachable=True,
+        accumulate_grad=True,
+    ).run()
     return results[0]
 
 
@@ -132,11 +150,12 @@ def accumulation_refused() -> AbstractContextManager[None]:
 
 def fitted_to(edge: Edge, gradient: Tensor) -> Tensor:
     """What the engine makes of a result of `run_node` on its way, but for the precision."""
-    slot = edge[0]._input_metadata[edge[1]]
+    node, index = edge
+    slot = node._input_metadata[index]
     return (gradient if slot.dtype.is_complex else gradient.real).sum_to_size(slot.shape)
 
 
 def edge_of(value: Any) -> Edge:
-    """Takes a tensor or a `GradientEdge`."""
+    """The edge of a tensor or of a `GradientEdge`."""
     edge = get_gradient_edge(value) if isinstance(value, Tensor) else value
     return edge.node, edge.output_nr

@@ -20,12 +20,14 @@ _LOSSES = frozenset({"nll_loss_forward", "nll_loss2d_forward"})
 
 
 class CheckedIndices(TorchDispatchMode):
-    """For a pass on fewer rows than the step was written for."""
+    """Checks each op's indices before it runs. For a pass on fewer rows than the step was written for."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = op.overloadpacket.__name__.strip("_")
         for indices, size in _indices_of(name, args):
-            if isinstance(indices, Tensor) and indices.numel() and ((indices >= size) | (indices < -size)).any():
+            if not (isinstance(indices, Tensor) and indices.numel()):
+                continue
+            if ((indices >= size) | (indices < -size)).any():
                 raise IndexError(f"an index of `{name}` is out of range for a dimension of size {size}")
         return op(*args, **(kwargs or {}))
 

@@ -18,7 +18,10 @@ swap_compiler: Callable[[Any], Any] = _frames.set_eval_frame
 
 
 def never_compiled(function: Function) -> Function:
-    """Unlike `torch.compiler.disable`, this adds no wrapper and says nothing of the functions that it calls."""
+    """Have `torch.compile` skip this function.
+
+    Unlike `torch.compiler.disable`, this adds no wrapper and says nothing of the functions that it calls.
+    """
     actions = _frames._FrameAction
     _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
     vars(function)["_torchdynamo_disable"] = True  # nor is it inlined into its caller
@@ -26,7 +29,7 @@ def never_compiled(function: Function) -> Function:
 
 
 def compiled_code_runs_eagerly(when: Callable[[], bool]) -> AbstractContextManager[None]:
-    """Like the stance `force_eager`, which would hold for all threads and all code."""
+    """Run compiled code eagerly whenever `when` says so. Torch's `force_eager` would hold for all threads and code."""
     from torch._dynamo import eval_frame  # which takes a second to import
 
     patch: patched = patched(eval_frame, "_stance", _Stance(lambda: patch.underneath, when))
@@ -34,6 +37,8 @@ def compiled_code_runs_eagerly(when: Callable[[], bool]) -> AbstractContextManag
 
 
 class _Stance:
+    """Stands in for Dynamo's stance. The compiler is off inside it, or it would compile the functions that it asks."""
+
     def __init__(self, otherwise: Callable[[], Any], is_eager: Callable[[], bool]) -> None:
         self._otherwise = otherwise
         self._is_eager = is_eager

@@ -31,7 +31,10 @@ _CALLS_NATIVE_APPLY = Function if vars(Function)["apply"] is _NATIVE_APPLY else 
 
 
 def inside_func_transform() -> bool:
-    """Also in the older `vmap`, under which autograd computes batched gradients and vectorized Jacobians."""
+    """Whether a `torch.func` transform is running.
+
+    The older `vmap` counts too, under which autograd computes batched gradients and vectorized Jacobians.
+    """
     if torch._C._are_functorch_transforms_active():
         return True
     return not torch.compiler.is_dynamo_compiling() and _is_key_included(_OLD_VMAP)
@@ -39,13 +42,13 @@ def inside_func_transform() -> bool:
 
 @contextmanager
 def without_dispatch_modes() -> Iterator[None]:
-    """Torch's own context is slow even when there is no mode to take off."""
+    """Take all dispatch modes off. Torch's own context is slow even when there is none."""
     with _python_dispatch._disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext():
         yield
 
 
 def called_without(mode: object, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Takes this function mode off for the call, unless another lies on top of it."""
+    """Call the function with this function mode taken off, unless another lies on top of it."""
     depth = torch._C._len_torch_function_stack()
     if not depth or torch._C._get_function_stack_at(depth - 1) is not mode:
         return function(*args, **kwargs)
@@ -73,6 +76,7 @@ def enters_compiled_code(frame: FrameType) -> bool:
 
 
 def has_compiled_parts(model: torch.nn.Module) -> bool:
+    """Whether the model or one of its modules has been given to `torch.compile`."""
     marks = ("_orig_mod", "_compiled_call_impl", "_compiler_ctx")  # the last is Lightning's
     return any(getattr(module, mark, None) is not None for module in model.modules() for mark in marks)
 
@@ -123,7 +127,7 @@ def rerouted(
     """
     module = torch.utils.checkpoint
     thread = ThisThread()
-    selective = False
+    selective = False  # of the checkpoint that is being entered
     is_on = True
 
     def run_backward(_: Any, roots: Any, seeds: Any, *args: Any, **kwargs: Any) -> Any:
@@ -132,7 +136,7 @@ def rerouted(
     def run_apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() or (is_on and thread.is_running()):
             return apply(cls, _NATIVE_APPLY.__get__(None, cls), args, kwargs)
-        covered = apply_patch.underneath
+        covered = apply_patch.underneath  # which may be another thread's patch
         plain = covered if isinstance(covered, classmethod) else _NATIVE_APPLY
         return plain.__get__(None, cls)(*args, **kwargs)
 

@@ -20,7 +20,7 @@ def local_part(tensor: Any) -> Any:
 
 
 def any_sharded(tensors: Iterable[Tensor]) -> bool:
-    return any(local_part(each) is not each for each in tensors)
+    return any(local_part(tensor) is not tensor for tensor in tensors)
 
 
 def collective_device(weights_device: torch.device | None) -> torch.device:
@@ -33,15 +33,17 @@ def collective_device(weights_device: torch.device | None) -> torch.device:
 
 
 def comm_hook_states(wrapper: DistributedDataParallel) -> list[Any]:
+    """The state that was registered with each of the wrapper's communication hooks."""
     return [state for _, state in getattr(wrapper, "_comm_hooks", ())]
 
 
 def store_of_all_ranks() -> Any:
+    """The default process group's key-value store."""
     return torch.distributed.distributed_c10d._get_default_store()
 
 
 def collectives_so_far() -> tuple[int, int]:
-    """How many this process has begun with all ranks, and with some. A backend that keeps no count adds none."""
+    """How many collectives this process has begun with all ranks, and with some. A backend with no count adds none."""
     dist: Any = torch.distributed
     if not (dist.is_available() and dist.is_initialized()):
         return 0, 0
@@ -64,14 +66,15 @@ def ddp_kept_local(together: bool) -> Iterator[None]:
 
     `together` says that all ranks do this, so that buffers can be broadcast as usual.
     """
-    wrappers = {}
+    wrappers = {}  # each with the flag to give back to it
 
     def forward(plain: Any, self: Any, *args: Any, **kwargs: Any) -> Any:
         # DDP would remember the parameters as used, and fail on the next step that gives one no gradient.
         if self.find_unused_parameters and together:
             return plain(self, *args, **kwargs)
         if self not in wrappers:
-            wrappers[self], self.require_forward_param_sync = self.require_forward_param_sync, together
+            wrappers[self] = self.require_forward_param_sync
+            self.require_forward_param_sync = together
         with self.no_sync():
             return plain(self, *args, **kwargs)
 
@@ -91,5 +94,5 @@ class _NoCollectives(TorchDispatchMode):
 
 
 def collectives_refused() -> AbstractContextManager[Any]:
-    """Turns what would be a hang into an error."""
+    """Make each collective raise, which turns what would be a hang into an error."""
     return _NoCollectives() if torch.distributed.is_available() and torch.distributed.is_initialized() else ExitStack()

@@ -29,6 +29,7 @@ class RowDraws(TorchDispatchMode):
         self._places = places
         self.drew_any = False
         self.held_any = False
+        """Whether some draw was held still, and not just moved."""
         self.missed_any = False
         """Whether some draw was left as it was, such as a sample from a categorical."""
 
@@ -40,6 +41,7 @@ class RowDraws(TorchDispatchMode):
         result = op(*args, **kwargs)
         if not is_seeded:
             return result
+
         self.drew_any = True
         if name == "native_dropout":
             return self._dropout(result[1], *args)
@@ -52,21 +54,29 @@ class RowDraws(TorchDispatchMode):
         if self._has_rows(result) and not _reads_data(op):
             return result.copy_(self._moved(result))
         self.held_any = True
-        return result.fill_(result.max() if name in _INTEGERS else 1 if name == "bernoulli" else _HIGH)
+        if name in _INTEGERS:
+            return result.fill_(result.max())
+        return result.fill_(1 if name == "bernoulli" else _HIGH)
 
     def _without_dropout(self, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Run a fused op with its rate of dropout at zero, since its mask cannot be reached."""
         _, rates, is_seeded = _traits_of(op)
         for index, keyword in rates:
-            holder: Any = args if index < len(args) else kwargs
-            key = index if index < len(args) else keyword
-            if (holder is args or key in kwargs) and holder[key]:
-                if is_seeded:  # later draws must come from the same place in the stream
-                    op(*args, **kwargs)
-                holder[key] = 0.0
-                self.drew_any = self.held_any = True
+            is_positional = index < len(args)
+            rate = args[index] if is_positional else kwargs.get(keyword)
+            if not rate:
+                continue
+            if is_seeded:  # later draws must come from the same place in the stream
+                op(*args, **kwargs)
+            if is_positional:
+                args[index] = 0.0
+            else:
+                kwargs[keyword] = 0.0
+            self.drew_any = self.held_any = True
         return op(*args, **kwargs)
 
     def _dropout(self, mask: Tensor, values: Tensor, rate: float, is_training: bool | None) -> tuple[Tensor, Tensor]:
+        """The results of `native_dropout` with its mask's rows moved, or else with nothing dropped."""
         if self._has_rows(mask) and is_training is not False and rate < 1:
             mask = self._moved(mask)
             return values * mask * (1 / (1 - rate)), mask
@@ -74,6 +84,7 @@ class RowDraws(TorchDispatchMode):
         return values.clone(), torch.ones_like(mask)
 
     def _has_rows(self, draw: Tensor) -> bool:
+        """Whether its first dimension, and no other, is as long as the batch."""
         if self._places is None or not draw.dim():
             return False
         return len(draw) == len(self._places) and len(draw) not in draw.shape[1:]
@@ -85,7 +96,7 @@ class RowDraws(TorchDispatchMode):
 @cache
 def _traits_of(op: Any) -> tuple[str, list[tuple[int, str]], bool]:
     """Its name without the variant, where it takes a rate of dropout, and whether it draws."""
-    rates = [(index, each.name) for index, each in enumerate(op._schema.arguments) if each.name in _RATES]
+    rates = [(index, argument.name) for index, argument in enumerate(op._schema.arguments) if argument.name in _RATES]
     name = op.overloadpacket.__name__.rstrip("_").removesuffix("_like")
     return name, rates, torch.Tag.nondeterministic_seeded in op.tags
 

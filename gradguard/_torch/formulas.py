@@ -9,8 +9,9 @@ import torch
 from torch.autograd.graph import Node
 
 running_node: Callable[[], Node | None] = torch._C._current_autograd_node
-"""Set from a node's first hook to its last."""
+"""The node that the engine is running, from its first hook to its last."""
 
 
 def scanned_dimension(node: Any) -> int:
+    """The `dim` of a scan such as `cumprod`."""
     return (node._saved_dim + 2**63) % 2**64 - 2**63  # a negative one reads as unsigned

@@ -14,13 +14,15 @@ from torch._C import DispatchKey
 
 @contextmanager
 def kernel_wrapped(op: Any, dispatch_key: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """`wrapper` gets the kernel that was there, then the op's arguments. It runs below autograd."""
+    """Route an op's calls on one backend to `wrapper`, below autograd. It gets the kernel, then the op's arguments."""
     backend = getattr(DispatchKey, dispatch_key)
 
     def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
         below = keys.remove(DispatchKey.BackendSelect)
         kernel = partial(op.redispatch, below)
-        return wrapper(kernel, *args, **kwargs) if below.highestPriorityTypeId() == backend else kernel(*args, **kwargs)
+        if below.highestPriorityTypeId() == backend:
+            return wrapper(kernel, *args, **kwargs)
+        return kernel(*args, **kwargs)
 
     with torch.library._scoped_library(op.namespace, "IMPL") as library:
         with warnings.catch_warnings():

@@ -11,9 +11,12 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from gradguard.monkeypatch import patched
 
 _PENDING = "_gradguard_indices"
+"""An attribute put on each iterator: by task number, the indices of the batches that it has yet to give out."""
 
 
 class Delivery(NamedTuple):
+    """A batch that a loader has given out, and where it came from."""
+
     batch: Any
     indices: Any
     """As the sampler gave them; None if they are not known."""
@@ -30,7 +33,10 @@ _patches = ExitStack()
 
 @contextmanager
 def deliveries_told_to(listener: Listener) -> Iterator[None]:
-    """The patches are on the class, since workers are sent their first indices while the iterator is being made."""
+    """Tell the listener of each batch that any `DataLoader` gives out.
+
+    The patches are on the class, since workers are sent their first indices while the iterator is being made.
+    """
     if not _listeners:
         for name, wrap in (("_next_index", _noting_indices), ("__next__", _telling_listeners)):
             _patches.enter_context(patched(_BaseDataLoaderIter, name, wrap(getattr(_BaseDataLoaderIter, name))))
@@ -45,10 +51,12 @@ def deliveries_told_to(listener: Listener) -> Iterator[None]:
 
 def _noting_indices(plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def next_index(self: Any) -> Any:
-        indices, state = plain(self), self.__dict__
+        indices = plain(self)
+        state = self.__dict__
         if state.get("_auto_collation") and state.get("_in_order", True):
-            # Workers' tasks are numbered. A sampler may go on to reuse its list.
-            state.setdefault(_PENDING, {})[state.get("_send_idx", 0)] = indices[:] if type(indices) is list else indices
+            task = state.get("_send_idx", 0)  # only workers' tasks are numbered
+            kept = indices[:] if type(indices) is list else indices  # a sampler may go on to reuse its list
+            state.setdefault(_PENDING, {})[task] = kept
         return indices
 
     return next_index
@@ -56,13 +64,18 @@ def _noting_indices(plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 def _telling_listeners(plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def next_batch(self: Any) -> Any:
-        batch, state = plain(self), self.__dict__
-        indices = state[_PENDING].pop(state.get("_rcvd_idx", 1) - 1, None) if _PENDING in state else None
-        as_it_is = batch.copy() if type(batch) in (dict, list) else batch
-        source = state.get("_collate_fn"), id(state.get("_dataset"))
+        batch = plain(self)
+        state = self.__dict__
+        indices = None
+        if _PENDING in state:
+            task = state.get("_rcvd_idx", 1) - 1
+            indices = state[_PENDING].pop(task, None)
+        as_it_is = batch.copy() if type(batch) in (dict, list) else batch  # the step may edit the container
+        collate = state.get("_collate_fn")
+        dataset_id = id(state.get("_dataset"))
         for listener in tuple(_listeners):
             try:
-                listener(Delivery(as_it_is, indices, *source))
+                listener(Delivery(as_it_is, indices, collate, dataset_id))
             except Exception:  # a culprit is good without its samples' indices
                 continue
         return batch

@@ -20,12 +20,14 @@ class Lockstep(TorchDispatchMode):
 
     def __init__(self, gather: Callable[[Any], list[Any]]) -> None:
         super().__init__()
-        self._gather, self.is_broken = gather, False
+        self._gather = gather
+        self.is_broken = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in op.namespace:
-            own = str(op), [tuple(each.shape) for each in tree_leaves(args) if isinstance(each, Tensor)]
-            self.is_broken = self.is_broken or any(each != own for each in self._gather(own))
+            shapes = [tuple(operand.shape) for operand in tree_leaves(args) if isinstance(operand, Tensor)]
+            own = (str(op), shapes)
+            self.is_broken = self.is_broken or any(other != own for other in self._gather(own))
             if self.is_broken:
                 raise OutOfStep
         return op(*args, **(kwargs or {}))

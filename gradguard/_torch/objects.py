@@ -15,7 +15,7 @@ _VERSION = attrgetter("_version")
 
 
 def version(tensor: Tensor) -> int:
-    """Counts in-place edits."""
+    """A count of the tensor's in-place edits."""
     try:
         return tensor._version
     except RuntimeError:  # an inference tensor has none
@@ -23,6 +23,7 @@ def version(tensor: Tensor) -> int:
 
 
 def versions(tensors: list[Tensor]) -> list[int]:
+    """The `version` of each, with no call in Python unless one is an inference tensor."""
     try:
         return [*map(_VERSION, tensors)]
     except RuntimeError:
@@ -30,11 +31,12 @@ def versions(tensors: list[Tensor]) -> list[int]:
 
 
 def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or else itself."""
     return tensor if tensor._base is None else tensor._base
 
 
 def own_buffers(module: torch.nn.Module) -> dict[str, Tensor | None]:
-    """The module's live table, `None` entries included."""
+    """The module's live table of buffers, `None` entries included."""
     return module._buffers
 
 
@@ -50,29 +52,30 @@ def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
     """The live tables of the hooks that a pass runs on a module."""
     tables: list[Any] = [module._forward_pre_hooks, module._forward_hooks]
     tables += module._backward_pre_hooks, module._backward_hooks
-    return [each for each in tables if isinstance(each, dict)]
+    return [table for table in tables if isinstance(table, dict)]
 
 
 def gradient_hook_tables(weights: Sequence[Tensor]) -> list[dict[int, Any]]:
-    """The same for weights. Each has none until its first hook."""
+    """The live tables of the hooks on these weights' gradients. A weight has none until its first hook."""
     return [
         table
-        for each in weights
-        for table in (each._backward_hooks, each._post_accumulate_grad_hooks)
+        for weight in weights
+        for table in (weight._backward_hooks, weight._post_accumulate_grad_hooks)
         if table is not None
     ]
 
 
 def norms_of(tensors: list[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
+    """The norm of each, in one fused call."""
     return torch._foreach_norm(tensors, order, dtype=dtype)
 
 
 def _cloned_in_turn(tensors: list[Tensor]) -> Sequence[Tensor]:
-    return [each.clone() for each in tensors]
+    return [tensor.clone() for tensor in tensors]
 
 
 clones_of: Callable[[list[Tensor]], Sequence[Tensor]] = getattr(torch, "_foreach_clone", _cloned_in_turn)
-"""Older releases of torch have no fused copy."""
+"""A copy of each, in one fused call where torch has one. Older releases do not."""
 
 
 def saved_unscale_records(scaler: GradScaler) -> Callable[[], None]:

@@ -23,31 +23,37 @@ _WRAPPED = {"DistributedDataParallel": "module", "OptimizedModule": "_orig_mod",
 
 @contextmanager
 def function_mode_underneath(mode: TorchFunctionMode) -> Iterator[None]:
-    """For a mode that outlasts the user's `with` blocks, each of which pops whatever is on top."""
+    """Put a mode at the bottom of the stack, to outlast the user's `with` blocks, which each pop whatever is on top."""
     with _stack_of_modes() as stack:
         default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
-        stack.insert(default in stack[:1], mode)  # that of `set_default_device` insists on the bottom
+        position = 1 if default in stack[:1] else 0  # the mode of `set_default_device` insists on the very bottom
+        stack.insert(position, mode)
     try:
         yield
     finally:
         with _stack_of_modes() as stack:
-            stack[:] = (each for each in stack if each is not mode)
+            stack[:] = (other for other in stack if other is not mode)
 
 
 @contextmanager
 def _stack_of_modes() -> Iterator[list[Any]]:
+    """The function modes as a list to edit, from the bottom up."""
     stack = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
     yield stack
-    for each in stack:
-        _push_mode(each)
+    for mode in stack:
+        _push_mode(mode)
 
 
 def tap_backward_passes(after: Callable[[tuple[Any, ...], bool, int], None]) -> None:
-    """For good. `after` gets each pass's roots, whether it added to `.grad`, and the collectives of all before it."""
+    """Call `after` at the end of each backward pass, for good.
+
+    It gets the pass's roots, whether it added to `.grad`, and the count of collectives with all ranks before it.
+    """
 
     def tapped(plain: Callable[..., Any]) -> Callable[..., Any]:
         @never_compiled
         def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            # The compiler is off for the guard's own code, and on for the user's pass.
             compiler = swap_compiler(None)
             collectives = collectives_so_far()[0]
             swap_compiler(compiler)
@@ -65,8 +71,12 @@ def tap_backward_passes(after: Callable[[tuple[Any, ...], bool, int], None]) -> 
 
 
 def tap_optimizers(made: Callable[[Optimizer], None], step: Callable[..., Any]) -> None:
-    """For good, for each class whose first instance is yet to be made. `step` gets the plain method first."""
-    with_hooks, prepare = Optimizer.profile_hook_step, Optimizer._patch_step_function
+    """Tell `made` of each new optimizer, and route its steps to `step`, which gets the plain method first.
+
+    It holds for good. Steps are routed only for a class whose first instance is yet to be made.
+    """
+    with_hooks = Optimizer.profile_hook_step
+    prepare = Optimizer._patch_step_function
 
     def tapped(method: Any) -> Any:
         plain = with_hooks(method)
@@ -81,17 +91,18 @@ def tap_optimizers(made: Callable[[Optimizer], None], step: Callable[..., Any]) 
 
 
 def loss_scale(scaler: GradScaler) -> Tensor | None:
-    """On its device, so that reading it need not wait."""
+    """The scale as a tensor on its device, so that reading it need not wait."""
     return scaler._scale
 
 
 def has_unscaled(scaler: GradScaler, optimizer: Optimizer) -> bool:
+    """Whether the scaler has unscaled this optimizer's gradients since its last update."""
     record = scaler._per_optimizer_states.get(id(optimizer))
     return record is not None and record["stage"] is not OptState.READY
 
 
 def steps_with_all_ranks(module: torch.nn.Module) -> bool:
-    """Under `join`, some ranks run out of steps before the others."""
+    """Whether it is a DDP wrapper over all ranks. Not under `join`, where some run out of steps before the others."""
     if not isinstance(module, DistributedDataParallel):
         return False
     return module.process_group.size() == torch.distributed.get_world_size() and not module._join_config.enable

@@ -22,6 +22,7 @@ class ThisThread:
         self._number = threading.get_ident()
 
     def is_running(self) -> bool:
+        """Whether the caller is on one of those threads. Python knows autograd's own only as dummies."""
         if threading.get_ident() == self._number:
             return True
         return inside_backward() and isinstance(threading.current_thread(), threading._DummyThread)

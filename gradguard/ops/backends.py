@@ -36,6 +36,7 @@ class KernelError(RuntimeError):
 
 
 def _built(name: str) -> ModuleType | None:
+    """The compiled module of this name, if it was built."""
     try:
         return import_module(f"gradguard.ops.{name}")
     except ModuleNotFoundError:
@@ -43,6 +44,7 @@ def _built(name: str) -> ModuleType | None:
 
 
 def _cpu_module() -> ModuleType:
+    """The fastest one that this processor can run."""
     has_avx2 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     module = (_built("_cpu_avx2") if has_avx2 else None) or _built("_cpu")
     if module is None:
@@ -58,9 +60,11 @@ def _wants_cuda() -> bool:
 
 
 def _cuda_module() -> ModuleType | None:
+    """The CUDA module, if it is wanted, was built, and can run here."""
     if not _wants_cuda():
         return None
-    module, torchs_major = _built("_cuda"), int(str(torch.version.cuda).partition(".")[0])
+    module = _built("_cuda")
+    torchs_major = int(str(torch.version.cuda).partition(".")[0])
     # A driver that runs torch's CUDA runs ours too, unless ours is newer. Asking the driver would initialise it.
     return module if module is not None and module.cuda_major <= torchs_major else None
 
@@ -71,7 +75,7 @@ cuda = _cuda_module()
 
 @cache
 def warn_if_cuda_kernels_are_missing() -> None:
-    """Once, and not on ROCm or under `GRADGUARD_CUDA=0`, where there is nothing to get."""
+    """Say how to get them, once. Not on ROCm or under `GRADGUARD_CUDA=0`, where there is nothing to get."""
     if cuda is not None or not _wants_cuda():
         return
     module = _built("_cuda")
@@ -85,6 +89,7 @@ def warn_if_cuda_kernels_are_missing() -> None:
 
 
 def serves(tensor: Tensor) -> bool:
+    """Whether a compiled module serves the tensor's device."""
     return tensor.is_cpu or (cuda is not None and tensor.is_cuda)
 
 
@@ -105,10 +110,10 @@ def launch(kernel: str, device: torch.device, *arguments: Any) -> Any:
 
 
 def ran_out_of_memory(error: RuntimeError) -> bool:
-    """MPS and the CUDA runtime tell it only by their words."""
+    """Whether the error says so. MPS and the CUDA runtime tell it only by their words."""
     return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
 
 
 def addresses(*tensors: Tensor | None) -> list[int]:
-    """Zero for an absent or empty tensor."""
+    """Where each tensor's data begins. Zero for an absent or empty one."""
     return [tensor.data_ptr() if tensor is not None and tensor.numel() else 0 for tensor in tensors]

@@ -13,6 +13,7 @@ _PIECE = 1 << 18  # elements
 
 
 def is_plain(tensor: Tensor) -> bool:
+    """Whether it is no subclass, other than a parameter."""
     return type(tensor) is Tensor or type(tensor) is nn.Parameter
 
 
@@ -48,7 +49,8 @@ def pieces(tensor: Tensor) -> Iterator[Tensor]:
 def pieces_on_host(tensor: Tensor) -> Iterator[Tensor]:
     """Copies that need no memory on the device. A view with gaps would be gathered there, so its gaps come too."""
     tensor = tensor.detach()
-    if not is_plain(tensor) or tensor.layout is not torch.strided or tensor.is_nested or not tensor.numel():
+    is_strided = is_plain(tensor) and tensor.layout is torch.strided and not tensor.is_nested
+    if not is_strided or not tensor.numel():
         yield tensor.cpu()
     elif not tensor.is_meta:
         for piece in pieces(tensor.conj() if tensor.is_conj() else tensor):
@@ -61,6 +63,7 @@ def _extent(tensor: Tensor) -> int:
 
 
 def _stored_values(tensor: Tensor) -> Tensor:
+    """The values of a nested, MKL-DNN or sparse tensor, as a strided one."""
     if tensor.is_nested:
         return tensor.to_padded_tensor(0.0)
     if tensor.is_mkldnn:

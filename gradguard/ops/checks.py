@@ -49,5 +49,5 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def widened(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """In the precision that a result of `dtype` is computed in."""
+    """The tensor in the precision that a result of `dtype` is computed in."""
     return cast(tensor, torch.float64 if dtype == torch.float64 else torch.float32)

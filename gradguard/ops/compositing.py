@@ -9,7 +9,7 @@ from gradguard.ops import backends, checks
 from gradguard.ops.fused import FusedOp
 
 _BLENDS = ("alpha_composite", "norm_weighted_sum", "weighted_sum")  # in the order of `Blend` in csrc/kernels.h
-_LEAST_TOTAL = 1e-4
+_LEAST_TOTAL = 1e-4  # the divisor of `norm_weighted_sum`
 
 
 def alpha_composite(indices: Tensor, alphas: Tensor, features: Tensor) -> Tensor:
@@ -71,9 +71,10 @@ def _composite(indices: Tensor, alphas: Tensor, features: Tensor, blend: str) ->
     checks.require_floats(blend, "alphas", alphas)
     checks.require_floats(blend, "features", features)
     checks.require_one_device(blend, indices=indices, alphas=alphas, features=features)
-    _result_shape(alphas, features, indices, blend)
+    _result_shape(alphas, features, indices, blend)  # for its checks, which the twin does not make
     dtype = checks.common_dtype(blend, alphas=alphas, features=features)
-    return checks.cast(COMPOSITE(checks.widened(alphas, dtype), checks.widened(features, dtype), indices, blend), dtype)
+    blended = COMPOSITE(checks.widened(alphas, dtype), checks.widened(features, dtype), indices, blend)
+    return checks.cast(blended, dtype)
 
 
 def _result_shape(alphas: Tensor, features: Tensor, indices: Tensor, blend: str) -> tuple[int, ...]:
@@ -101,10 +102,11 @@ def _run(
     else:  # the kernels use the alphas' gradient as scratch space
         written = [None, torch.empty_like(alphas) if outputs[0] is None else outputs[0], outputs[1]]
     batch, layers, height, width = indices.shape
-    sizes = batch, layers, height * width, *features.shape
+    sizes = (batch, layers, height * width, *features.shape)
     arrays = backends.addresses(indices, alphas, features, cotangent, *written)
-    options = alphas.itemsize, _BLENDS.index(blend), indices.itemsize
-    if not backends.launch("composite", alphas.device, *options, sizes, arrays) and cotangent is None:
+    options = (alphas.itemsize, _BLENDS.index(blend), indices.itemsize)
+    are_in_range = backends.launch("composite", alphas.device, *options, sizes, arrays)
+    if not are_in_range and cotangent is None:
         raise IndexError(f"{blend} got the index {int(indices.max())}, but features has {features.shape[1]} points")
 
 

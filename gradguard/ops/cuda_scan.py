@@ -16,7 +16,7 @@ Spans = dict[int, bytes]
 
 
 def spans_of(tensors: list[Tensor], modest: bool) -> tuple[Spans, list[Tensor]]:
-    """What the kernel can read, and the tensors that it cannot."""
+    """Split the tensors into spans that the kernel can read, and the tensors that it cannot."""
     if backends.cuda is None:
         return {}, tensors
     spans, unread = backends.cpu.cuda_spans_of(tensors, backends.TENSOR_ACCESS, modest)
@@ -24,12 +24,16 @@ def spans_of(tensors: list[Tensor], modest: bool) -> tuple[Spans, list[Tensor]]:
 
 
 def passes(spans: Spans) -> bool:
+    """Scan them, with one launch for each GPU."""
     return all(backends.launch("all_finite", torch.device("cuda", index), packed) for index, packed in spans.items())
 
 
 @cache
 def _kernel_works_on(index: int) -> bool:
-    """Tried once for each GPU: a module built for other architectures must not let a NaN pass, or stop a run."""
+    """Whether the kernel tells a good row from a bad one on this GPU.
+
+    A module built for other architectures must not let a NaN pass, or stop a run.
+    """
     with without_dispatch_modes():
         values = torch.ones(2, 100_003, device=f"cuda:{index}")
         values[1, -1] = torch.nan

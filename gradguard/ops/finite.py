@@ -21,7 +21,7 @@ def all_finite(tensors: Tensor | Iterable[Tensor | None]) -> bool:
 
 
 def scan(tensors: list[Tensor | None], modest: bool) -> bool:
-    """With `modest`, huge values fail too."""
+    """`all_finite` of a list. With `modest`, huge values fail too."""
     passed, unread = backends.cpu.scan_on_host(tensors, backends.TENSOR_ACCESS, modest, torch.get_num_threads())
     if not passed or not unread:
         return passed
@@ -30,18 +30,18 @@ def scan(tensors: list[Tensor | None], modest: bool) -> bool:
     except RuntimeError as error:
         if not backends.ran_out_of_memory(error):
             raise
-    with without_dispatch_modes():
-        return all(_scan_elsewhere([piece], modest) for each in unread for piece in blocks.pieces_on_host(each))
+    with without_dispatch_modes():  # the device is full, so its tensors come to the host a piece at a time
+        return all(_scan_elsewhere([piece], modest) for tensor in unread for piece in blocks.pieces_on_host(tensor))
 
 
 def _scan_elsewhere(tensors: list[Tensor], modest: bool) -> bool:
-    """For what the CPU's kernel could not read as it lay."""
+    """Scan what the CPU's kernel could not read as it lay: by a kernel if a copy allows that, or else by torch."""
     on_gpus, unread = cuda_scan.spans_of(tensors, modest)
     if not unread:
         return cuda_scan.passes(on_gpus)
     with without_dispatch_modes():  # a mode, such as selective checkpointing's, must see no more than of a kernel
         # Spans hold addresses only, so this list keeps the copies alive.
-        values = [each for each in map(blocks.floats_of, unread) if each is not None]
+        values = [floats for floats in map(blocks.floats_of, unread) if floats is not None]
         passed, unread = backends.cpu.scan_on_host(values, backends.TENSOR_ACCESS, modest, torch.get_num_threads())
         more, unread = cuda_scan.spans_of(unread, modest)
         on_gpus |= {index: on_gpus.get(index, b"") + packed for index, packed in more.items()}

@@ -19,7 +19,7 @@ def convert_points_from_homogeneous(points: Tensor, eps: float = 1e-8) -> Tensor
     `where(z.abs() > eps, 1 / z, 1)` has a NaN gradient at z = 0, and `1 / (z + eps)` is biased everywhere.
     """
     checks.require_floats(_NAME, "points", points)
-    _result_shape(points, eps)
+    _result_shape(points, eps)  # for its checks, which the twin does not make
     divide = DIVIDE if points.shape[-1] in _NATIVE_WIDTHS else from_homogeneous_in_torch
     return checks.cast(divide(checks.widened(points, points.dtype), eps), points.dtype)
 
@@ -38,7 +38,8 @@ def _result_shape(points: Tensor, eps: float) -> tuple[int, ...]:
 
 
 def _run(cotangent: Tensor | None, outputs: list[Tensor | None], points: Tensor, eps: float) -> None:
-    width, arrays = points.shape[-1], backends.addresses(points, cotangent, *outputs)
+    width = points.shape[-1]
+    arrays = backends.addresses(points, cotangent, *outputs)
     backends.launch("convert", points.device, points.itemsize, _KERNEL, points.numel() // width, width, eps, arrays)
 
 

@@ -33,12 +33,13 @@ def scan_with_sizes(tensors: list[Tensor | None]) -> tuple[bool, list[float]]:
 
 
 def _measure_elsewhere(tensors: list[Tensor]) -> tuple[bool, list[float]]:
+    """Measure what the CPU's kernel could not read as it lay. If a device is full, it goes by pieces on the host."""
     try:
         return _measure(tensors)
     except RuntimeError as error:
         if not backends.ran_out_of_memory(error):
             raise
-    by_piece = [[_measure([piece]) for piece in blocks.pieces_on_host(each)] for each in tensors]
+    by_piece = [[_measure([piece]) for piece in blocks.pieces_on_host(tensor)] for tensor in tensors]
     is_modest = all(verdict for measures in by_piece for verdict, _ in measures)
     return is_modest, [math.hypot(*(norm for _, (norm,) in measures)) for measures in by_piece]
 

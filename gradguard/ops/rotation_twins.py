@@ -19,7 +19,9 @@ _ARCTANGENT_RATIO = [(-1) ** n / (2 * n + 1) for n in range(10)]  # atan(sqrt(s)
 def axis_angle_to_quaternion(vector: Tensor) -> Tensor:
     square = (vector * vector).sum(-1, keepdim=True)
     small = square < _SMALL_ANGLE_SQUARED
-    near, angle = torch.where(small, square, 0), torch.where(small, 1, square).sqrt()
+    # Each formula gets a harmless operand where the other is taken, so that it adds no NaN to the gradient.
+    near = torch.where(small, square, 0)
+    angle = torch.where(small, 1, square).sqrt()
     cosine = torch.where(small, _polynomial(near, _HALF_COSINE), (angle / 2).cos())
     ratio = torch.where(small, _polynomial(near, _HALF_SINE_RATIO), (angle / 2).sin() / angle)
     return torch.cat([cosine, ratio * vector], -1)
@@ -34,7 +36,8 @@ def quaternion_to_axis_angle(quaternion: Tensor) -> Tensor:
     w, vector = torch.where(quaternion[..., :1] < 0, -unit, unit).split([1, 3], -1)
     square = (vector * vector).sum(-1, keepdim=True)
     small = square < _SMALL_SINE_SQUARED
-    near_w, sine = torch.where(small, w, 1), torch.where(small, 1, square).sqrt()
+    near_w = torch.where(small, w, 1)
+    sine = torch.where(small, 1, square).sqrt()
     series = _polynomial(square / (near_w * near_w), _ARCTANGENT_RATIO) / near_w
     return 2 * torch.where(small, series, torch.atan2(sine, w) / sine) * vector
 
@@ -51,14 +54,26 @@ def matrix_to_quaternion(matrix: Tensor) -> Tensor:
     """Chooses a row of the symmetric matrix 4 q q' before taking any root."""
     m00, m01, m02, m10, m11, m12, m20, m21, m22 = matrix.flatten(-2).split(1, -1)
     trace = m00 + m11 + m22
-    is_w, is_x, is_y = trace > 0, (m00 > m11) & (m00 > m22), m11 > m22
+    is_w = trace > 0
+    is_x = (m00 > m11) & (m00 > m22)
+    is_y = m11 > m22
 
     def pick(w: Tensor, x: Tensor, y: Tensor, z: Tensor) -> Tensor:
         return torch.where(is_w, w, torch.where(is_x, x, torch.where(is_y, y, z)))
 
-    wx, wy, wz, xy, xz, yz = m21 - m12, m02 - m20, m10 - m01, m01 + m10, m02 + m20, m12 + m21
+    wx = m21 - m12
+    wy = m02 - m20
+    wz = m10 - m01
+    xy = m01 + m10
+    xz = m02 + m20
+    yz = m12 + m21
     diagonal = 1 + pick(trace, m00 - m11 - m22, m11 - m00 - m22, m22 - m00 - m11)
-    rows = (diagonal, wx, wy, wz), (wx, diagonal, xy, xz), (wy, xy, diagonal, yz), (wz, xz, yz, diagonal)
+    rows = (
+        (diagonal, wx, wy, wz),
+        (wx, diagonal, xy, xz),
+        (wy, xy, diagonal, yz),
+        (wz, xz, yz, diagonal),
+    )
     return torch.cat([pick(*row) for row in rows], -1) / (2 * diagonal.sqrt())
 
 
@@ -70,7 +85,7 @@ def _polynomial(x: Tensor, coefficients: Sequence[float]) -> Tensor:
 
 
 def _normalised(quaternion: Tensor) -> Tensor:
-    """Scaled first, so that the squares neither overflow nor underflow. Zero counts as the identity."""
+    """The unit quaternion; the identity for zero. It scales first, so that no square overflows or underflows."""
     size = quaternion.detach().abs().sum(-1, keepdim=True)
     vanishes = size < torch.finfo(quaternion.dtype).tiny
     identity = torch.eye(1, 4, dtype=quaternion.dtype, device=quaternion.device)[0]

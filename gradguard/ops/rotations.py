@@ -59,6 +59,8 @@ def rotation_matrix_to_quaternion(rotation_matrix: Tensor, eps: float = 1e-8, ch
 
 
 class _Conversion(NamedTuple):
+    """One conversion: its kernel, the shape of a single rotation before and after it, and its twin."""
+
     kernel: int
     """Its place in `Conversion`, in csrc/kernels.h."""
     source: tuple[int, ...]
@@ -78,7 +80,7 @@ _CONVERSIONS = {
 
 def _convert(rotations: Tensor, name: str, check_rotation: bool = False) -> Tensor:
     checks.require_floats(name, "its input", rotations)
-    _result_shape(rotations, name)
+    _result_shape(rotations, name)  # for its checks, which the twins do not make
     if check_rotation:
         _require_rotations(rotations.detach(), name)
     return checks.cast(ROTATE(checks.widened(rotations, rotations.dtype), name), rotations.dtype)
@@ -96,7 +98,8 @@ def _require_rotations(matrices: Tensor, name: str) -> None:
 
 
 def _result_shape(rotations: Tensor, name: str) -> tuple[int, ...]:
-    conversion, shape = _CONVERSIONS[name], tuple(rotations.shape)
+    conversion = _CONVERSIONS[name]
+    shape = tuple(rotations.shape)
     dims = len(conversion.source)
     if shape[-dims:] != conversion.source:
         raise checks.wrong_shape(name, "input", f"(*, {', '.join(map(str, conversion.source))})", rotations)
@@ -105,7 +108,8 @@ def _result_shape(rotations: Tensor, name: str) -> tuple[int, ...]:
 
 def _run(cotangent: Tensor | None, outputs: list[Tensor | None], rotations: Tensor, name: str) -> None:
     conversion = _CONVERSIONS[name]
-    width, arrays = math.prod(conversion.source), backends.addresses(rotations, cotangent, *outputs)
+    width = math.prod(conversion.source)
+    arrays = backends.addresses(rotations, cotangent, *outputs)
     rows = rotations.numel() // width
     backends.launch("convert", rotations.device, rotations.itemsize, conversion.kernel, rows, width, 0.0, arrays)
 

@@ -15,6 +15,7 @@ from gradguard.ops.fused import FusedOp
 _MODES = ("bilinear", "nearest", "bicubic")
 _PADDINGS = ("zeros", "border", "reflection")
 _FAR = 1024
+"""Beyond this a coordinate is huge. Reflection first takes whole periods off it; otherwise it lies outside."""
 
 
 def grid_sample(
@@ -43,34 +44,46 @@ def grid_sample(
     if input.is_cpu and checks.under_autocast(input):  # as torch does
         dtype = torch.promote_types(dtype, torch.float32)
     arguments = (checks.widened(input, dtype), checks.widened(grid, dtype), mode, padding_mode, bool(align_corners))
-    _result_shape(*arguments)
+    _result_shape(*arguments)  # for its checks, which the twin does not make
     return checks.cast(SAMPLE(*arguments), dtype)
 
 
 def grid_sample_in_torch(input: Tensor, grid: Tensor, mode: str, padding_mode: str, align_corners: bool) -> Tensor:
     """The pure-torch twin of `grid_sample`."""
     batch, channels, *sizes = input.shape
-    pixels, coordinates = input.flatten(2), grid.flatten(1, -2).unsqueeze(1).unbind(-1)
+    pixels = input.flatten(2)
+    coordinates = grid.flatten(1, -2).unsqueeze(1).unbind(-1)
     axes = [
         _Axis(size, padding_mode, align_corners, fused=len(sizes) == 2).taps(coordinate, mode)
-        for size, coordinate in zip(sizes, reversed(coordinates), strict=True)
+        for size, coordinate in zip(sizes, reversed(coordinates), strict=True)  # a grid has x first, an image last
     ]
-    total, reaches = pixels.new_zeros(()), pixels.new_zeros((), dtype=torch.bool)
+
+    total = pixels.new_zeros(())
+    reaches = pixels.new_zeros((), dtype=torch.bool)  # whether a sample reads any pixel at all
     for corner in product(*axes):
-        offset, inside, weight = reaches.new_zeros((), dtype=torch.long), reaches.new_ones(()), total.new_ones(())
+        offset = reaches.new_zeros((), dtype=torch.long)
+        inside = reaches.new_ones(())
+        weight = total.new_ones(())
         for size, (index, share) in zip(sizes, corner, strict=True):
-            offset, inside, weight = offset * size + index, inside & (index >= 0) & (index < size), weight * share
+            offset = offset * size + index
+            inside = inside & (index >= 0) & (index < size)
+            weight = weight * share
         values = pixels.gather(2, torch.where(inside, offset, 0).expand(-1, channels, -1))
-        total, reaches = total + torch.where(inside, values, 0) * weight, reaches | inside
+        total = total + torch.where(inside, values, 0) * weight
+        reaches = reaches | inside
     return torch.where(reaches, total, 0).reshape(batch, channels, *grid.shape[1:-1])
 
 
 class _Axis:
-    """Mirrors `Axis` and `Taps` in csrc/maths/sampling.h."""
+    """Turns one axis's coordinates into pixels and weights. It mirrors `Axis` and `Taps` in csrc/maths/sampling.h."""
 
     def __init__(self, size: int, padding: str, align_corners: bool, fused: bool) -> None:
-        self._size, self._padding, self._fused = size, padding, fused
-        self._span, self._shift = (size - 1, 0.0) if align_corners else (size, -0.5)
+        self._size = size
+        self._padding = padding
+        self._fused = fused
+        # In pixels: how far -1 is from 1, and where -1 lies.
+        self._span = size - 1 if align_corners else size
+        self._shift = 0.0 if align_corners else -0.5
 
     def taps(self, coordinate: Tensor, mode: str) -> list[tuple[Tensor, Tensor]]:
         """The index and the weight of each pixel that is read."""
@@ -84,10 +97,16 @@ class _Axis:
         s = 1 - t
         if mode == "bilinear":
             return [(first.long(), s), (first.long() + 1, t)]
-        weights = -0.75 * t * s * s, (1.25 * t - 2.25) * t * t + 1, (1.25 * s - 2.25) * s * s + 1, -0.75 * s * t * t
+        weights = (  # of cubic convolution with a = -0.75, as in torch
+            -0.75 * t * s * s,
+            (1.25 * t - 2.25) * t * t + 1,
+            (1.25 * s - 2.25) * s * s + 1,
+            -0.75 * s * t * t,
+        )
         return [(self._padded(first + step).long(), weight) for step, weight in enumerate(weights, -1)]
 
     def _position(self, coordinate: Tensor) -> Tensor:
+        """Any coordinate as a finite position in pixels, before padding."""
         coordinate = torch.where(coordinate.isnan(), -1, coordinate)
         far = coordinate.abs() > _FAR
         if self._padding == "reflection":
@@ -103,10 +122,12 @@ class _Axis:
         return (coordinate + 1) * (self._span / 2) + self._shift
 
     def _padded(self, position: Tensor) -> Tensor:
+        """The position moved into the image, unless the padding is zeros."""
         if self._padding == "zeros":
             return position
         if self._padding == "reflection":
-            period, distance = max(2 * self._span, 1), (position - self._shift).abs()
+            period = max(2 * self._span, 1)
+            distance = (position - self._shift).abs()
             ahead = distance - (distance.detach() / period).floor() * period
             position = torch.where(ahead > period - ahead, period - ahead, ahead) + self._shift
         return _held(position, 0, self._size - 1)
@@ -143,11 +164,10 @@ def _run(
     align_corners: bool,
 ) -> None:
     written = [*outputs, None, None] if cotangent is None else [None, *outputs]
-    options = _MODES.index(mode), _PADDINGS.index(padding_mode), align_corners
+    options = (_MODES.index(mode), _PADDINGS.index(padding_mode), align_corners)
     arrays = backends.addresses(input, grid, cotangent, *written)
-    backends.launch(
-        "grid_sample", input.device, input.itemsize, *options, tuple(input.shape), math.prod(grid.shape[1:-1]), arrays
-    )
+    samples = math.prod(grid.shape[1:-1])
+    backends.launch("grid_sample", input.device, input.itemsize, *options, tuple(input.shape), samples, arrays)
 
 
 SAMPLE = FusedOp(

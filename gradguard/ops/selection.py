@@ -33,7 +33,7 @@ def where(condition: Tensor, on_true: Branch, on_false: Branch, *inputs: Tensor)
     # The compiler fuses the twin's selects into the branches, which no separate kernel can match.
     if torch.compiler.is_compiling() or not _native(condition, *inputs):
         return where_in_torch(condition, on_true, on_false, *inputs)
-    forks = [_fork(condition, each) for each in inputs]
+    forks = [_fork(condition, source) for source in inputs]
     taken = _evaluated(on_true, [fork[0] for fork in forks])
     return _select(condition, taken, _evaluated(on_false, [fork[1] for fork in forks]))
 
@@ -42,7 +42,10 @@ def where_in_torch(condition: Tensor, on_true: Branch, on_false: Branch, *inputs
     """The pure-torch twin of `where`."""
 
     def evaluated(branch: Branch, taken: Tensor) -> Constant:
-        return branch(*(torch.where(taken, each, each.detach()) for each in inputs)) if callable(branch) else branch
+        if not callable(branch):
+            return branch
+        # The same values, but with no way back for a gradient where the branch is not taken.
+        return branch(*(torch.where(taken, source, source.detach()) for source in inputs))
 
     return torch.where(condition, evaluated(on_true, condition), evaluated(on_false, ~condition))
 
@@ -64,11 +67,12 @@ class _Fork(torch.autograd.Function):
     def backward(ctx: Any, from_true: Tensor | None, from_false: Tensor | None) -> tuple[None, Tensor | None]:
         if from_true is None and from_false is None:
             return None, None
-        choices = (0 if each is None else each for each in (from_true, from_false))
+        choices = (0 if cotangent is None else cotangent for cotangent in (from_true, from_false))
         return None, _select(*ctx.saved_tensors, *choices)  # autograd sums it down to the source's shape
 
 
 def _fork(condition: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
+    """An input's view for the true branch, and that for the false one."""
     if source.requires_grad and torch.is_grad_enabled():
         return _Fork.apply(condition, source)
     # Broadcast all the same: a scalar promotes differently, and the result's dtype must not depend on grad mode.
@@ -77,7 +81,8 @@ def _fork(condition: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _native(condition: Tensor, *tensors: Tensor) -> bool:
-    return all(each.device == condition.device for each in tensors) and kernels_serve(condition, *tensors)
+    """Whether the kernels can take these tensors."""
+    return all(tensor.device == condition.device for tensor in tensors) and kernels_serve(condition, *tensors)
 
 
 def _evaluated(branch: Branch, inputs: Sequence[Tensor]) -> Constant:
@@ -85,11 +90,11 @@ def _evaluated(branch: Branch, inputs: Sequence[Tensor]) -> Constant:
 
 
 def _broadcast_shape(*tensors: Tensor) -> tuple[int, ...]:
-    """By hand, since `torch.broadcast_shapes` is slow and imports sympy."""
-    columns = list(zip_longest(*(reversed(each.shape) for each in tensors), fillvalue=1))
+    """The shape that they broadcast to. By hand, since `torch.broadcast_shapes` is slow and imports sympy."""
+    columns = list(zip_longest(*(reversed(tensor.shape) for tensor in tensors), fillvalue=1))
     sizes = [next((size for size in column if size != 1), 1) for column in columns]
     if any(size != 1 and size != full for column, full in zip(columns, sizes, strict=True) for size in column):
-        raise ValueError(f"where expects shapes that broadcast, got {[tuple(each.shape) for each in tensors]}")
+        raise ValueError(f"where expects shapes that broadcast, got {[tuple(tensor.shape) for tensor in tensors]}")
     return tuple(reversed(sizes))
 
 
@@ -100,45 +105,50 @@ def _check(condition: Tensor, on_true: Branch, on_false: Branch, inputs: Sequenc
     for branch in (on_true, on_false):
         if not callable(branch) and not isinstance(branch, (Tensor, int, float, complex)):
             raise TypeError(f"where expects a branch to be a number, tensor or function, got {type(branch).__name__}")
-    for each in inputs:
-        checks.require_tensor("where", "each input", each)
-        if each.dim() > 0 or not each.is_cpu:  # torch lets a CPU scalar meet any device
-            checks.require_one_device("where", condition=condition, input=each)
+    for source in inputs:
+        checks.require_tensor("where", "each input", source)
+        if source.dim() > 0 or not source.is_cpu:  # torch lets a CPU scalar meet any device
+            checks.require_one_device("where", condition=condition, input=source)
     _broadcast_shape(condition, *inputs)
 
 
 def _select(condition: Tensor, on_true: Any, on_false: Any) -> Tensor:
     """`torch.where`, by the kernel where there is one."""
-    tensors = [each for each in (on_true, on_false) if isinstance(each, Tensor)]
+    tensors = [choice for choice in (on_true, on_false) if isinstance(choice, Tensor)]
     dtype = torch.result_type(on_true, on_false)
     if dtype not in _NATIVE_DTYPES or not _native(condition, *tensors):
         return torch.where(condition, on_true, on_false)
     choices = (
-        checks.cast(each, dtype) if isinstance(each, Tensor) else condition.new_full((), each, dtype=dtype)
-        for each in (on_true, on_false)
+        checks.cast(choice, dtype) if isinstance(choice, Tensor) else condition.new_full((), choice, dtype=dtype)
+        for choice in (on_true, on_false)
     )
     shape = _broadcast_shape(condition, *tensors)
-    return SELECT(*(each if each.shape == shape else each.expand(shape) for each in (condition, *choices)))
+    operands = (tensor if tensor.shape == shape else tensor.expand(shape) for tensor in (condition, *choices))
+    return SELECT(*operands)
 
 
 def _output_for(condition: Tensor, *sources: Tensor) -> Tensor:
-    """Checks what memory safety rests on, since anyone can call a registered op."""
-    dtype, shape, device = sources[0].dtype, condition.shape, condition.device
-    alike = all(each.dtype == dtype and each.shape == shape and each.device == device for each in sources)
+    """An empty result. It checks what memory safety rests on, since anyone can call a registered op."""
+    dtype = sources[0].dtype
+    shape = condition.shape
+    device = condition.device
+    alike = all(source.dtype == dtype and source.shape == shape and source.device == device for source in sources)
     if condition.dtype != torch.bool or dtype not in _NATIVE_DTYPES or not alike:
-        found = [(each.type(), tuple(each.shape)) for each in (condition, *sources)]
+        found = [(tensor.type(), tuple(tensor.shape)) for tensor in (condition, *sources)]
         raise ValueError(f"a select expects a bool condition and floats of one dtype, shape and device, got {found}")
     return sources[0].new_empty(shape)
 
 
 def _operand(source: Tensor) -> tuple[Tensor, int]:
-    """Contiguous with a step of 1, or one broadcast value with a step of 0."""
+    """A tensor as the kernel reads it: contiguous with a step of 1, or one broadcast value with a step of 0."""
     return (source.contiguous(), 1) if any(source.stride()) else (source, 0)
 
 
 def _run_select(condition: Tensor, on_true: Tensor, on_false: Tensor) -> Tensor:
-    result, condition = _output_for(condition, on_true, on_false), condition.contiguous()
-    (on_true, true_step), (on_false, false_step) = _operand(on_true), _operand(on_false)
+    result = _output_for(condition, on_true, on_false)
+    condition = condition.contiguous()
+    on_true, true_step = _operand(on_true)
+    on_false, false_step = _operand(on_false)
     arrays = backends.addresses(condition, on_true, on_false, result)
     backends.launch("select", result.device, result.itemsize, result.numel(), (true_step, false_step), arrays)
     return result
@@ -149,7 +159,10 @@ def _split_outputs(condition: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _run_split(condition: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
-    results, condition, (source, step) = _split_outputs(condition, source), condition.contiguous(), _operand(source)
+    """The source where the condition holds, and the source elsewhere, each with zeros for the rest."""
+    results = _split_outputs(condition, source)
+    condition = condition.contiguous()
+    source, step = _operand(source)
     arrays = backends.addresses(condition, source, *results)
     backends.launch("split", source.device, source.itemsize, source.numel(), step, arrays)
     return results
@@ -160,8 +173,12 @@ def _save_condition(ctx: Any, inputs: tuple[Tensor, ...], output: Any) -> None:
 
 
 def _select_gradients(ctx: Any, cotangent: Tensor) -> tuple[None, Tensor | None, Tensor | None]:
-    """Masked although each fork masks again: otherwise a tensor captured by a branch would get a wrong gradient."""
-    (condition,), (_, true_needed, false_needed) = ctx.saved_tensors, ctx.needs_input_grad
+    """Give each branch the cotangent where it was taken.
+
+    Each fork masks again, but without this a tensor captured by a branch would get a wrong gradient.
+    """
+    (condition,) = ctx.saved_tensors
+    _, true_needed, false_needed = ctx.needs_input_grad
     if true_needed and false_needed and kernels_serve(cotangent):
         to_true, to_false = SPLIT(condition, cotangent)
         return None, to_true, to_false
