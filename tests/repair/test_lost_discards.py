@@ -18,8 +18,9 @@ class Opaque(torch.autograd.Function):
 def test_a_discard_that_is_lost_in_a_factorization():
     model, x = Weights(torch.rand(3, 3) + 3 * torch.eye(3)), torch.ones(3, 3)
     x[2] = NAN
-    reason = assert_skips(model, lambda: torch.linalg.lu_factor_ex(x * model.w, pivot=True)[0][0].sum()).reason
-    assert "cannot follow them back through `linalg_lu_factor_ex`" in reason
+    incident = assert_skips(model, lambda: torch.linalg.lu_factor_ex(x * model.w, pivot=True)[0][0].sum())
+    assert "lost_discard" in incident.reason_codes
+    assert "through `linalg_lu_factor_ex`" in incident.reason
 
 
 def test_a_discard_that_is_lost_outside_torch():
@@ -29,7 +30,7 @@ def test_a_discard_that_is_lost_outside_torch():
 
 def test_a_live_fault_beside_a_discarded_one_is_no_lost_discard():
     model = Weights([-1.0, 0.0, 4.0])
-    assert "cannot follow" not in assert_skips(model, lambda: model.w.sqrt().exp()[1:].sum()).reason
+    assert "lost_discard" not in assert_skips(model, lambda: model.w.sqrt().exp()[1:].sum()).reason_codes
 
 
 @pytest.mark.parametrize("op", [torch.linalg.inv, lambda x: torch.linalg.solve(x, x.tanh() + 1)], ids=["inv", "solve"])

@@ -37,7 +37,7 @@ def test_a_swap_on_a_shared_line_mends_only_where_it_may(policy):
     guarded = Guarded(Two(), policy)
     assert fault_in(guarded, "encoder").incident.action == "repaired"
     refused = fault_in(guarded, "decoder").incident
-    assert (refused.action, refused.reason) == ("skipped", "the policy allows no repair there")
+    assert (refused.action, refused.reason_codes) == ("skipped", ("no_repair_allowed_there",))
     assert fault_in(guarded, "encoder").gradient[:2].tolist() == [0, 1]
 
 

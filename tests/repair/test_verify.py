@@ -25,19 +25,19 @@ def test_a_schedule_that_reaches_one_element(size, neighbour):
         return spoils_everything(w) + neighbour * w[-1]
 
     incident = Guarded(model).step(loss).incident
-    assert (incident.action, "another gradient" in incident.reason) == ("skipped", True)
+    assert (incident.action, "other_gradient" in incident.reason_codes) == ("skipped", True)
 
 
 def test_a_switch_that_only_the_first_pass_saw_is_caught_by_its_finite_elements():
     model, first = Weights([1.0, 1.0]), unseen(partial(next, iter([2.0]), 1.0))
     incident = Guarded(model).step(lambda: (X * reversed_by(first(), model.w)).sqrt()[1]).incident
-    assert (incident.action, "another gradient" in incident.reason) == ("skipped", True)
+    assert (incident.action, "other_gradient" in incident.reason_codes) == ("skipped", True)
 
 
 def test_two_nan_losses_are_no_evidence_that_a_fault_has_vanished():
     model, first = Weights([1.0]), unseen(partial(next, iter([torch.nan]), 1.0))
     incident = Guarded(model).step(lambda: model.w.sum() * first()).incident
-    assert (incident.action, "no finite loss to compare" in incident.reason) == ("skipped", True)
+    assert (incident.action, "no_loss_to_match" in incident.reason_codes) == ("skipped", True)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
