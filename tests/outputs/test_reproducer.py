@@ -172,3 +172,13 @@ def test_the_next_write_removes_what_a_kill_left_but_not_a_write_in_progress(mon
         "whole",
         [5],
     )
+
+
+def test_none_is_overwritten_after_another_was_deleted():
+    def saved_by_a_new_run():
+        model = Weights([0.0])
+        return Path(Guarded(model).step(lambda: model.w.log().sum()).incident.reproducer)
+
+    first, second, third = (saved_by_a_new_run() for _ in range(3))
+    second.unlink()
+    assert saved_by_a_new_run() not in (first, third)

@@ -7,6 +7,7 @@ import os
 import pickle
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -96,10 +97,8 @@ def _write(folder: Path, content: dict[str, Any], modules: dict[str, nn.Module])
     log_folder.create(folder.parent)
     folder.mkdir(exist_ok=True)
     stem = f"step_{content['incident']['step']:08d}"
-    path = folder / f"{stem}{SUFFIX}"
-    if path.exists():  # from another run in the same folder
-        namesakes = list(folder.glob(f"{stem}*{SUFFIX}"))
-        path = folder / f"{stem}_{len(namesakes)}{SUFFIX}"
+    names = chain([stem], (f"{stem}_{number}" for number in count(1)))  # other runs may share the folder
+    path = next(path for name in names if not (path := folder / f"{name}{SUFFIX}").exists())
     write_whole(path, partial(torch.save, content))
     replay_needs.write(path, _needs(content, modules[""]))
     return path
