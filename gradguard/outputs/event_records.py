@@ -63,9 +63,10 @@ class StoredIncident(StoredRecord):
 
 
 class CulpritOutline(BaseModel):
-    """The field of a culprit that a reader relies on."""
+    """The fields of a culprit that a reader relies on."""
 
     module: str | None
+    line: int | None
 
 
 class IncidentOutline(BaseModel):
@@ -73,6 +74,7 @@ class IncidentOutline(BaseModel):
 
     step: int
     action: str
+    fidelity: str | None
     culprits: list[CulpritOutline]
     symptoms: frozenset[str]
     rank: int

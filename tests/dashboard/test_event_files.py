@@ -107,3 +107,11 @@ def test_other_files_are_ignored(tmp_path):
         writer.add_text("gradguard/latest", "not a record")
     (tmp_path / "notes on tfevents.txt").write_text("these are not events at all")
     assert read_folders(tmp_path) == {}
+
+
+def test_an_incident_that_lacks_a_field_which_the_counts_read_is_damaged(tmp_path):
+    record = stored_record("incident")
+    del record["incident"]["fidelity"]
+    raw_record(tmp_path, record)
+    (folder,) = read_folders(tmp_path).values()
+    assert (folder.records, folder.damaged) == ([], 1)
