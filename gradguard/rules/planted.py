@@ -2,6 +2,10 @@
 
 Only what was written counts: in the batch, a buffer or an attribute, as a literal, or as the logarithm of a 0/1 mask.
 One that the step computes from finite numbers stands for a finite value that was lost, even if no parameter feeds it.
+
+The proof goes call by call through the forward pass. A call with a planted operand is run again with that operand made
+finite, and each infinity of its result that then goes away is planted too. Those elements are noted in `Pass.inert`,
+where the mending of the backward pass finds them.
 """
 
 from __future__ import annotations
@@ -39,9 +43,11 @@ _LOGARITHMS = frozenset({"log", "log2", "log10"})
 
 
 class Planted(Rule):
-    """It proposes nothing: it gives the sites that are mended anyway one more kind of dead element."""
+    """Gives the sites that are mended anyway one more kind of dead element, and so proposes none of its own."""
 
-    name, fidelity, uses = "planted", "exact", (_WATCH, _FROM_A_CONSTANT)
+    name = "planted"
+    fidelity = "exact"
+    uses = (_WATCH, _FROM_A_CONSTANT)
 
     def apply(self, run: Pass) -> Hooks | None:
         return _Infinities(run)
@@ -54,10 +60,14 @@ class Planted(Rule):
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _PlantedMemory:
+    """Which elements of one storage are planted infinities."""
+
     shadow: Shadow
     version: int
+    """The tensor's at the time. After an edit that was not seen, the shadow proves nothing."""
     watched: Plan
+    """The calls that a later pass must watch to prove the same."""
 
 
 class _Unwritten(WeakSet[UntypedStorage]):
@@ -69,14 +79,16 @@ class _Infinities(Hooks):
 
     def __init__(self, run: Pass) -> None:
         super().__init__(run)
-        self._entries: WeakKeyDictionary[UntypedStorage, _Entry] = WeakKeyDictionary()
+        self._planted: WeakKeyDictionary[UntypedStorage, _PlantedMemory] = WeakKeyDictionary()
         self._unwritten = run.lasting(_Unwritten)
+
+    # Constants, which have no graph: find the memory whose infinities were computed, and so are not planted.
 
     def overhear(self, heard: Heard) -> Callable[[Any], None] | None:
         if self.run.interceptor.recomputing or self._is_logarithm_of_a_mask(heard):
             return None
         edit = None
-        if is_dense_float(heard.target) and not any(each.requires_grad for each in heard.tensors):
+        if is_dense_float(heard.target) and not any(tensor.requires_grad for tensor in heard.tensors):
             edit = _invocation_of(heard)  # which keeps what is about to be overwritten
         return partial(self._note_results, heard, edit)
 
@@ -84,17 +96,18 @@ class _Infinities(Hooks):
         return heard.op.rstrip("_") in _LOGARITHMS and self.run.lasting(Factors).is_mask(heard.tensors[0])
 
     def _note_results(self, heard: Heard, edit: Invocation | None, result: Any) -> None:
+        """Mark a call's results as unwritten, unless they are constants that hold no infinity but written ones."""
         outputs = floats_in(heard.outputs(result))
         if heard.target is None:  # a view holds what its base does
-            read = [each.untyped_storage() for each in floats_in(heard.tensors)]
-            if all(each.untyped_storage() in read for each in outputs):
+            read = [tensor.untyped_storage() for tensor in floats_in(heard.tensors)]
+            if all(output.untyped_storage() in read for output in outputs):
                 return
-        if any(each.requires_grad for each in outputs) or not self._are_written(heard, edit, outputs):
-            self._unwritten.update(each.untyped_storage() for each in outputs)
+        if any(output.requires_grad for output in outputs) or not self._are_written(heard, edit, outputs):
+            self._unwritten.update(output.untyped_storage() for output in outputs)
 
     def _are_written(self, heard: Heard, edit: Invocation | None, outputs: list[Tensor]) -> bool:
         """Whether all infinities in a call's constant results come from literals, masks or other such constants."""
-        if all_finite(outputs) or not any(each.isinf().any() for each in outputs):
+        if all_finite(outputs) or not any(output.isinf().any() for output in outputs):
             return True
         if not heard.tensors:  # such as `full`, or a batch being loaded
             return True
@@ -102,22 +115,28 @@ class _Infinities(Hooks):
             return False
         invocation = edit or _invocation_of(heard)
         operands = self._planted_operands(invocation)
-        rerun = _rerun_finite(invocation, operands) if operands or invocation.bad_literals else None
+        if not (operands or invocation.bad_literals):
+            return False
+        rerun = _rerun_finite(invocation, operands)
         if rerun is None:
             return False
         return all((tamed.isfinite() | ~output.isinf()).all() for output, tamed in zip(outputs, rerun, strict=True))
 
+    # Values with a graph: follow the planted infinities from each call's operands to its results.
+
     def before_call(self, invocation: Invocation) -> None:
+        """Find the planted operands now, since the call may overwrite one."""
         self._operands = self._planted_operands(invocation)
 
     def _planted_operands(self, invocation: Invocation) -> dict[int, Unmoved]:
-        """By `id`."""
+        """The planted infinities in a call's operands, by each operand's `id`."""
         infinite = (bad.tensor for bad in invocation.bad_inputs if bad.has_infinity)
-        return {id(each): planted for each in infinite if (planted := self._of(each, invocation.site))}
+        return {id(tensor): planted for tensor in infinite if (planted := self._planted_in(tensor, invocation.site))}
 
     def after_call(self, call: Call, invocation: Invocation, result: Any) -> None:
-        """A result's infinity is planted if it goes away when the planted operands are made finite."""
-        operands, target = self._operands, invocation.target
+        """Note the result's planted infinities: those that go away when the planted operands are made finite."""
+        operands = self._operands
+        target = invocation.target
         if not (operands or invocation.bad_literals) or self.run.interceptor.recomputing:
             return
         outputs = floats_in(result if target is None else target)
@@ -125,6 +144,7 @@ class _Infinities(Hooks):
             return
         if (rerun := _rerun_finite(invocation, operands)) is None:
             return
+
         watched = Plan.of(_WATCH, [invocation.site])
         for planted in operands.values():
             watched |= planted.needs
@@ -136,23 +156,25 @@ class _Infinities(Hooks):
                 continue
             whole = output if target is None else _torch.base_of(target)
             shadow = Shadow(whole, False)
-            if id(whole) in operands:
+            if id(whole) in operands:  # an edit in place may cover only a part of it
                 shadow.write(whole, operands[id(whole)].mask)
             shadow.write(output, mask)
-            self._entries[whole.untyped_storage()] = _Entry(shadow, _torch.version(whole), watched)
+            self._planted[whole.untyped_storage()] = _PlantedMemory(shadow, _torch.version(whole), watched)
             self._note(whole, shadow.read(whole), watched)
 
     def _note(self, tensor: Tensor, mask: Tensor, watched: Plan) -> None:
+        """Tell the backward pass that no parameter moves these elements."""
         if tensor.grad_fn is not None and mask.any():
             self.run.inert[tensor.grad_fn, tensor.output_nr] = Unmoved(mask, Planted.name, watched)
 
-    def _of(self, tensor: Tensor, site: Site) -> Unmoved | None:
+    def _planted_in(self, tensor: Tensor, site: Site) -> Unmoved | None:
+        """The planted infinities in an operand of the call at `site`. None if nothing is known of it."""
         if self.run.hears_all and not tensor.requires_grad and tensor.untyped_storage() not in self._unwritten:
             return Unmoved(tensor.isinf(), Planted.name, Plan.of(_FROM_A_CONSTANT, [site]))
-        entry = self._entries.get(tensor.untyped_storage())
-        if entry is None or entry.version != _torch.version(tensor) or not entry.shadow.fits(tensor):
+        known = self._planted.get(tensor.untyped_storage())
+        if known is None or known.version != _torch.version(tensor) or not known.shadow.fits(tensor):
             return None
-        return Unmoved(entry.shadow.read(tensor) & tensor.isinf(), Planted.name, entry.watched)
+        return Unmoved(known.shadow.read(tensor) & tensor.isinf(), Planted.name, known.watched)
 
 
 def _invocation_of(heard: Heard) -> Invocation:
@@ -161,7 +183,11 @@ def _invocation_of(heard: Heard) -> Invocation:
 
 @torch.no_grad()
 def _rerun_finite(invocation: Invocation, operands: dict[int, Unmoved]) -> list[Tensor] | None:
-    """The results on copies, with 1 in place of each planted infinity. None if that would leave a mark, or fails."""
+    """Run a call again on copies, with 1 or -1 in place of each planted infinity, and return its results.
+
+    None if that would leave a mark, or fails.
+
+    """
     if runs_the_users_code(invocation.site.op) or invocation.kwargs.get("generator") is not None:
         return None
 
@@ -178,7 +204,7 @@ def _rerun_finite(invocation: Invocation, operands: dict[int, Unmoved]) -> list[
         return tamed
 
     edited: list[Tensor] = []
-    streams = RandomStreams({each.device for each in invocation.inputs if not each.is_cpu}, ())
+    streams = RandomStreams({tensor.device for tensor in invocation.inputs if not tensor.is_cpu}, ())
     args, kwargs = mapped(tame, (invocation.args, invocation.kwargs))
     if invocation.site.op.endswith(".apply"):  # one of torch's own, which would register its hooks again
         return floats_in(args)
