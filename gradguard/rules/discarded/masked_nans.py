@@ -31,13 +31,16 @@ from gradguard.diagnosis.sites import calling_frame
 from gradguard.tensors import flattened, floats_in, is_dense, is_dense_float, mapped
 
 _READS = frozenset({"python_float", "format", "repr", "tolist", "numpy", "array"})
+"""The calls that hand a tensor's values to Python."""
 _MEANS = "torchmetrics.aggregation"
-"""Its metrics drop a NaN."""
+"""The module of the metrics that drop a NaN."""
 _ULPS = 16
 
 
 @dataclass(eq=False)
 class Product:
+    """One multiplication by a 0/1 mask that has let NaNs through."""
+
     call: Call
     unwanted: Tensor
     """Its NaNs at the mask's zeros."""
@@ -48,19 +51,25 @@ class Product:
 
 @dataclass
 class _Held:
+    """The values that are held ready for one storage, and the products that its NaNs come from."""
+
     values: Tensor
     """For a whole storage: what its NaNs would have been. It is NaN itself where they would have stayed."""
     products: frozenset[Product]
 
 
 class MaskedNaNs:
+    """The NaNs that masks have let through, in whatever memory they have spread to, with their masked values."""
+
     def __init__(self) -> None:
         self._held: WeakKeyDictionary[UntypedStorage, _Held] = WeakKeyDictionary()
         self.products: WeakSet[Product] = WeakSet()
         self.step_has_failed = False
+        """True in a replay, which need not take the course that the step would take unguarded."""
         self.can_be_replayed = True
 
     def start(self, product: Product, result: Tensor) -> None:
+        """Begin to follow a product's NaNs."""
         self.products.add(product)
         self.hold(result, self.as_masked(result).masked_fill_(product.unwanted, 0), frozenset([product]))
 
@@ -82,7 +91,7 @@ class MaskedNaNs:
         return followed
 
     def _on_lent_values(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """They are copies that keep their graph, so the originals stay NaN until backward."""
+        """Run a call on the masked values. It gets copies that keep their graph, so the originals stay NaN."""
 
         def lent(value: Any) -> Any:
             if not (is_dense_float(value) and self.products_in(value)):
@@ -96,23 +105,27 @@ class MaskedNaNs:
         return function(*args, **kwargs)
 
     def read(self, function: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """Run a call that hands a tensor's values to Python."""
+        """Run a call that hands a tensor's values to Python. It gets the masked values, where it may."""
         with _torch.without_function_modes():
             products = self.products_in(tensor) if self._held else frozenset()
-            if products and (objection := self._why_the_nan_must_stay(function)):
-                for product in products:
-                    product.seen_by = product.seen_by or objection
-            if products and not any(each.seen_by for each in products) and self._may_be_lent(function):
-                tensor = self.as_masked(tensor).requires_grad_(tensor.requires_grad)
+            if products:
+                if reader := self._who_sees_the_nan(function):
+                    for product in products:
+                        product.seen_by = product.seen_by or reader
+                if not any(product.seen_by for product in products) and self._may_be_lent(function):
+                    tensor = self.as_masked(tensor).requires_grad_(tensor.requires_grad)
         return function(tensor, *args, **kwargs)
 
-    def _why_the_nan_must_stay(self, function: Callable[..., Any]) -> str | None:
-        """With no replays, `Choices` judges what becomes of the NaN."""
+    def _who_sees_the_nan(self, function: Callable[..., Any]) -> str | None:
+        """The name of the test or the read that rules out a mend. With no replays, `Choices` judges a mere read."""
         if test := callers_nan_test():
             return test
-        return _name_of(function) if self.can_be_replayed and not self._may_be_lent(function) else None
+        if self.can_be_replayed and not self._may_be_lent(function):
+            return _name_of(function)
+        return None
 
     def _may_be_lent(self, function: Callable[..., Any]) -> bool:
+        """Whether this read may get the masked value in place of the NaN. The module's docstring says why."""
         if self.step_has_failed:
             return True
         if _name_of(function) in ("format", "repr"):
@@ -120,9 +133,12 @@ class MaskedNaNs:
         if self.can_be_replayed:
             return False
         fate = fate_of_this_read()
-        return fate is Fate.SHOWN or (fate is not Fate.DECIDES and this_read_is_of_a_loss())
+        if fate is Fate.SHOWN:
+            return True
+        return fate is not Fate.DECIDES and this_read_is_of_a_loss()
 
     def products_in(self, values: Any) -> frozenset[Product]:
+        """The products whose NaNs have reached any of these tensors."""
         found: frozenset[Product] = frozenset()
         for tensor in floats_in(values):
             if (held := self._held.get(tensor.untyped_storage())) and tensor.detach().isnan().any():
@@ -140,6 +156,7 @@ class MaskedNaNs:
         return torch.where(value.isnan(), _part_of(held.values, value), value)
 
     def hold(self, tensor: Tensor, as_masked: Tensor, products: frozenset[Product]) -> None:
+        """Keep a tensor's masked values ready. They are kept by storage, so that its views have them too."""
         storage = tensor.untyped_storage()
         if storage not in self._held:
             length = storage.nbytes() // tensor.element_size()
@@ -164,7 +181,10 @@ def _name_of(function: Callable[..., Any]) -> str:
 
 
 class _Follower(_torch.TorchDispatchMode):
-    """Kernels and not calls, since a call saves tensors for backward that it never returns."""
+    """Runs each kernel of one call on the masked values too, and compares the results.
+
+    It follows kernels and not calls, since a call saves tensors for backward that it never returns.
+    """
 
     def __init__(self, nans: MaskedNaNs, op: str) -> None:
         super().__init__()
@@ -183,6 +203,7 @@ class _Follower(_torch.TorchDispatchMode):
         return returned
 
     def _run_as_masked(self, op: Any, args: Any, kwargs: dict[str, Any]) -> list[Any] | None:
+        """A kernel's results on the masked values. None if it cannot be run twice, or fails."""
         if torch.Tag.nondeterministic_seeded in op.tags or op.namespace != "aten":
             return None
         try:
@@ -192,6 +213,7 @@ class _Follower(_torch.TorchDispatchMode):
             return None
 
     def _compare(self, results: list[Any], as_masked: list[Any] | None, products: frozenset[Product]) -> None:
+        """Hold the masked values of a kernel's results, or note that it has told them from the NaNs."""
         if as_masked is None or not all(map(_differ_only_at_nans, results, as_masked)):
             for product in products:
                 product.seen_by = product.seen_by or self._op
@@ -208,6 +230,7 @@ def _reads_values(op: Any) -> bool:
 
 
 def _results(op: Any, args: Any, kwargs: dict[str, Any], returned: Any) -> list[Any]:
+    """What a kernel has written: the arguments that it edits, or else what it returns."""
     return flattened(_torch.mutated_arguments(op, args, kwargs) or returned)
 
 
@@ -224,4 +247,5 @@ def _differ_only_at_nans(result: Any, as_masked: Any) -> bool:
 
 
 def _part_of(whole: Tensor, view: Tensor) -> Tensor:
+    """The elements of a storage's held values that belong to one view of it."""
     return whole.as_strided(view.shape, view.stride(), view.storage_offset())

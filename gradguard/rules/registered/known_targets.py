@@ -32,8 +32,8 @@ def weighted_sum(features: Tensor, alphas: Tensor, indices: Tensor) -> Tensor:
 
 
 ADAPTED = {
-    f"{__name__}.{each.__name__}": f"gradguard.ops.{each.__name__}"
-    for each in (alpha_composite, norm_weighted_sum, weighted_sum)
+    f"{__name__}.{adapter.__name__}": f"gradguard.ops.{adapter.__name__}"
+    for adapter in (alpha_composite, norm_weighted_sum, weighted_sum)
 }
 """For each adapter, what the user should call."""
 

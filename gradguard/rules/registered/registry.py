@@ -20,6 +20,7 @@ from gradguard.rules.registered.known_targets import ADAPTED, KNOWN_TARGETS
 Replacement = Callable[..., Any] | type[torch.autograd.Function] | str
 
 _entries: dict[str, tuple[Replacement, Fidelity]] = {path: (name, "exact") for path, name in KNOWN_TARGETS.items()}
+"""What `register` has named, for every guard in the process."""
 
 
 def register(target: str, replacement: Replacement, fidelity: Fidelity = "exact") -> None:
@@ -35,15 +36,20 @@ def register(target: str, replacement: Replacement, fidelity: Fidelity = "exact"
     """
     if not isinstance(target, str):
         raise TypeError(f"`target` must be an import path such as 'package.module.function', got {target!r}")
-    for path in (target, replacement) if isinstance(replacement, str) else (target,):
-        parts = path.replace(":", ".").split(".")
-        if len(parts) < 2 or not all(map(str.isidentifier, parts)):
-            raise ValueError(f"expected an import path such as 'package.module.function', got {path!r}")
-    if not isinstance(replacement, str) and not callable(replacement):
+    _check_import_path(target)
+    if isinstance(replacement, str):
+        _check_import_path(replacement)
+    elif not callable(replacement):
         raise TypeError(f"`replacement` must be callable or an import path, got {replacement!r}")
     if fidelity not in FIDELITIES:
         raise ValueError(f"`fidelity` must be one of {', '.join(FIDELITIES)}, got {fidelity!r}")
     _entries[target] = replacement, fidelity
+
+
+def _check_import_path(path: str) -> None:
+    parts = path.replace(":", ".").split(".")
+    if len(parts) < 2 or not all(map(str.isidentifier, parts)):
+        raise ValueError(f"expected an import path such as 'package.module.function', got {path!r}")
 
 
 @dataclass(eq=False)
@@ -52,7 +58,9 @@ class Target:
 
     path: str
     found: Any
+    """What the path names."""
     stand_in: Replacement
+    """The replacement as it was registered, which may be an import path."""
     fidelity: Fidelity
     model: nn.Module
 
@@ -66,6 +74,7 @@ class Target:
 
     @property
     def replacement_name(self) -> str:
+        """What the advice tells the user to call."""
         given: Any = self.stand_in
         if isinstance(given, str):
             return ADAPTED.get(given, given)
@@ -73,29 +82,44 @@ class Target:
 
     @cached_property
     def _code(self) -> Any:
-        return getattr(inspect.unwrap(self.found.forward if _is_function(self.found) else self.found), "__code__", None)
+        """Its code object, under any decorators. None for a built-in."""
+        function = self.found.forward if _is_autograd_function(self.found) else self.found
+        return getattr(inspect.unwrap(function), "__code__", None)
 
     @cached_property
     def site(self) -> Site:
+        """How a plan names it: by its import path, and the line where it is defined."""
         code = self._code
         return Site(self.path, code.co_filename, code.co_firstlineno) if code else Site(self.path, "<built-in>", 0)
 
     def holds(self, culprit: Culprit) -> bool:
-        if _is_function(self.found):
+        """Whether the culprit is this target, or a call inside it."""
+        if _is_autograd_function(self.found):
             return culprit.op == f"{self.found.__name__}.apply"
         if self.path.partition(".")[0] == "torch":  # its calls are single ops, with no frames of their own
             return culprit.op == getattr(self.found, "__name__", None)
         code = self._code
-        return code is not None and any((f.file, f.function) == (code.co_filename, code.co_name) for f in culprit.stack)
+        if code is None:
+            return False
+        return any((frame.file, frame.function) == (code.co_filename, code.co_name) for frame in culprit.stack)
 
     @cached_property
     def holders(self) -> list[tuple[Any, str]]:
         """The attributes through which it is called: `from module import function` makes one more each time."""
-        if _is_function(self.found):
+        if _is_autograd_function(self.found):
             return [(self.found, "apply")]
-        owners = [*list(sys.modules.values()), *self.model.modules(), _loaded(self.path.rpartition(".")[0])]
-        named = {(id(o), name): (o, name) for o in owners for name, value in _attributes(o) if value is self.found}
-        return [holder for holder in named.values() if not getattr(holder[0], "__name__", "").startswith("gradguard.")]
+        parent = self.path.rpartition(".")[0]
+        owners = [*list(sys.modules.values()), *self.model.modules(), _loaded(parent)]
+        holders = {}  # by `id`, since an owner may be listed twice
+        for owner in owners:
+            for name, value in _attributes(owner):
+                if value is self.found:
+                    holders[id(owner), name] = owner, name
+        return [
+            (owner, name)
+            for owner, name in holders.values()
+            if not getattr(owner, "__name__", "").startswith("gradguard.")
+        ]
 
 
 class Registry:
@@ -103,12 +127,14 @@ class Registry:
 
     def __init__(self, policy: Policy, model: nn.Module) -> None:
         self._model = model
-        self._own = {each.target: (each.replacement, each.fidelity) for each in policy.registry}
+        self._own = {entry.target: (entry.replacement, entry.fidelity) for entry in policy.registry}
         self._targets: dict[str, Target] = {}
 
     def target(self, path: str) -> Target | None:
+        """The target at this import path. None if it is not registered, or not loaded yet."""
         if path not in self._targets:
-            entry, found = self._own.get(path) or _entries.get(path), _loaded(path)
+            entry = self._own.get(path) or _entries.get(path)
+            found = _loaded(path)
             if entry is None or not callable(found):
                 return None
             self._targets[path] = Target(path, found, *entry, self._model)
@@ -132,15 +158,16 @@ def _loaded(path: str) -> Any:
 
 
 def _attributes(owner: Any) -> Iterator[tuple[str, Any]]:
+    """An object's own attributes, read without running any `__getattr__` of its own."""
     try:
         return iter(list(object.__getattribute__(owner, "__dict__").items()))
     except AttributeError:
         return iter(())
 
 
-def _is_function(value: Any) -> bool:
+def _is_autograd_function(value: Any) -> bool:
     return isinstance(value, type) and issubclass(value, torch.autograd.Function)
 
 
 def _callable_of(value: Any) -> Callable[..., Any]:
-    return value.apply if _is_function(value) else value
+    return value.apply if _is_autograd_function(value) else value

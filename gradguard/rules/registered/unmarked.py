@@ -17,7 +17,7 @@ from gradguard.tensors import flattened, is_dense
 
 @contextmanager
 def unmarked(model: nn.Module) -> Iterator[None]:
-    """Puts back the model's state and any tensor that was there before. Code that would add to a `.grad` raises."""
+    """Put back the model's state and any tensor that was there before. Code that would add to a `.grad` raises."""
     writes = _Writes()
     with replaying(), preserved(model), _torch.accumulation_refused():
         try:
@@ -28,6 +28,8 @@ def unmarked(model: nn.Module) -> Iterator[None]:
 
 
 class _Writes(_torch.TorchDispatchMode):
+    """Keeps a copy of each tensor that is about to be edited, unless the trial itself has made it."""
+
     def __init__(self) -> None:
         super().__init__()
         self._own: WeakSet[UntypedStorage] = WeakSet()
@@ -41,7 +43,7 @@ class _Writes(_torch.TorchDispatchMode):
                 self._overwritten.append((target, target.clone()))
         result = op(*args, **kwargs)
         if not (targets or op.is_view):
-            self._own.update(each.untyped_storage() for each in flattened(result) if is_dense(each))
+            self._own.update(output.untyped_storage() for output in flattened(result) if is_dense(output))
         return result
 
     def undo(self) -> None:

@@ -117,21 +117,22 @@ def test_a_name_imported_elsewhere_and_under_a_checkpoint(install):
 
 
 @pytest.mark.parametrize(
-    ("replacement", "fidelity", "values"),
+    ("replacement", "fidelity", "values", "code"),
     [
-        (torch.sinc, "exact", [0.0, 2.0]),
-        ("signals.safe_sinc", "exact", [0.0, 0.0]),
-        ("signals.safe_sinc", "approximate", [0.0, 2.0]),
-        ("signals.missing", "exact", [0.0, 2.0]),
+        (torch.sinc, "exact", [0.0, 2.0], "replacement_differs"),
+        ("signals.safe_sinc", "exact", [0.0, 0.0], "replacement_differs"),
+        ("signals.safe_sinc", "approximate", [0.0, 2.0], None),
+        ("signals.missing", "exact", [0.0, 2.0], "replacement_raised"),
     ],
     ids=["other values", "no finite output to compare", "a fidelity that is not accepted", "no such function"],
 )
-def test_a_replacement_without_its_proof_is_not_used(install, replacement, fidelity, values):
+def test_a_replacement_without_its_proof_is_not_used(install, replacement, fidelity, values, code):
     signals, model = install("signals", LIBRARY), Weights(values)
     gradguard.register("signals.sinc", replacement, fidelity)
     incident = Guarded(model).step(lambda: signals.sinc(model.w).sum()).incident
     assert incident.action == "skipped"
     assert ("replacement of signals.sinc" in incident.reason) == (fidelity == "exact")
+    assert code is None or code in incident.reason_codes
 
 
 def test_the_proof_is_needed_again_on_each_step_and_a_nan_operand_is_never_hidden(install):
