@@ -21,8 +21,10 @@ class OutOfReach(Exception):
 
 
 class InDouble(_torch.TorchDispatchMode):
+    """Runs each kernel in float64, but for views and edits in place. Raises `OutOfReach` at a freed FSDP weight."""
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(isinstance(each, Tensor) and is_freed(each) for each in flattened(args)):
+        if any(isinstance(argument, Tensor) and is_freed(argument) for argument in flattened(args)):
             raise OutOfReach
         if op.is_view or _torch.mutated_arguments(op, args, kwargs or {}):
             return op(*args, **(kwargs or {}))
@@ -31,9 +33,11 @@ class InDouble(_torch.TorchDispatchMode):
 
 @torch.no_grad()
 def slope_overflowed(node: Node, index: int, mask: Tensor, cotangents: Gradients) -> bool:
+    """Whether some masked element of a node's gradient is finite in float64, and so is not singular."""
     # Tiny cotangents tell an overflow from a pole even when the model itself is in float64.
     with InDouble():
-        gradient = _torch.run_node(node, [None if c is None else widened(c) * _TINY for c in cotangents])[index]
+        tiny = [None if cotangent is None else widened(cotangent) * _TINY for cotangent in cotangents]
+        gradient = _torch.run_node(node, tiny)[index]
     if gradient is None:
         return True
     singular = (~gradient.isfinite()).sum_to_size(mask.shape) > 0

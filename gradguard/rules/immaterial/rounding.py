@@ -11,7 +11,9 @@ from gradguard import _torch
 from gradguard.ops import all_finite
 from gradguard.tensors import Noise, floats_in, is_dense_float, mapped
 
-_ULPS, _MOST_JITTER = 64, 1 / 16
+_ULPS = 64
+_MOST_JITTER = 1 / 16
+"""As a share of the operand. In bfloat16, that many roundings would be half of it."""
 _MARGIN = 4
 
 
@@ -23,19 +25,19 @@ class Jitter(_torch.TorchDispatchMode):
 
     def __init__(self, epsilon: float, seed: int) -> None:
         super().__init__()
-        self._share, self._noise = min(_ULPS * epsilon, _MOST_JITTER), Noise(seed)
+        self._share = min(_ULPS * epsilon, _MOST_JITTER)
+        self._noise = Noise(seed)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = op(*args, **kwargs)
         is_repeatable = "c10d" not in op.namespace and torch.Tag.nondeterministic_seeded not in op.tags
-        results, operands = floats_in(result), floats_in((args, kwargs))
+        results = floats_in(result)
+        operands = floats_in((args, kwargs))
         # A comparison has no float result, and so keeps its ties.
         if not (is_repeatable and results and operands) or _torch.mutated_arguments(op, args, kwargs):
             return result
-        if op.is_view or not {each.untyped_storage() for each in operands}.isdisjoint(
-            each.untyped_storage() for each in results
-        ):
+        if op.is_view or _share_memory(operands, results):
             return result
         moved_args, moved_kwargs = mapped(self._moved, (tuple(args), kwargs))
         return mapped(_without_nan, op(*moved_args, **moved_kwargs))
@@ -44,6 +46,11 @@ class Jitter(_torch.TorchDispatchMode):
         if not is_dense_float(value):
             return value
         return _without_nan(value) * (1 + self._share * self._noise.like(value.real, -1, 1))
+
+
+def _share_memory(operands: list[Tensor], results: list[Tensor]) -> bool:
+    read = {operand.untyped_storage() for operand in operands}
+    return any(result.untyped_storage() in read for result in results)
 
 
 def _without_nan(value: Any) -> Any:
@@ -65,6 +72,7 @@ class FiniteTerms(_torch.TorchDispatchMode):
             return result
         if torch.Tag.pointwise in op.tags:
             return mapped(_finite, result)
+        # A sum or a matrix product has mixed the bad terms with good ones, so it must run again without them.
         finite_args, finite_kwargs = mapped(_finite, (tuple(args), kwargs))
         return op(*finite_args, **finite_kwargs)
 

@@ -74,7 +74,7 @@ def test_a_slope_that_merely_overflows():
     assert (outcome.incident.culprits[0].rule, outcome.gradient.tolist()) == ("wider", [-1, 1])
 
     model = Weights(torch.tensor([0.0, 720.0], dtype=torch.float64))
-    assert "overflowed" in assert_skips(model, lambda: -model.w.softmax(0).log()[0]).reason
+    assert "slope_overflowed" in assert_skips(model, lambda: -model.w.softmax(0).log()[0]).reason_codes
 
 
 SQUARES = {
@@ -131,3 +131,4 @@ def test_a_policy_can_refuse_conventions():
     outcome = Guarded(model, {"repair": {"accept": ["exact"]}}).step(lambda: length(POINTS * model.w).sum())
     assert outcome.incident.action == "skipped"
     assert "exact repairs only" in outcome.incident.reason
+    assert "needs_convention" in outcome.incident.reason_codes
