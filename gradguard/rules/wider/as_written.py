@@ -12,21 +12,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradguard.rules.wider.kinds import Op
+from gradguard.rules.wider.op_call import OpCall
 from gradguard.tensors import is_dense_float, mapped
 
 _LEAST_MASK = 9984.0
 """1e4, as bfloat16 rounds it."""
 _DWARFS = 16
+"""A mask swallows a score if it is this many times as large."""
 _SUMS = frozenset({"add", "radd", "sub", "rsub"})
 _ATTENTION = frozenset({"scaled_dot_product_attention", "multi_head_attention_forward"})
 
 Nominal = Callable[[Tensor], torch.dtype]
 
 
-def with_own_epsilon(op: Op, nominal: Nominal) -> Op:
-    """With the default that torch would take from the first operand's nominal type."""
-    name, first = op.name.removeprefix("linalg_"), op.operands[0]
+def with_own_epsilon(op: OpCall, nominal: Nominal) -> OpCall:
+    """The call, with the epsilon or cutoff spelled out that torch would take from the first operand's nominal type."""
+    name = op.name.removeprefix("linalg_")
+    first = op.operands[0]
     if name == "rms_norm":
         return _with_default(op, 3, "eps", torch.finfo(torch.promote_types(nominal(first), torch.float32)).eps)
     if name not in ("pinv", "lstsq"):
@@ -34,38 +36,44 @@ def with_own_epsilon(op: Op, nominal: Nominal) -> Op:
     cutoff = torch.finfo(nominal(first)).eps * max(first.shape[-2:])
     if name == "lstsq":
         return _with_default(op, 2, "rcond", cutoff)
-    has_a_cutoff = len(op.args) > 1 or any(op.kwargs.get(each) is not None for each in ("rcond", "atol", "rtol"))
+    has_a_cutoff = len(op.args) > 1 or any(op.kwargs.get(keyword) is not None for keyword in ("rcond", "atol", "rtol"))
     return op if has_a_cutoff else op.with_arguments(op.args, op.kwargs | {"rtol": cutoff})
 
 
-def _with_default(op: Op, position: int, name: str, value: float) -> Op:
+def _with_default(op: OpCall, position: int, name: str, value: float) -> OpCall:
+    """The call with this value for one argument, unless it has been given one by position or by name."""
     if len(op.args) > position:
+        if op.args[position] is not None:
+            return op
         args = (*op.args[:position], value, *op.args[position + 1 :])
-        return op.with_arguments(args, op.kwargs) if op.args[position] is None else op
-    return op.with_arguments(op.args, op.kwargs | {name: value}) if op.kwargs.get(name) is None else op
+        return op.with_arguments(args, op.kwargs)
+    if op.kwargs.get(name) is not None:
+        return op
+    return op.with_arguments(op.args, op.kwargs | {name: value})
 
 
 @torch.no_grad()
-def swallowed_by_a_mask(op: Op) -> Tensor | None:
+def swallowed_by_a_mask(op: OpCall) -> Tensor | None:
     """The elements of a sum that must round as written. Ask before it runs."""
     name = op.name.rstrip("_")
-    if not (name in _SUMS or name == "baddbmm") or any(each.is_complex() for each in op.operands):
+    if not (name in _SUMS or name == "baddbmm") or any(operand.is_complex() for operand in op.operands):
         return None
     if name == "baddbmm":
-        return _is_a_mask(op.operands[0])
+        return _masking_elements(op.operands[0])
     if len(op.operands) < 2:
         return None
     first, second = op.operands[:2]
     found = None
     for term, other in (first, second), (second, first):
-        if (is_a_mask := _is_a_mask(term)) is not None:
+        is_a_mask = _masking_elements(term)
+        if is_a_mask is not None:
             swallows = is_a_mask & (term.abs() > _DWARFS * other.abs())
             found = swallows if found is None else found | swallows
     return found
 
 
-def _is_a_mask(term: Tensor) -> Tensor | None:
-    """A huge constant, or a hugely negative score that has been masked before. None if there is neither."""
+def _masking_elements(term: Tensor) -> Tensor | None:
+    """Where a term is a huge constant, or a hugely negative score that has been masked before. None if nowhere."""
     if not term.numel():
         return None
     least, most = term.aminmax()
@@ -74,8 +82,11 @@ def _is_a_mask(term: Tensor) -> Tensor | None:
     return term <= -_LEAST_MASK if term.requires_grad else term.abs() >= _LEAST_MASK
 
 
-def with_hidden_rows_lowered(op: Op, nominal: Nominal) -> Op:
-    """Fused attention adds its mask unseen. A row that is hidden whole goes so low that the wide sum rounds alike."""
+def with_hidden_rows_lowered(op: OpCall, nominal: Nominal) -> OpCall:
+    """A call of fused attention, with each row that its mask hides whole so low that the wide sum rounds as written.
+
+    It adds its mask inside the kernel, where `swallowed_by_a_mask` cannot see the sum.
+    """
     if op.name not in _ATTENTION:
         return op
     written = torch.finfo(torch.promote_types(nominal(op.operands[0]), torch.float32))  # in which its kernels add
@@ -87,15 +98,18 @@ def with_hidden_rows_lowered(op: Op, nominal: Nominal) -> Op:
         is_hidden = (highest <= -_LEAST_MASK) & (highest >= written.min)
         if not is_hidden.any():
             return mask
-        return mask.where(~is_hidden, mask - highest + highest * (written.eps / torch.finfo(mask.dtype).eps))
+        precision_gained = written.eps / torch.finfo(mask.dtype).eps
+        return mask.where(~is_hidden, mask - highest + highest * precision_gained)
 
     return op.with_arguments((*op.args[:3], *mapped(lowered, op.args[3:])), mapped(lowered, op.kwargs))
 
 
-def with_signs_as_written(op: Op, result: Any, written: Any) -> Any:
+def with_signs_as_written(op: OpCall, result: Any, written: Any) -> Any:
     """A decomposition's vectors, each turned to point the way that it does in its own type."""
     name = op.name.removeprefix("linalg_")
-    if name not in ("eigh", "svd") or op.target is not None or not isinstance(written, tuple) or not result[0].numel():
+    if name not in ("eigh", "svd") or op.target is not None:
+        return result
+    if not isinstance(written, tuple) or not result[0].numel():
         return result
     if name == "eigh":
         values, vectors = result
@@ -106,10 +120,13 @@ def with_signs_as_written(op: Op, result: Any, written: Any) -> Any:
     right_turns = _turns(right.mH, written[2].mH) if is_transposed else _turns(right, written[2])
     pairs = values.shape[-1]
     right_turns[..., :pairs] = left_turns[..., :pairs]  # each pair turns together, or the product would change
-    return type(result)((left * left_turns, values, right * (right_turns.mH if is_transposed else right_turns)))
+    if is_transposed:
+        right_turns = right_turns.mH
+    return type(result)((left * left_turns, values, right * right_turns))
 
 
 @torch.no_grad()
 def _turns(columns: Tensor, written: Tensor) -> Tensor:
+    """For each column, the sign or phase that makes it point as the written one does. 1 where that is unknown."""
     agreement = (columns.conj() * written).sum(-2, keepdim=True).sgn()
     return agreement.where(agreement.isfinite() & (agreement != 0), 1)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradguard import _torch
 from gradguard.ops import all_finite
-from gradguard.rules.wider.kinds import Op
+from gradguard.rules.wider.op_call import OpCall
 from gradguard.rules.wider.twins import RAISED, Twins, rehearsed
 from gradguard.rules.wider.values import WideValues, widened
 from gradguard.tensors import flattened, floats_in, is_dense, is_dense_float
@@ -31,12 +31,14 @@ def discrete_parts(result: Any) -> list[Any]:
             return value.is_quantized or (is_dense(value) and not is_dense_float(value))
         return value is not None and value is not RAISED
 
-    return [each for each in flattened(result) if is_discrete(each)]
+    return [part for part in flattened(result) if is_discrete(part)]
 
 
 class Decisions:
+    """Makes the decisions of one wide pass."""
+
     def __init__(self, values: WideValues, twins: Twins, doubts: bool) -> None:
-        """One that `doubts` reads the wide value where it is far from the written one, as a swallowed overflow is.
+        """With `doubts`, read the wide value where it is far from the written one, as a swallowed overflow is.
 
         If such a pass and a plain one give the same gradient, those decisions did not matter.
         """
@@ -44,61 +46,77 @@ class Decisions:
         self._twins = twins
         self._doubts = doubts
 
-    def selects_alike(self, op: Op) -> bool:
+    def selects_alike(self, op: OpCall) -> bool:
         """Whether the wide operands give the indices that are due. `max` or `sort` can then keep its wide values."""
-        width = reduce(torch.promote_types, (each.dtype.to_real() for each in op.operands))
-        due = rehearsed(op, lambda each: self._reading(each).to(widened(each.dtype, width)))
-        wide = rehearsed(op, lambda each: each.detach().to(widened(each.dtype, width)))
+        width = _widest_type_in(op)
+        due = rehearsed(op, lambda operand: self._reading(operand).to(widened(operand.dtype, width)))
+        wide = rehearsed(op, lambda operand: operand.detach().to(widened(operand.dtype, width)))
         if due is RAISED or wide is RAISED:
             return True
         pairs = zip(discrete_parts(due), discrete_parts(wide), strict=True)
-        return all(a.equal(b) if isinstance(a, Tensor) else a == b for a, b in pairs)
+        return all(_are_equal(due_part, wide_part) for due_part, wide_part in pairs)
 
-    def make(self, op: Op) -> Any:
-        """Run the call. A float target is left as it is, and its new values are returned."""
+    def make(self, op: OpCall) -> Any:
+        """Run the call as a decision. A float target is left as it is, and its new values are returned.
+
+        It runs in the nominal types, but for values that those cannot hold.
+        """
         with _torch.without_dispatch_modes():
             readings = self._readings(op)
-            beyond = [_beyond(readings[id(each)], self._values.nominal(each)) for each in op.operands]
-            beyond = [each for each in beyond if each.any()]
-
-        def run_in(width: torch.dtype | None) -> Any:
-            copies: list[tuple[Tensor, Tensor, int]] = []
-
-            def stand_in(value: Any) -> Any:
-                if not is_dense_float(value):
-                    return value
-                nominal = self._values.nominal(value)
-                if width is None and value.dtype == nominal and value not in self._twins and value is not op.target:
-                    return value
-                copy = value.to(widened(nominal, width) if width else nominal, copy=True)
-                with _torch.without_dispatch_modes():
-                    copy.data.copy_(readings[id(value)])  # unseen by autograd, as rounding is
-                copies.append((value, copy, _torch.version(copy)))
-                return copy
-
-            result = op.with_operands(stand_in).run()
-            for original, copy, version in copies if op.target is None else ():
-                if _torch.version(copy) != version:  # a script may edit any operand
-                    self._twins.forget([original.copy_(copy)])
-            return result
-
+            beyond = [_beyond(readings[id(operand)], self._values.nominal(operand)) for operand in op.operands]
+            beyond = [mask for mask in beyond if mask.any()]
         if not beyond or op.needs_its_own_type:
-            return run_in(None)
-        wide = run_in(reduce(torch.promote_types, (each.dtype.to_real() for each in op.operands)))
-        if not (op.is_pointwise and is_dense(wide)) or (op.target is not None and not is_dense_float(op.target)):
-            return wide
-        is_beyond = reduce(torch.logical_or, (each.to(wide.device) for each in beyond))
-        return torch.where(is_beyond, wide, run_in(None))
+            return self._run_on(readings, op, None)
 
-    def _readings(self, op: Op) -> dict[int, Tensor]:
-        """By `id`. Where one operand must be read wide, so must the others: a wide median equals no written value."""
-        readings = {id(each): self._reading(each) for each in op.operands}
-        twinned = [each for each in op.operands if each in self._twins and not self._twins.is_data(each)]
-        failed = [each for each in twinned if not all_finite(self._twins.value(each))]
+        wide = self._run_on(readings, op, _widest_type_in(op))
+        if not (op.is_pointwise and is_dense(wide)):
+            return wide
+        if op.target is not None and not is_dense_float(op.target):
+            return wide
+        # A pointwise call needs the wide result only for the elements that are out of range.
+        is_beyond = reduce(torch.logical_or, (mask.to(wide.device) for mask in beyond))
+        return torch.where(is_beyond, wide, self._run_on(readings, op, None))
+
+    def _run_on(self, readings: dict[int, Tensor], op: OpCall, width: torch.dtype | None) -> Any:
+        """Run the call on copies that hold the readings: in this width, or with None in the nominal types."""
+        copies: list[tuple[Tensor, Tensor, int]] = []
+
+        def stand_in(value: Any) -> Any:
+            if not is_dense_float(value):
+                return value
+            nominal = self._values.nominal(value)
+            is_as_written = width is None and value.dtype == nominal and value not in self._twins
+            if is_as_written and value is not op.target:
+                return value
+            copy = value.to(widened(nominal, width) if width else nominal, copy=True)
+            with _torch.without_dispatch_modes():
+                copy.data.copy_(readings[id(value)])  # unseen by autograd, as rounding is
+            copies.append((value, copy, _torch.version(copy)))
+            return copy
+
+        result = op.with_operands(stand_in).run()
+        if op.target is None:
+            for original, copy, version in copies:
+                if _torch.version(copy) != version:  # a script may edit any operand
+                    original.copy_(copy)
+                    self._twins.forget([original])
+        return result
+
+    def _readings(self, op: OpCall) -> dict[int, Tensor]:
+        """The values to decide by, under each operand's `id`.
+
+        Where one operand must be read wide, so must the others: a wide median equals no written value.
+        """
+        twins = self._twins
+        readings = {id(operand): self._reading(operand) for operand in op.operands}
+        twinned = [operand for operand in op.operands if operand in twins and not twins.is_data(operand)]
+        failed = [operand for operand in twinned if not all_finite(twins.value(operand))]
         for tensor in twinned:
-            for other in (each for each in failed if each is not tensor):
+            for other in failed:
+                if other is tensor:
+                    continue
                 is_aligned = op.is_pointwise and other.shape == tensor.shape and not self._doubts
-                stays = self._twins.value(other).isfinite() if is_aligned else tensor.new_zeros((), dtype=torch.bool)
+                stays = twins.value(other).isfinite() if is_aligned else tensor.new_zeros((), dtype=torch.bool)
                 readings[id(tensor)] = readings[id(tensor)].where(stays, tensor.detach())
         return readings
 
@@ -115,7 +133,9 @@ class Decisions:
             epsilon = torch.finfo(written.dtype).eps
             share = max(_ROUNDINGS * epsilon, epsilon**0.5)
             return written.to(wide.dtype).where((written - wide).abs() <= share * sizes, wide)
-        return written.to(wide.dtype) if all_finite(written) else written.to(wide.dtype).where(written.isfinite(), wide)
+        if all_finite(written):
+            return written.to(wide.dtype)
+        return written.to(wide.dtype).where(written.isfinite(), wide)
 
 
 def round_like_a_cast(result: Tensor, nominal: torch.dtype, written: Any) -> None:
@@ -125,14 +145,22 @@ def round_like_a_cast(result: Tensor, nominal: torch.dtype, written: Any) -> Non
     """
     wide = result.data
     rounded = wide.to(nominal).to(wide.dtype)
-    for each in floats_in(written):
-        is_a_neighbour = (each - wide).abs() <= torch.finfo(nominal).eps * wide.abs()
-        rounded = each.to(wide.dtype).where(is_a_neighbour, rounded)
+    for twin in floats_in(written):
+        is_a_neighbour = (twin - wide).abs() <= torch.finfo(nominal).eps * wide.abs()
+        rounded = twin.to(wide.dtype).where(is_a_neighbour, rounded)
     wide.copy_(rounded if all_finite(rounded) else rounded.where(rounded.isfinite(), wide))
 
 
+def _widest_type_in(op: OpCall) -> torch.dtype:
+    return reduce(torch.promote_types, (operand.dtype.to_real() for operand in op.operands))
+
+
+def _are_equal(first: Any, second: Any) -> Any:
+    return first.equal(second) if isinstance(first, Tensor) else first == second
+
+
 def _beyond(values: Tensor, nominal: torch.dtype) -> Tensor:
-    """The mask of those that overflow or vanish in this type."""
+    """The mask of the values that overflow or vanish in this type."""
     if values.dtype == nominal:
         return values.new_zeros((), dtype=torch.bool)
     narrow = values.to(nominal)

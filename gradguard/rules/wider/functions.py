@@ -7,13 +7,13 @@ from typing import Any, NoReturn
 
 from gradguard import _torch
 from gradguard.diagnosis.interception import Adapter, Interceptor
-from gradguard.rules.wider.kinds import Op
+from gradguard.rules.wider.op_call import OpCall
 from gradguard.tensors import floats_in
 
 Function = Callable[..., Any]
 
 
-def opened(op: Op, adapter: Adapter, for_backward: Callable[[Function], Function]) -> Op:
+def opened(op: OpCall, adapter: Adapter, for_backward: Callable[[Function], Function]) -> OpCall:
     """The same call, with each call in its `forward` and its `backward` given to the adapter."""
 
     def inside(code: Function) -> Function:
@@ -25,16 +25,19 @@ def opened(op: Op, adapter: Adapter, for_backward: Callable[[Function], Function
 
     def apply(*args: Any, **kwargs: Any) -> Any:
         result = inside(op.function)(*args, **kwargs)
-        nodes = {each.grad_fn for each in floats_in(result) if each.grad_fn is not None}
+        nodes = {output.grad_fn for output in floats_in(result) if output.grad_fn is not None}
         for node in filter(_torch.is_python_node, nodes):
             _torch.wrap_backward(node, lambda backward: for_backward(inside(backward)))
         return result
 
-    return Op(op.name, apply, op.args, op.kwargs)
+    return OpCall(op.name, apply, op.args, op.kwargs)
 
 
 class _Inside(Interceptor):
-    """It tells a tensor's real type, since a Function may hand its memory to a kernel."""
+    """Hands the calls inside a Function to the adapter.
+
+    It leaves `dtype` to tell a tensor's real type, since a Function may hand its memory to a kernel.
+    """
 
     def __init__(self, adapter: Adapter) -> None:
         super().__init__(self, frozenset())
@@ -42,8 +45,9 @@ class _Inside(Interceptor):
         self._outer = adapter
 
     def adapted(self, op: str | None, function: Function) -> Function:
-        is_of_the_type = getattr(getattr(function, "__self__", None), "__name__", None) == "dtype"
-        return function if is_of_the_type else self._outer.adapted(op, function)
+        descriptor = getattr(function, "__self__", None)
+        reads_the_type = getattr(descriptor, "__name__", None) == "dtype"
+        return function if reads_the_type else self._outer.adapted(op, function)
 
     def as_now(self, recompute: Callable[..., None]) -> Callable[..., None]:
         return recompute

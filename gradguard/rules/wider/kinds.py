@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from enum import Enum, auto
 from functools import cache
-from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any
 
 import torch
@@ -13,11 +11,13 @@ from torch import Tensor
 
 from gradguard.diagnosis.invocation import is_pointwise
 from gradguard.diagnosis.operations import only_copies_a_shape
-from gradguard.tensors import flattened, is_dense_float, mapped
 
 
 class Kind(Enum):
+    """How a call must be treated in a wide pass."""
+
     ARITHMETIC = auto()
+    """Any call that is of no other kind."""
     HANDLE = auto()
     """It is about the tensor object or its memory, so it must get that very tensor."""
     VIEW = auto()
@@ -32,6 +32,7 @@ class Kind(Enum):
     SCRIPT = auto()
     """It may decide or keep state unseen, so it runs once, as written."""
     DROPOUT = auto()
+    """Its mask is drawn in the nominal type, and applied in the wide one."""
     FILL = auto()
     """It draws random numbers in place."""
 
@@ -50,7 +51,7 @@ _VIEWS = frozenset({"getitem", "T", "mT", "H", "mH", "real", "imag", "cpu", "cud
 _CASTS = frozenset({"to", "type", "type_as", "half", "bfloat16", "float", "double"})
 _NARROW = frozenset({"numpy", "array", "repr", "deepcopy", "reduce_ex", "gumbel_softmax"})
 _FRESH = frozenset({"result_type", "new"})
-_POINTWISE_STEPS = frozenset(
+POINTWISE_STEPS = frozenset(
     {
         *("floor", "ceil", "round", "trunc", "fix", "frac", "sign", "sgn", "heaviside", "hardshrink", "threshold"),
         *("floor_divide", "floordiv", "rfloordiv", "remainder", "mod", "rmod", "fmod", "nextafter"),
@@ -58,11 +59,14 @@ _POINTWISE_STEPS = frozenset(
         *("isclose", "logical_and", "logical_or", "logical_xor", "logical_not"),
     }
 )
+"""The pointwise ops whose results jump."""
 _STEPS = ("hist", "unique", "fake_quant", "frexp", "nearest")
 """Parts of the names of the other ops whose float results jump."""
 _DROPOUTS = frozenset({"dropout", "dropout1d", "dropout2d", "dropout3d", "feature_dropout"})
 _DRAWS_ON_THE_SIDE = ("attention", "lstm", "gru", "rnn")
+"""Parts of the names of ops that are arithmetic, although they may have dropout built in."""
 _KEEP_STATISTICS = ("batch_norm", "instance_norm", "fused_moving_avg", ".apply")
+"""Parts of the names of ops that may update an operand, such as a running mean, and do not say so."""
 
 COPIES = frozenset(
     {
@@ -77,6 +81,7 @@ UNROUNDED = COPIES | {
     *("round", "floor", "ceil", "trunc", "sign", "scatter", "max_pool1d", "max_pool2d", "max_pool3d"),
     *("median", "nanmedian", "kthvalue"),
 }
+"""The ops whose results have no rounding error."""
 
 
 @cache
@@ -92,12 +97,12 @@ def kind_of(op: str) -> Kind:
         return Kind.FRESH
     if op in _CASTS:
         return Kind.CAST
-    if op in _VIEWS or any(each.is_view for each in overloads):
+    if op in _VIEWS or any(overload.is_view for overload in overloads):
         return Kind.VIEW
     if op.rstrip("_") in _DROPOUTS:
         return Kind.DROPOUT
-    draws = any(torch.Tag.nondeterministic_seeded in each.tags for each in overloads)
-    if draws and not _draws_on_the_side(op):
+    draws = any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
+    if draws and not draws_on_the_side(op):
         return Kind.FILL if op.endswith("_") else Kind.NARROW
     return Kind.NARROW if op in _NARROW else Kind.ARITHMETIC
 
@@ -109,87 +114,25 @@ def works_by_element(op: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return is_pointwise(op)
 
 
-class Op:
-    """One call, with its arguments."""
-
-    def __init__(self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.name = name
-        self.kind = kind_of(name)
-        self.function = function
-        self.args = args
-        self.kwargs = kwargs
-        self.leaves = flattened((args, kwargs))
-        self.operands: list[Tensor] = [each for each in self.leaves if is_dense_float(each)]
-        is_in_place = name[-1] == "_" or name == "setitem" or kwargs.get("inplace")
-        self.target: Any = args[0] if args and is_in_place else kwargs.get("out")
-        """What it edits in place: a tensor, a list of them, or None."""
-
-    def run(self) -> Any:
-        return self.function(*self.args, **self.kwargs)
-
-    def with_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Op:
-        return Op(self.name, self.function, args, kwargs)
-
-    def with_operands(self, change: Callable[[Any], Any]) -> Op:
-        """With `change` applied to each leaf of its arguments."""
-        return self.with_arguments(*mapped(change, (self.args, self.kwargs)))
-
-    @property
-    def jumps(self) -> bool:
-        """Whether a small change of an operand can move a float result by a whole step."""
-        takes_the_nearest = any(type(each) is str and each.startswith("nearest") for each in self.leaves)
-        return _jumps(self.name) or takes_the_nearest or self.kwargs.get("rounding_mode") is not None
-
-    @property
-    def is_pointwise(self) -> bool:
-        return self.name.rstrip("_") in _POINTWISE_STEPS or works_by_element(self.name, self.args, self.kwargs)
-
-    @property
-    def needs_its_own_type(self) -> bool:
-        """A draw in another type would take other random numbers, and a quantizer has no kernel for one."""
-        return self.kind in (Kind.NARROW, Kind.SCRIPT) or "quant" in self.name
-
-    @property
-    def is_collective(self) -> bool:
-        return self._module.startswith("torch.distributed") or "c10d" in self._module
-
-    @property
-    def may_draw(self) -> bool:
-        """Only a kernel's name tells that it does not."""
-        is_a_kernel = isinstance(self.function, BuiltinFunctionType | MethodDescriptorType)
-        return not is_a_kernel or self.kind is not Kind.ARITHMETIC or _draws_on_the_side(self.name)
-
-    @property
-    def may_write_unseen(self) -> bool:
-        """Whether it may edit an operand other than its target, as batch norm and a custom op do."""
-        return _keeps_statistics(self.name) or self._module.startswith("torch._ops")
-
-    def may_have_written(self, operand: Tensor, copy: Tensor) -> bool:
-        """Whether it may have edited this copy of an operand, and left its version as it was."""
-        if operand.requires_grad or operand.is_inference() or 0 in operand.stride():
-            return False
-        return self.is_collective or (_keeps_statistics(self.name) and copy.itemsize > operand.itemsize)
-
-    @property
-    def _module(self) -> str:
-        return getattr(self.function, "__module__", None) or ""
+@cache
+def has_steps(op: str) -> bool:
+    """Whether the name alone says that the op's result jumps."""
+    return op.strip("_") in POINTWISE_STEPS or any(part in op for part in _STEPS)
 
 
 @cache
-def _jumps(op: str) -> bool:
-    return op.strip("_") in _POINTWISE_STEPS or any(each in op for each in _STEPS)
+def draws_on_the_side(op: str) -> bool:
+    return any(part in op for part in _DRAWS_ON_THE_SIDE)
 
 
 @cache
-def _draws_on_the_side(op: str) -> bool:
-    return any(each in op for each in _DRAWS_ON_THE_SIDE)
-
-
-@cache
-def _keeps_statistics(op: str) -> bool:
-    return any(each in op for each in _KEEP_STATISTICS)
+def keeps_statistics(op: str) -> bool:
+    return any(part in op for part in _KEEP_STATISTICS)
 
 
 def _overloads_of(op: str) -> list[Any]:
-    packet = getattr(torch.ops.aten, op, None)
-    return [getattr(packet, name) for name in packet.overloads()] if hasattr(packet, "overloads") else []  # type: ignore[union-attr]
+    """ATen's overloads of this name, if it has any."""
+    packet: Any = getattr(torch.ops.aten, op, None)
+    if not hasattr(packet, "overloads"):
+        return []
+    return [getattr(packet, name) for name in packet.overloads()]

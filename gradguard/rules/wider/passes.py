@@ -21,42 +21,30 @@ from gradguard.ops import all_finite
 from gradguard.records.incident import Site
 from gradguard.repair.backward import Backward
 from gradguard.repair.context import Pass
-from gradguard.repair.plan import Use
 from gradguard.repair.preinstall import raises_alarm
 from gradguard.repair.rule import Hooks
+from gradguard.rules.wider import refusals
 from gradguard.rules.wider.evidence import Ranges
-from gradguard.rules.wider.kinds import TORCHSCRIPT, Op
+from gradguard.rules.wider.kinds import TORCHSCRIPT
 from gradguard.rules.wider.limits import overflows
-from gradguard.rules.wider.scopes import Scope, Scopes, running_functions
+from gradguard.rules.wider.op_call import OpCall
+from gradguard.rules.wider.scopes import Scope, Scopes, enclosing_functions
 from gradguard.rules.wider.suspects import TrueZeros, born_in
 from gradguard.rules.wider.transforms import TransformWatch
 from gradguard.rules.wider.twins import rehearsed
 from gradguard.rules.wider.underflow import UnderflowShaker
+from gradguard.rules.wider.uses import FAILED, REFERENCE, RUN_IN, SPARE_TWINS, WATCH
 from gradguard.rules.wider.widening import Widening
 from gradguard.tensors import floats_in
 
-RUN_IN = {
-    torch.float32: Use("in_float32", intercepts=False, changes_values=True, needs_replay=True),
-    torch.float64: Use("in_float64", intercepts=False, changes_values=True, needs_replay=True),
-}
-"""The site is a function, or the whole step."""
-WATCH = Use("was_too_narrow", intercepts=False, is_swap=False, needs_replay=True)
-"""The site is a culprit that has been reported. A later step may fail there with no new incident."""
-FAILED = Use("failed_as_written", intercepts=False, is_swap=False, needs_replay=True, lasts=False)
-"""Only noted, by a traced pass. The site is a call that the repair changes, so a fix of the source must cover it."""
-REFERENCE = Use("reference", intercepts=False, is_swap=False, needs_replay=True, lasts=False)
-"""The trial is the one that others are held to."""
-SPARE_TWINS = Use("spare_twins", intercepts=False, is_swap=False, needs_replay=True, lasts=False)
-"""The reference saves a forward pass. It is then harder to match, and does not tell which calls fail."""
-SURVEY = Use("survey", is_swap=False, needs_replay=True, lasts=False)
-"""The trial runs as written, and tells whether its non-finite gradients begin at these sites."""
-
 
 class WidePass(Hooks):
+    """Widens the plan's scopes, if it has any. In a traced pass, it also notes which calls a wider type might cure."""
+
     def __init__(self, run: Pass, rule: str) -> None:
         super().__init__(run)
         widths = {site: width for width, use in RUN_IN.items() for site in run.plan[use]}
-        self._widening = _Noting(run, rule, Scopes(widths)) if widths else None
+        self._widening = _ReportingWidening(run, rule, Scopes(widths)) if widths else None
         self._zeros = TrueZeros() if run.trace else None
         if run.trace:
             run.report.notes_of(Ranges).nan_inputs = {
@@ -65,7 +53,8 @@ class WidePass(Hooks):
 
     @contextmanager
     def around(self) -> Iterator[None]:
-        if (widening := self._widening) is None:
+        widening = self._widening
+        if widening is None:
             yield
             return
         # The frame that runs the pass: above this one are only the context manager's and the exit stack's.
@@ -82,7 +71,7 @@ class WidePass(Hooks):
         finally:
             widening.scopes.outermost = None
             if widening.lost_an_edit():
-                self.run.report.notes_of(Ranges).blind_spot = "a tensor that is edited through NumPy"
+                self.run.report.notes_of(Ranges).blind_spot = refusals.EDITED_THROUGH_NUMPY
             with self.run.interceptor.paused():
                 widening.narrow_survivors()
 
@@ -97,6 +86,7 @@ class WidePass(Hooks):
         return UnderflowShaker(widening.scopes.around[1])
 
     def _script(self, script: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Hand the widening a call of TorchScript, whose ops the interceptor cannot see."""
         interceptor = self.run.interceptor
         if self._widening is None or not interceptor.is_listening():
             return script(*args, **kwargs)
@@ -104,26 +94,32 @@ class WidePass(Hooks):
             return self._widening.adapted(TORCHSCRIPT, script)(*args, **kwargs)
 
     def before_backward(self, backward: Backward) -> None:
-        if (widening := self._widening) is None or not backward.request.accumulate_grad:
+        """Note the failures that have reached the loss, and drop what backward is about to make stale."""
+        widening = self._widening
+        if widening is None or not backward.request.accumulate_grad:
             return
-        self.run.report.notes_of(Ranges).failures |= widening.twins.lineage(floats_in(backward.request.roots)).failures
-        widening.twins.forget(floats_in([each.grad for each in self.run.parameters]))  # backward adds to them unseen
+        losses = floats_in(backward.request.roots)
+        self.run.report.notes_of(Ranges).failures |= widening.twins.lineage(losses).failures
+        gradients = floats_in([parameter.grad for parameter in self.run.parameters])
+        widening.twins.forget(gradients)  # backward adds to them unseen
         widening.values.forget_copies()  # an optimizer may step next
 
     @torch.no_grad()  # or a checkpointed block would save more tensors than its recomputation does
     def after_call(self, call: Call, invocation: Invocation, result: Any) -> None:
+        """Sort each call of a traced pass into those that a wider type might cure, and the others."""
         if self._zeros is None or self.run.trace is None or self.run.interceptor.recomputing:
             return
-        found = self.run.report.notes_of(Ranges)
-        found.sizes.update(each.dtype.to_real().itemsize for each in (*invocation.inputs, *floats_in(result)))
+        ranges = self.run.report.notes_of(Ranges)
+        ranges.sizes.update(tensor.dtype.to_real().itemsize for tensor in (*invocation.inputs, *floats_in(result)))
         born = born_in(invocation, result)
         is_at_a_pole = self._zeros.is_at_a_pole(invocation, born)
+        chain = enclosing_functions(self.run.trace.outermost)
         if born is not None and not is_at_a_pole and invocation.inputs:
-            found.suspect.setdefault(call.site, set()).add(running_functions(self.run.trace.outermost))
+            ranges.suspect.setdefault(call.site, set()).add(chain)
         else:
-            found.callers.setdefault(call.site, set()).add(running_functions(self.run.trace.outermost))
+            ranges.callers.setdefault(call.site, set()).add(chain)
             if is_at_a_pole or born is not None or invocation.bad_inputs or invocation.bad_literals:
-                found.settled.add(call.site)
+                ranges.settled.add(call.site)
         self._zeros.add(invocation, result)
 
 
@@ -132,25 +128,29 @@ class SurveyPass(Hooks):
 
     def __init__(self, run: Pass) -> None:
         super().__init__(run)
-        self._surveys: list[BackwardTrace] = []
+        self._backward_traces: list[BackwardTrace] = []
         self._hooks = ExitStack()
 
     @contextmanager
     def around(self) -> Iterator[None]:
         with self._hooks:
             yield
-        births = (node for backward_trace in self._surveys for node in backward_trace.births())
+        births = (node for backward_trace in self._backward_traces for node in backward_trace.births())
         for call in map(self.run.node_index.calls.get, births):
-            self.run.report.notes_of(Ranges).bad_slopes.add(call.site if call and "exact" in call.accepted else None)
+            site = call.site if call and "exact" in call.accepted else None
+            self.run.report.notes_of(Ranges).bad_slopes.add(site)
 
     def before_backward(self, backward: Backward) -> None:
-        # After a non-finite loss, they are only its echoes.
+        # After a non-finite loss, non-finite gradients only follow from it.
         if backward.request.accumulate_grad and all_finite(floats_in(backward.request.roots)):
-            self._surveys.append(BackwardTrace(backward.graph, raises_alarm))
-            self._hooks.enter_context(self._surveys[-1].watching())
+            backward_trace = BackwardTrace(backward.graph, raises_alarm)
+            self._backward_traces.append(backward_trace)
+            self._hooks.enter_context(backward_trace.watching())
 
 
-class _Noting(Widening):
+class _ReportingWidening(Widening):
+    """A widening that keeps to the policy, and writes what it does and finds into the pass's report."""
+
     def __init__(self, run: Pass, rule: str, scopes: Scopes) -> None:
         super().__init__(scopes, is_reference=bool(run.plan[REFERENCE]), spares_twins=bool(run.plan[SPARE_TWINS]))
         self._run = run
@@ -160,16 +160,16 @@ class _Noting(Widening):
     def may_widen(self, op: str) -> bool:
         return "exact" in self._run.context.permissions.here(call_site(op))
 
-    def after_widening(self, scope: Scope, op: Op, result: Any) -> None:
+    def after_widening(self, scope: Scope, op: OpCall, result: Any) -> None:
         run = self._run
         if run.interceptor.recomputing or _torch.inside_backward():
             return
         site, width = scope
         if (RUN_IN[width], site) not in run.report.entries:
-            run.report.entries |= {(RUN_IN[width], site), *((WATCH, each) for each in run.plan[WATCH])}
+            run.report.entries |= {(RUN_IN[width], site), *((WATCH, watched) for watched in run.plan[WATCH])}
             run.report.rules[site].add(self._rule)
         if run.plan[REFERENCE] and self.may_have_failed and self._overflows(op, result):
-            run.report.notes_of(Ranges).overflows.add(running_functions(self.scopes.outermost))
+            run.report.notes_of(Ranges).overflows.add(enclosing_functions(self.scopes.outermost))
 
     def after_failing(self, site: Site) -> None:
         run = self._run
@@ -179,12 +179,12 @@ class _Noting(Widening):
         if run.trace:
             run.report.entries.add((FAILED, site))
 
-    def after_inheriting_a_failure(self, op: Op, result: Tensor) -> None:
+    def after_inheriting_a_failure(self, op: OpCall, result: Tensor) -> None:
         if self._run.trace and self._would_fail_by_itself(op, result):
             self.after_failing(call_site(op.name))
 
-    def _would_fail_by_itself(self, op: Op, result: Tensor) -> bool:
-        """Whether it would fail once all that comes before it is fixed."""
+    def _would_fail_by_itself(self, op: OpCall, result: Tensor) -> bool:
+        """Whether the call would fail once all that comes before it is fixed."""
 
         def rounded(tensor: Tensor) -> Tensor:
             return tensor.detach().to(self.values.nominal(tensor), copy=True)
@@ -195,10 +195,11 @@ class _Noting(Widening):
             return False
         return not all_finite(floats_in(rehearsed(op, rounded)))
 
-    def _overflows(self, op: Op, result: Any) -> bool:
+    def _overflows(self, op: OpCall, result: Any) -> bool:
+        """Whether the call has made or read a value that is too large for its nominal type."""
         with _torch.without_dispatch_modes():
             results = floats_in(result if op.target is None else op.target)
-            self._too_large.update(
-                each.untyped_storage() for each in results if overflows(each, self.values.nominal(each))
-            )
-        return any(each.untyped_storage() in self._too_large for each in (*op.operands, *results))
+            for output in results:
+                if overflows(output, self.values.nominal(output)):
+                    self._too_large.add(output.untyped_storage())
+        return any(tensor.untyped_storage() in self._too_large for tensor in (*op.operands, *results))

@@ -10,21 +10,29 @@ from __future__ import annotations
 import torch
 
 from gradguard.records.incident import Site
+from gradguard.records.reasons import Reason
 from gradguard.repair.plan import Plan, Sites
 from gradguard.repair.rule import SearchState, Trial
 from gradguard.rules.wider.evidence import Callers, Failure, Ranges
-from gradguard.rules.wider.passes import REFERENCE, RUN_IN, SPARE_TWINS
 from gradguard.rules.wider.scopes import WHOLE_STEP
+from gradguard.rules.wider.uses import REFERENCE, RUN_IN, SPARE_TWINS
 
 _LEAST_SHARE = 5e-4
+"""A trial may always differ from the reference by this share."""
 _MOST_SHARE_FOR_NOISE = 1e-2
+"""And by no more than this one if the whole step is wide."""
 
 
 class Proof:
-    """For one step and one width. Its trials are collectives."""
+    """Runs and compares the trials for one step and one width. They are collectives."""
 
     def __init__(self, search: SearchState, width: torch.dtype, whole: Site, besides: Plan) -> None:
-        """`besides` is what each trial has beside its scopes."""
+        """Prepare the trials. None runs yet.
+
+        Args:
+            whole: The scope that stands for the whole step.
+            besides: What each trial's plan has beside its scopes.
+        """
         self._search_state = search
         self._width = width
         self.whole = frozenset({whole})
@@ -34,17 +42,17 @@ class Proof:
         return Plan.of(RUN_IN[self._width], scopes) | self.besides
 
     def trial_of(self, scopes: Sites) -> Trial | None:
-        """None if it raised."""
+        """Replay the step with these scopes wide. None if it raised."""
         return self._try(self.plan_for(scopes))
 
     def reference(self, spares_twins: bool = False) -> Trial | None:
-        """None unless it is finite."""
+        """Replay the whole step wide and with noise. None unless it is finite."""
         marks = Plan.of(REFERENCE, self.whole) | Plan.of(SPARE_TWINS, self.whole if spares_twins else ())
         trial = self._try(self.plan_for(self.whole) | marks)
         return None if trial is None or trial.symptoms else trial
 
     def proven(self, reference: Trial, scopes: Sites, trial: Trial | None = None) -> Trial | None:
-        """The scopes' trial, which is run unless it is given. None if the proof fails."""
+        """Hold these scopes to the reference. Returns their trial, which is run unless it is given, or None."""
         if blind_spot_in(reference):
             return None
         is_whole = any(site.op == WHOLE_STEP for site in scopes)
@@ -55,7 +63,8 @@ class Proof:
         if trial is None or trial.symptoms:
             return None
         # What stays narrow rounds as it always has, and may differ from the reference by that much.
-        share = max(max(each.epsilon for each in trial.reports) ** 0.5, _LEAST_SHARE)
+        epsilon = max(report.epsilon for report in trial.reports)
+        share = max(epsilon**0.5, _LEAST_SHARE)
         tolerance = min(share, _MOST_SHARE_FOR_NOISE) if is_whole else share
         return trial if self._search_state.match(reference, trial, tolerance) else None
 
@@ -69,20 +78,23 @@ class Proof:
             return None
 
 
-def blind_spot_in(reference: Trial) -> str | None:
-    return next(filter(None, (each.notes_of(Ranges).blind_spot for each in reference.reports)), None)
+# A trial's evidence, from all batches and ranks. `Ranges` says what each part means.
+
+
+def blind_spot_in(reference: Trial) -> Reason | None:
+    return next(filter(None, (report.notes_of(Ranges).blind_spot for report in reference.reports)), None)
 
 
 def overflows_in(reference: Trial) -> Callers:
-    return {chain for each in reference.reports for chain in each.notes_of(Ranges).overflows}
+    return {chain for report in reference.reports for chain in report.notes_of(Ranges).overflows}
 
 
 def failures_in(trial: Trial) -> set[Failure]:
-    return {failure for each in trial.reports for failure in each.notes_of(Ranges).failures}
+    return {failure for report in trial.reports for failure in report.notes_of(Ranges).failures}
 
 
 def failed_sites_in(trial: Trial) -> set[Site]:
-    return {site for each in trial.reports for site in each.notes_of(Ranges).failed_sites}
+    return {site for report in trial.reports for site in report.notes_of(Ranges).failed_sites}
 
 
 def name_of(dtype: torch.dtype) -> str:

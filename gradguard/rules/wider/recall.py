@@ -8,31 +8,41 @@ from gradguard.records.incident import GRADIENTS, LOSS, Site
 from gradguard.repair.plan import NOTHING, Plan, Sites
 from gradguard.repair.rule import SearchState, Trial
 from gradguard.rules.wider.evidence import Ranges
-from gradguard.rules.wider.passes import RUN_IN, SURVEY, WATCH
 from gradguard.rules.wider.proof import Proof, failed_sites_in, failures_in, overflows_in
 from gradguard.rules.wider.scopes import WHOLE_STEP, whole_step
+from gradguard.rules.wider.uses import RUN_IN, SURVEY, WATCH
 
 
 def recalled(search: SearchState, remembered: Plan) -> Plan:
-    """`NOTHING` if the proof fails, or if the step also fails at a site that no incident has reported."""
+    """The plan of those remembered functions that are proven on this step. A collective.
+
+    `NOTHING` if the proof fails, or if the step also fails at a site that no incident has reported.
+    """
     reported = remembered[WATCH]
     if not reported or not {LOSS, GRADIENTS}.intersection(search.symptoms):
         return NOTHING
     bad_slopes = _bad_slopes(search, reported)
     if not bad_slopes <= reported:
         return NOTHING
+
     for width, use in RUN_IN.items():
-        if not (known := remembered[use]):
+        known = remembered[use]
+        if not known:
             continue
         wholes = [site for site in known if site.op == WHOLE_STEP]
         whole = min(wholes, key=str, default=whole_step(min(known, key=str)))
         proof = Proof(search, width, whole, Plan.of(WATCH, reported))
-        if found := _proven(search, proof, known, search.context.memory.setdefault(use, _Experience())):
+        experience = search.context.memory.setdefault(use, _Experience())
+        if found := _proven(search, proof, known, experience):
             scopes, trial = found
-            culprits = {each.site if each.is_permitted else None for each in failures_in(trial)} | bad_slopes
-            is_known = culprits and culprits | failed_sites_in(trial) <= reported
-            return proof.plan_for(scopes) if is_known else NOTHING
+            return proof.plan_for(scopes) if _fails_only_at(reported, trial, bad_slopes) else NOTHING
     return NOTHING
+
+
+def _fails_only_at(reported: Sites, trial: Trial, bad_slopes: set[Site | None]) -> bool:
+    """Whether the step as written has a culprit, and none that is new or that the policy keeps from a repair."""
+    culprits = {failure.site if failure.is_permitted else None for failure in failures_in(trial)} | bad_slopes
+    return bool(culprits) and (culprits | failed_sites_in(trial)) <= reported
 
 
 @dataclass
@@ -46,7 +56,10 @@ class _Experience:
 
 
 def _proven(search: SearchState, proof: Proof, known: Sites, experience: _Experience) -> tuple[Sites, Trial] | None:
-    """The scopes and their trial, which is the latest. The engine holds it to the bound."""
+    """The first known scopes that are proven, and their trial.
+
+    That trial is the latest, so the engine holds it to the bound.
+    """
     if len(known) == 1 and not experience.needs_twins:  # with one candidate, the reference need not say what failed
         reference = proof.reference(spares_twins=True)
         if reference is None:
@@ -54,9 +67,11 @@ def _proven(search: SearchState, proof: Proof, known: Sites, experience: _Experi
         if trial := proof.proven(reference, known):
             return known, trial
         experience.needs_twins = True
-    if (reference := proof.reference()) is None:
+
+    reference = proof.reference()
+    if reference is None:
         return None
-    failed = frozenset(each.site for each in failures_in(reference))
+    failed = frozenset(failure.site for failure in failures_in(reference))
     functions = frozenset(site for site in known if site.op != WHOLE_STEP)
     candidates = [
         experience.scopes.get(failed),
@@ -77,12 +92,12 @@ def _bad_slopes(search: SearchState, reported: Sites) -> set[Site | None]:
     if is_one_batch and LOSS in search.symptoms:
         return set()
     trial = search.try_out(Plan.of(SURVEY, reported))
-    return {site for each in trial.reports for site in each.notes_of(Ranges).bad_slopes}
+    return {site for report in trial.reports for site in report.notes_of(Ranges).bad_slopes}
 
 
 def _around_the_faults(reference: Trial, functions: Sites) -> list[Sites]:
-    """The innermost, then the outermost. A swap is then counted only where it is needed."""
-    chains = {each.chain for each in failures_in(reference)} | overflows_in(reference)
+    """Of these functions, the innermost around each fault, then the outermost. A swap then counts only where needed."""
+    chains = {failure.chain for failure in failures_in(reference)} | overflows_in(reference)
     around = [[site for site in chain if site in functions] for chain in chains]
     innermost = frozenset(sites[0] for sites in around if sites)
     outermost = frozenset(sites[-1] for sites in around if sites)

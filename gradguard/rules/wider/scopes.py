@@ -20,41 +20,57 @@ _MACHINERY = (
 )
 _PLUMBING = ("torch.", "gradguard.", "contextlib.")
 _TORCHS_BLOCKS = ("torch.nn.modules.transformer.", "torch.nn.modules.loss.")
-_NO_WHOLE = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>", "<module>")
+"""Their `forward` counts as the model's code, although it is torch's."""
+_NOT_FUNCTIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>", "<module>")
 
 Scope = tuple[Site, torch.dtype]
 """A function, whose name is the site's `op`, and the type that it runs in."""
 
 
 class _Role(Enum):
+    """Whose code a frame runs."""
+
     MODEL = auto()
+    """It can be a scope."""
     PLUMBING = auto()
+    """It only passes a call on, so the call belongs to a frame further out."""
     MACHINERY = auto()
     """Its own arithmetic, such as the scaler's or an optimizer's, is never widened."""
 
 
 def whole_step(anchor: Site) -> Site:
-    """It has the anchor's lines, so that it is dropped when those change."""
+    """The site that stands for the whole step. It has the anchor's lines, so that it is dropped when those change."""
     return replace(anchor, op=WHOLE_STEP)
 
 
-def running_functions(outermost: FrameType | None) -> tuple[Site, ...]:
-    """The innermost first."""
-    frames = (each for each in _frames(outermost) if _role_of(each) is _Role.MODEL)
-    return tuple(_site_of(f.f_code.co_filename, f.f_code) for f in frames if f.f_code.co_name not in _NO_WHOLE)
+def enclosing_functions(outermost: FrameType | None) -> tuple[Site, ...]:
+    """The model's functions that are running inside the frame `outermost`, the innermost first."""
+    codes = (frame.f_code for frame in _frames(outermost) if _role_of(frame) is _Role.MODEL)
+    return tuple(_site_of(code.co_filename, code) for code in codes if code.co_name not in _NOT_FUNCTIONS)
 
 
 class Scopes:
+    """The functions that one pass is to widen. The stack tells which of them are running."""
+
     def __init__(self, widths: Mapping[Site, torch.dtype]) -> None:
         self._functions = {(site.file, site.line, site.op): (site, width) for site, width in widths.items()}
         self._known: dict[int, tuple[CodeType, _Role, Scope | None]] = {}
+        """The role and the scope of each code object so far, by its `id`."""
         self.outermost: FrameType | None = None
-        self.around = max(((s, w) for s, w in widths.items() if s.op == WHOLE_STEP), key=_rank, default=None)
+        """The frame at which a walk up the stack ends."""
+        whole_steps = [(site, width) for site, width in widths.items() if site.op == WHOLE_STEP]
+        self.around = max(whole_steps, key=_rank, default=None)
         """The scope of all that is inside `outermost`."""
 
     def current(self, for_an_op: bool = True) -> Scope | None:
-        """The widest that is running. This is asked for each op of a pass."""
-        found, frame, outermost, known = self.around, sys._getframe(1), self.outermost, self._known
+        """The widest scope that is running. This is asked for each op of a pass, so it must be quick.
+
+        `for_an_op` gives None if the op is the machinery's own, whatever is around that.
+        """
+        found = self.around
+        frame = sys._getframe(1)
+        outermost = self.outermost
+        known = self._known
         while frame is not outermost and frame is not None:
             _, role, scope = known.get(id(frame.f_code)) or self._learn(frame)
             if for_an_op and role is not _Role.PLUMBING:
@@ -68,12 +84,14 @@ class Scopes:
 
     def _learn(self, frame: FrameType) -> tuple[CodeType, _Role, Scope | None]:
         code = frame.f_code  # kept, so that its `id` is not reused
-        entry = code, _role_of(frame), self._functions.get((code.co_filename, code.co_firstlineno, code.co_qualname))
+        scope = self._functions.get((code.co_filename, code.co_firstlineno, code.co_qualname))
+        entry = code, _role_of(frame), scope
         self._known[id(code)] = entry
         return entry
 
 
 def _rank(scope: Scope) -> tuple[int, str]:
+    """Orders scopes by their width, and breaks a tie alike on all ranks."""
     return scope[1].itemsize, str(scope[0])
 
 

@@ -9,34 +9,43 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradguard import _torch
+from gradguard.rules.wider import refusals
 from gradguard.rules.wider.evidence import Ranges
-from gradguard.rules.wider.kinds import Op
+from gradguard.rules.wider.op_call import OpCall
 from gradguard.rules.wider.values import WideValues
 from gradguard.tensors import flattened
 
 
 class TransformWatch(TorchFunctionMode):
-    def __init__(self, values: WideValues, width: torch.dtype, found: Ranges) -> None:
+    """Looks at each call inside a transform, and notes a blind spot if it decides by a wide value."""
+
+    def __init__(self, values: WideValues, width: torch.dtype, ranges: Ranges) -> None:
         super().__init__()
         self._values = values
         self._width = width
-        self._found = found
+        self._ranges = ranges
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if _torch.inside_func_transform() and self._values:
-            op = Op(getattr(function, "__name__", "call").strip("_"), function, args, kwargs or {})
+            op = OpCall(getattr(function, "__name__", "call").strip("_"), function, args, kwargs or {})
             if _decides(op, result, self._width.itemsize):
-                self._found.blind_spot = "a comparison or a cast in a `torch.func` transform"
+                self._ranges.blind_spot = refusals.DECIDES_IN_A_TRANSFORM
         return result
 
 
-def _decides(op: Op, result: Any, width: int) -> bool:
-    """A transform's tensors have no memory that could be marked, so any of the wide type is taken to be wide."""
-    operands = [each for each in op.leaves if isinstance(each, Tensor) and each.is_floating_point()]
-    if not any(each.itemsize >= width for each in operands):
+def _decides(op: OpCall, result: Any, wide_size: int) -> bool:
+    """Whether the call rounds, compares or narrows a wide value, which has so many bytes.
+
+    A transform's tensors have no memory that could be marked, so any of the wide type is taken to be wide.
+    """
+
+    def is_discrete_or_narrow(tensor: Tensor) -> bool:
+        is_float = tensor.is_floating_point() or tensor.is_complex()
+        return not is_float or tensor.itemsize < wide_size
+
+    operands = [leaf for leaf in op.leaves if isinstance(leaf, Tensor) and leaf.is_floating_point()]
+    if not any(operand.itemsize >= wide_size for operand in operands):
         return False
-    results = [each for each in flattened(result) if isinstance(each, Tensor)]
-    return op.jumps or any(
-        not (each.is_floating_point() or each.is_complex()) or each.itemsize < width for each in results
-    )
+    results = [output for output in flattened(result) if isinstance(output, Tensor)]
+    return op.jumps or any(map(is_discrete_or_narrow, results))

@@ -16,7 +16,7 @@ from torch import Tensor, UntypedStorage
 
 from gradguard import _torch
 from gradguard.rules.wider.evidence import Failure
-from gradguard.rules.wider.kinds import Op
+from gradguard.rules.wider.op_call import OpCall
 from gradguard.rules.wider.values import WideValues
 from gradguard.state.random_streams import RandomStreams
 from gradguard.tensors import flattened, is_dense, is_dense_float
@@ -27,6 +27,8 @@ RAISED = object()
 
 @dataclass(frozen=True)
 class Lineage:
+    """What has happened on the way to a value."""
+
     is_data: bool = True
     """No weight feeds it, and nothing on its way left its type's range. So it needs no wider type."""
     failures: frozenset[Failure] = frozenset()
@@ -36,11 +38,12 @@ class Lineage:
 
 
 class Twins:
-    """Of one pass. A twin belongs to the memory, so views and edits in place need no care of their own."""
+    """The twins of one pass. A twin belongs to the memory, so views and edits in place need no care of their own."""
 
     def __init__(self, values: WideValues) -> None:
         self._values = values
         self._twins: WeakKeyDictionary[UntypedStorage, tuple[Tensor, Lineage]] = WeakKeyDictionary()
+        """For each storage: all of it as written, as a vector of real numbers, and its lineage."""
 
     def __bool__(self) -> bool:
         return bool(self._twins)
@@ -49,16 +52,17 @@ class Twins:
         return is_dense_float(value) and self._entry(value) is not None
 
     def lineage(self, tensors: Iterable[Tensor]) -> Lineage:
-        """Of a result of these."""
+        """The lineage of a result that is computed from these tensors."""
         is_data = True
         has_false_zeros = False
         failures: frozenset[Failure] = frozenset()
         for tensor in tensors:
             is_data &= not tensor.requires_grad
             if entry := self._entry(tensor):
-                is_data &= entry[1].is_data
-                failures |= entry[1].failures
-                has_false_zeros |= entry[1].has_false_zeros
+                _, known = entry
+                is_data &= known.is_data
+                failures |= known.failures
+                has_false_zeros |= known.has_false_zeros
         return Lineage(is_data, failures, has_false_zeros)
 
     def is_data(self, value: Any) -> bool:
@@ -66,7 +70,7 @@ class Twins:
         return value in self and self.lineage([value]).is_data
 
     def value(self, tensor: Tensor) -> Tensor:
-        """As written, and detached. It may share the tensor's memory or the twin's."""
+        """A tensor's value as written, detached. It may share the tensor's memory or the twin's."""
         entry = self._entry(tensor)
         twin = tensor.detach() if entry is None else _laid_out_as(tensor, entry[0])
         return twin.to(self._values.nominal(tensor))
@@ -77,11 +81,12 @@ class Twins:
             self._twins[tensor.untyped_storage()] = self._narrowed_memory(tensor), Lineage()
 
     def relabel(self, tensor: Tensor, lineage: Lineage) -> None:
+        """Give a tensor's twin another lineage, if it has one."""
         if entry := self._entry(tensor):
             self._twins[tensor.untyped_storage()] = entry[0], lineage
 
     def keep(self, tensor: Tensor, twin: Tensor, lineage: Lineage, is_ours: bool = False) -> None:
-        """`is_ours` says that nothing else refers to the twin's memory, which then needs no copy."""
+        """Store a tensor's twin. `is_ours` says that nothing else refers to its memory, which then needs no copy."""
         if twin.shape != tensor.shape or not tensor.numel():
             return
         if is_ours and tensor not in self and _layout_of(twin) == _layout_of(tensor):
@@ -99,7 +104,7 @@ class Twins:
             _memory_of(tensor.data).copy_(entry[0])
 
     def forget(self, tensors: Iterable[Tensor]) -> None:
-        """For memory that was written with no twin op. Its own values then count as written."""
+        """Drop the twins of memory that was written with no twin op. Its own values then count as written."""
         for tensor in tensors:
             self._twins.pop(tensor.untyped_storage(), None)
 
@@ -112,13 +117,16 @@ class Twins:
         return _memory_of(tensor.detach()).to(self._values.nominal(tensor).to_real(), copy=True)
 
 
-def rehearsed(op: Op, read: Callable[[Tensor], Tensor]) -> Any:
-    """The op's result on other values of its float operands. Only what `read` gives for its target is edited."""
+def rehearsed(op: OpCall, read: Callable[[Tensor], Tensor]) -> Any:
+    """The op's result on other values of its float operands, or `RAISED`.
+
+    It leaves no mark: only what `read` gives for its target is edited, and random streams are put back.
+    """
     targets = flattened(op.target)
 
     def operand(value: Any) -> Any:
         stand_in = read(value) if is_dense_float(value) else value
-        is_at_risk = op.may_write_unseen and is_dense(value) and not any(value is each for each in targets)
+        is_at_risk = op.may_write_unseen and is_dense(value) and not any(value is target for target in targets)
         return stand_in.clone() if is_at_risk else stand_in
 
     streams = _streams_of(op) if op.may_draw else None
@@ -135,13 +143,13 @@ def rehearsed(op: Op, read: Callable[[Tensor], Tensor]) -> Any:
             streams.restore()
 
 
-def _streams_of(op: Op) -> RandomStreams:
-    devices = {each.device for each in op.leaves if isinstance(each, Tensor) and not each.is_cpu}
-    return RandomStreams(devices, [each for each in op.leaves if isinstance(each, torch.Generator)])
+def _streams_of(op: OpCall) -> RandomStreams:
+    devices = {leaf.device for leaf in op.leaves if isinstance(leaf, Tensor) and not leaf.is_cpu}
+    return RandomStreams(devices, [leaf for leaf in op.leaves if isinstance(leaf, torch.Generator)])
 
 
 def _capacity_of(tensor: Tensor) -> int:
-    """In real numbers."""
+    """How many real numbers its storage holds."""
     return tensor.untyped_storage().nbytes() // tensor.dtype.to_real().itemsize
 
 
@@ -158,8 +166,10 @@ def _memory_of(tensor: Tensor) -> Tensor:
 
 
 def _laid_out_as(tensor: Tensor, memory: Tensor) -> Tensor:
+    """The elements of a twin's memory that stand where the tensor's do in its own."""
     if tensor.is_complex():
         memory = torch.view_as_complex(memory.view(-1, 2))
     view = memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-    view = view.conj() if tensor.is_conj() else view
+    if tensor.is_conj():
+        view = view.conj()
     return -view if tensor.is_neg() else view

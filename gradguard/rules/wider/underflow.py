@@ -19,6 +19,8 @@ _PRODUCTS = frozenset(getattr(torch.ops.aten, name) for name in ("mul", "div", "
 
 
 class UnderflowShaker(_torch.TorchDispatchMode):
+    """Shakes each product, quotient and power of the reference's backward pass."""
+
     supports_higher_order_operators = True
 
     def __init__(self, width: torch.dtype) -> None:
@@ -35,7 +37,7 @@ class UnderflowShaker(_torch.TorchDispatchMode):
 
 
 def _shaken(result: Tensor, operands: tuple[Any, ...]) -> Tensor:
-    """Moved by a few times its rounding where it has underflowed. A product with zero is exact, and stays."""
+    """The result, moved by a few times its rounding where it has underflowed. A product with zero is exact."""
     limits = torch.finfo(result.dtype)
     is_lost = result.abs() < limits.tiny
     if not is_lost.any():

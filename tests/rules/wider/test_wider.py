@@ -113,7 +113,7 @@ def test_a_slope_that_underflows_in_float64_is_skipped(loss, slope):
     assert_close(guarded.step(lambda: loss(model.w + 300)).gradient, torch.tensor([slope]))
     for each in (guarded, Guarded(model)):
         incident = each.step(lambda: loss(model.w + 400)).incident
-        assert (incident.action, "rounding decides" in incident.reason) == ("skipped", True)
+        assert (incident.action, "rounding_decides" in incident.reason_codes) == ("skipped", True)
 
 
 FORMULAS = [
@@ -210,7 +210,7 @@ def test_a_gradient_that_is_finite_but_huge_is_skipped_in_training_and_in_a_repl
 
         optimizer.step(closure)
     (incident,) = optimizer.incidents
-    assert (incident.action, "100 times" in incident.reason) == ("skipped", True)
+    assert (incident.action, "outlier" in incident.reason_codes) == ("skipped", True)
     again = gradguard.replay(
         incident.reproducer, Weights([0.0]), lambda m, v: loss(m, v) + 0 * (m.w * 8 * v["x"]).exp().log().sum()
     )
@@ -316,7 +316,7 @@ def test_a_device_without_float64(request):
     model, half = (Weights(torch.tensor([1.0, 2.0], dtype=each)).to(stand_in.device()) for each in (SINGLE, HALF))
     request.addfinalizer(stand_in.counters().reset)
     stand_in.counters().lacks_float64 = 1
-    assert "no float64" in assert_skips(model, lambda: (100 * model.w).exp().sum().log()).reason
+    assert "no_float64" in assert_skips(model, lambda: (100 * model.w).exp().sum().log()).reason_codes
     gradient = Guarded(half).step(lambda: accumulated(half.w)).gradient
     assert_near(gradient, in_double(accumulated, half.w), 1e-2)
 

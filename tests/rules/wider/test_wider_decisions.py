@@ -117,7 +117,7 @@ def test_a_transform_may_compute_on_wide_values_but_not_decide(decides):
 
     model = Weights([1.0, 2.0])
     if decides:
-        assert "`torch.func`" in assert_skips(model, lambda: loss(model.w)).reason
+        assert "decides_in_a_transform" in assert_skips(model, lambda: loss(model.w)).reason_codes
     else:
         assert_near(Guarded(model).step(lambda: loss(model.w)).gradient, in_double(loss, model.w), 1e-6)
 
@@ -129,7 +129,7 @@ def test_an_edit_through_numpy_is_not_lost():
         return (mask * w).sum() + (100 * w).exp().sum().log()
 
     model = Weights([1.0, 2.0])
-    assert "NumPy" in assert_skips(model, lambda: loss(model.w)).reason
+    assert "edited_through_numpy" in assert_skips(model, lambda: loss(model.w)).reason_codes
 
 
 def softplus(z):

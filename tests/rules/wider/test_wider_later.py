@@ -112,14 +112,14 @@ def test_a_later_answer_that_rounding_decides_is_skipped():
     model = Weights([1.0, 1.0])
     guarded = Guarded(model)
     assert guarded.step(lambda: ratio(model.w, 1)).incident.action == "repaired"
-    assert "rounding decides" in guarded.step(lambda: ratio(model.w, 35)).incident.reason
+    assert "rounding_decides" in guarded.step(lambda: ratio(model.w, 35)).incident.reason_codes
 
 
 def test_a_later_gradient_beyond_the_bound_is_skipped():
     model = Weights([1.0, 2.0])
     guarded = Guarded(model)
     assert guarded.step(lambda: partition(100 * model.w)).incident.action == "repaired"
-    assert "100 times" in guarded.step(lambda: 1e3 * partition(100 * model.w)).incident.reason
+    assert "outlier" in guarded.step(lambda: 1e3 * partition(100 * model.w)).incident.reason_codes
 
 
 def test_a_later_fault_in_a_module_that_the_policy_excludes_is_skipped():

@@ -42,7 +42,8 @@ def main(rank, store):
     assert [(each.step, each.action, each.rank) for each in optimizer.incidents] == [(1, "repaired", 1)]
     assert [(each.site.op, each.mended_steps) for each in optimizer.swaps] == [("partition", 2)]
     _, optimizer = train(rank, partition, guarded=True, spread=fully_shard)
-    assert [(each.action, "under FSDP" in each.reason) for each in optimizer.incidents] == [("skipped", True)] * 2
+    seen = [(incident.action, "not_widened_under_fsdp" in incident.reason_codes) for incident in optimizer.incidents]
+    assert seen == [("skipped", True)] * 2
     dist.destroy_process_group()
 
 
