@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from gradguard.diagnosis.choice_watch import WATCHED_CALLS
 from gradguard.records.incident import Site
 
 Sites = frozenset[Site]
+_Subject = TypeVar("_Subject", bound=Hashable)
 
 
 class Use(NamedTuple):
@@ -40,19 +41,41 @@ MEND = Use("mend", looks_back=False)
 FLOAT_MASKS = Use("float_masks", is_swap=False, hears_all=True)
 """A site that is mended behind a product with float zeros and ones. Every call is heard, to know what made those."""
 
+PlanEntry = tuple[Use, Any]
+"""A use with its `Site`, or with its subject: see `Plan.about`."""
+
 
 @dataclass(frozen=True)
 class Plan:
-    """What a pass may do at each site, if the proof holds on that pass."""
+    """What a pass may do at each site, if the proof holds on that pass.
 
-    entries: frozenset[tuple[Use, Site]] = frozenset()
+    An entry that concerns no call, such as a row to drop, has a subject in the place of a site. Only `subjects` gives
+    those out, so code that asks for sites never meets one.
+    """
+
+    entries: frozenset[PlanEntry] = frozenset()
 
     @staticmethod
     def of(use: Use, sites: Iterable[Site]) -> Plan:
+        """The plan with this use at each of these sites."""
         return Plan(frozenset((use, site) for site in sites))
 
+    @staticmethod
+    def about(use: Use, subjects: Iterable[Hashable]) -> Plan:
+        """The plan with this use for each of these subjects, which are values of the rule's own types.
+
+        Ranks exchange their plans and reports, so a subject in either must be picklable and compare by value.
+        """
+        assert not (use.intercepts or use.is_swap or use.lasts), "only a site can be intercepted, swapped or stored"
+        return Plan(frozenset((use, subject) for subject in subjects))
+
     def __getitem__(self, use: Use) -> Sites:
-        return self._by_use.get(use, frozenset())
+        """The sites that have this use."""
+        return self._sites_by_use.get(use, frozenset())
+
+    def subjects(self, use: Use, kind: type[_Subject]) -> frozenset[_Subject]:
+        """The subjects of this type that have this use."""
+        return frozenset(subject for own, subject in self.entries if own == use and isinstance(subject, kind))
 
     def __or__(self, other: Plan) -> Plan:
         return Plan(self.entries | other.entries)
@@ -64,11 +87,15 @@ class Plan:
         return bool(self.entries)
 
     def without(self, sites: Container[Site]) -> Plan:
-        return Plan(frozenset(entry for entry in self.entries if entry[1] not in sites))
+        """The same plan with no use at any of these sites."""
+        return Plan(frozenset((use, site) for use, site in self.entries if site not in sites))
 
     @cached_property
-    def _by_use(self) -> dict[Use, Sites]:
-        return {use: frozenset(site for each, site in self.entries if each == use) for use in self.uses}
+    def _sites_by_use(self) -> dict[Use, Sites]:
+        return {
+            use: frozenset(site for own, site in self.entries if own == use and isinstance(site, Site))
+            for use in self.uses
+        }
 
     @cached_property
     def uses(self) -> frozenset[Use]:
@@ -84,29 +111,33 @@ class Plan:
 
     @cached_property
     def can_start_late(self) -> bool:
-        """Whether a `LazyPass` can stand in for a session. It sees only what a function mode does."""
+        """Whether a `LazyPass` can stand in for an instrumented pass. It sees only what a function mode does."""
         is_hidden = any(op.endswith(".apply") or op == "autograd.grad" for op in self.ops)
         return not is_hidden and not any(use.looks_back for use in self.uses)
 
     @cached_property
     def within_passes(self) -> Plan:
         """What a first pass may do, since that pass can prove it."""
-        return Plan(frozenset(entry for entry in self.entries if not entry[0].needs_replay))
+        return Plan(frozenset((use, site) for use, site in self.entries if not use.needs_replay))
 
     @cached_property
     def lasting(self) -> Plan:
-        return Plan(frozenset(entry for entry in self.entries if entry[0].lasts))
+        """What is installed after a repair, and stored in checkpoints."""
+        return Plan(frozenset((use, site) for use, site in self.entries if use.lasts))
 
     @cached_property
     def sites(self) -> Sites:
-        return frozenset(site for _, site in self.entries)
+        """The sites of all uses."""
+        return frozenset(site for _, site in self.entries if isinstance(site, Site))
 
     @cached_property
     def calls(self) -> Sites:
+        """The sites whose calls a pass has to intercept."""
         return frozenset(site for use, site in self.entries if use.intercepts)
 
     @cached_property
     def ops(self) -> frozenset[str]:
+        """The ops of `calls`. A pass tests the op first, which is cheaper than finding a call's site."""
         return frozenset(site.op for site in self.calls)
 
     @cached_property
