@@ -19,13 +19,13 @@ class LeftOut:
 
     rows: tuple[Row, ...] = ()
     batch_size: int = 0
-    """With those."""
+    """Before they were dropped."""
 
 
 def dropped_in(reports: Sequence[PassReport]) -> tuple[tuple[int, int], ...]:
     """Each dropped sample's batch and row, rank by rank. Several replays of one pass count once."""
     rows = {row for report in reports for row in report.notes_of(LeftOut).rows}
-    return tuple((batch, row) for _, batch, row in sorted(rows))
+    return tuple((row.microbatch, row.number) for row in sorted(rows))
 
 
 class _Charge(NamedTuple):
@@ -34,7 +34,10 @@ class _Charge(NamedTuple):
 
 
 class SampleBudget:
-    """Healthy steps are not counted, so each is taken to be as large as the largest that lost a sample."""
+    """Limits the share of samples that are dropped within the policy's window of steps.
+
+    Healthy steps are not counted, so each is taken to be as large as the largest that lost a sample.
+    """
 
     def __init__(self, policy: SamplesPolicy) -> None:
         self._policy = policy

@@ -15,32 +15,37 @@ from gradguard.repair.pass_report import PassReport
 from gradguard.repair.plan import Plan
 from gradguard.repair.rule import BatchEdit
 from gradguard.rules.samples import marks
-from gradguard.rules.samples.births import Births, in_rows
+from gradguard.rules.samples.births import Births, Born, in_rows
 from gradguard.rules.samples.budget import LeftOut
+from gradguard.rules.samples.marks import BatchInput, Row
 from gradguard.state.batches import named_tensors
 from gradguard.state.rows import Rows, length_of
 
 
 def rows_by(anchor: str | None, batch: Any) -> Rows | None:
     """The batch's rows, if it has an input at this path to tell their number."""
-    tensor = next((each for path, each in named_tensors(batch) if path == anchor), None)
-    return Rows(batch, count) if tensor is not None and (count := length_of(tensor)) else None
+    tensor = next((tensor for path, tensor in named_tensors(batch) if path == anchor), None)
+    count = None if tensor is None else length_of(tensor)
+    return Rows(batch, count) if count else None
 
 
 def dropping_edit(batch: Any, plan: Plan, context: RunContext, microbatch: int) -> BatchEdit | None:
-    dropped = {row[2] for row in marks.rows_in(plan) if row[:2] == (context.ranks.rank, microbatch)}
+    """The batch without the plan's rows. None if it loses none."""
+    key = context.ranks.rank, microbatch
+    dropped = {row.number for row in plan.subjects(marks.ROW, Row) if row.batch == key}
     if not dropped:
         return None
-    (anchor,) = plan[marks.ROWS]
-    if (rows := rows_by(anchor.op, batch)) is None:
+    (anchor,) = plan.subjects(marks.ROWS, BatchInput)
+    if (rows := rows_by(anchor.path, batch)) is None:
         return None
-    kept = [row for row in range(rows.count) if row not in dropped]
-    own = Plan(frozenset(entry for entry in plan.entries if entry[0] in marks.USES))
-    return BatchEdit(rows.taken(kept), _Drop(rows, sorted(dropped), kept, own, context, microbatch).note)
+    kept = [number for number in range(rows.count) if number not in dropped]
+    used = Plan(frozenset((use, subject) for use, subject in plan.entries if use in marks.USES))
+    drop = _Drop(rows, sorted(dropped), kept, used, context, microbatch)
+    return BatchEdit(rows.taken(kept), drop.note)
 
 
 def peculiar_to(rows: list[int], mask: Tensor) -> Tensor:
-    """The set elements of these rows, without those in places where another row has one too."""
+    """The set elements of these rows, without those in places where any other row has one too."""
     others = mask.clone()
     others[rows] = False
     return mask & ~others.any(0)
@@ -56,6 +61,8 @@ def fatal_among(mask: Tensor, dropped: list[int]) -> Tensor:
 
 @dataclass(frozen=True)
 class _Drop:
+    """What was left out of one batch."""
+
     rows: Rows
     dropped: list[int]
     kept: list[int]
@@ -63,25 +70,27 @@ class _Drop:
     context: RunContext
     microbatch: int
 
-    def note(self, findings: PassReport) -> None:
-        findings.entries |= self.used.entries
-        findings.fidelity = worst_of([findings.fidelity, "partial"])
-        rows = tuple((self.context.ranks.rank, self.microbatch, row) for row in self.dropped)
-        findings.notes[LeftOut] = LeftOut(rows, self.rows.count)
-        findings.mended = [*self._blamed_inputs(), *map(self._renumbered, findings.mended)]
-        findings.unmended = [*map(self._renumbered, findings.unmended)]
-        findings.gave_up_on = [*map(self._renumbered, findings.gave_up_on)]
-        if births := findings.notes.get(Births):
-            renumbered = ((site, in_rows(each, len(self.kept))) for site, each in births.items())
-            findings.notes[Births] = {
-                site: {self.rows.count: {self.kept[row] for row in rows}} for site, rows in renumbered
-            }
+    def note(self, report: PassReport) -> None:
+        """Tell the pass's report of the drop, and give its rows the numbers that they had before."""
+        report.entries |= self.used.entries
+        report.fidelity = worst_of([report.fidelity, "partial"])
+        rows = tuple(Row(self.context.ranks.rank, self.microbatch, number) for number in self.dropped)
+        report.notes[LeftOut] = LeftOut(rows, self.rows.count)
+        report.mended = [*self._blamed_inputs(), *map(self._renumbered, report.mended)]
+        report.unmended = [*map(self._renumbered, report.unmended)]
+        report.gave_up_on = [*map(self._renumbered, report.gave_up_on)]
+        if births := report.notes.get(Births):
+            report.notes[Births] = {site: self._renumbered_births(born) for site, born in births.items()}
 
     def _blamed_inputs(self) -> list[Culprit]:
-        blamed = {site.op for site in self.used[marks.BLAMED_INPUT]}
-        tensors = named_tensors(self.rows.batch)
-        inputs = [(path, each) for path, each in tensors if path in blamed and length_of(each) == self.rows.count]
-        return [culprit for each in inputs if (culprit := self._culprit(*each)).count]
+        """A culprit for each blamed input that has bad values in this batch's dropped rows."""
+        blamed = {source.path for source in self.used.subjects(marks.BLAMED_INPUT, BatchInput)}
+        culprits = [
+            self._culprit(path, tensor)
+            for path, tensor in named_tensors(self.rows.batch)
+            if path in blamed and length_of(tensor) == self.rows.count
+        ]
+        return [culprit for culprit in culprits if culprit.count]
 
     def _culprit(self, path: str, tensor: Tensor) -> Culprit:
         mask = fatal_among(~tensor.isfinite(), self.dropped)
@@ -102,8 +111,11 @@ class _Drop:
         )
 
     def _renumbered(self, culprit: Culprit) -> Culprit:
-        """A report speaks of the batch that the user has."""
+        """The culprit with the rows' numbers from before the drop, since a report speaks of the user's batch."""
         if culprit.shape[:1] != (len(self.kept),):
             return culprit
         samples = tuple(self.kept[row] for row in culprit.samples)
         return replace(culprit, samples=samples, shape=(self.rows.count, *culprit.shape[1:]))
+
+    def _renumbered_births(self, born: Born) -> Born:
+        return {self.rows.count: {self.kept[row] for row in in_rows(born, len(self.kept))}}

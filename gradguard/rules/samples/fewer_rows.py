@@ -10,7 +10,10 @@ from gradguard.rules.samples import marks
 
 
 class OnFewerRows(Hooks):
+    """Checks indices before an op uses them. Off the CPU, one that is out of range would assert on the device."""
+
     def around(self) -> AbstractContextManager[object]:
-        is_changed = self.run.plan[marks.ROW] or self.run.plan[marks.TRIAL]
-        may_assert = is_changed and any(each.device.type != "cpu" for each in self.run.parameters)
+        uses = self.run.plan.uses
+        is_changed = marks.ROW in uses or marks.TRIAL in uses
+        may_assert = is_changed and any(parameter.device.type != "cpu" for parameter in self.run.parameters)
         return CheckedIndices() if may_assert else nullcontext()

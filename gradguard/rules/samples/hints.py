@@ -16,9 +16,9 @@ from gradguard.repair.plan import Plan, Use
 from gradguard.repair.rule import SearchState
 from gradguard.rules.samples import marks
 from gradguard.rules.samples.dropping import fatal_among, peculiar_to
-from gradguard.rules.samples.marks import Row
+from gradguard.rules.samples.marks import BadPlace, BatchInput, BatchKey, Row
 from gradguard.rules.samples.masks import Products
-from gradguard.rules.samples.suspects import Lineup, Suspect, input_suspect
+from gradguard.rules.samples.suspects import StepRows, Suspect, input_suspect
 from gradguard.state.batches import named_tensors
 from gradguard.state.rows import Rows, length_of
 from gradguard.tensors import is_dense_float
@@ -26,78 +26,91 @@ from gradguard.tensors import is_dense_float
 _WIDEST_TABLE = 256
 
 
-def hints_from(search: SearchState, lineup: Lineup, bad: frozenset[Row]) -> Plan:
-    """For this rank's bad rows. A table is remembered by column, since the step may handle the gaps in another."""
-    hints = Plan.of(marks.MASKS, (site for each in search.reports for site in each.notes.get(Products.SITES, ())))
-    inputs = [each for each in lineup.to_blame_for(bad) if not each.is_an_op]
-    for key, rows in lineup.own.items():
+def hints_from(search: SearchState, step_rows: StepRows, bad: frozenset[Row]) -> Plan:
+    """The hints that this rank's bad rows give.
+
+    A table is remembered by column, since the step may handle the gaps in another.
+    """
+    products = (site for report in search.reports for site in report.notes.get(Products.SITES, ()))
+    hints = Plan.of(marks.MASKS, products)
+    blamed = step_rows.to_blame_for(bad)
+    for key, rows in step_rows.own.items():
         tensors = dict(named_tensors(rows.batch))
-        for suspect in inputs:
-            if dropped := [row[2] for row in suspect.rows if row in bad and row[:2] == key]:
-                path = suspect.site.op
+        for suspect in blamed:
+            dropped = [row.number for row in suspect.rows if row in bad and row.batch == key]
+            if dropped and isinstance(suspect.source, BatchInput):
+                path = suspect.source.path
                 mask = fatal_among(marks.CHECKS[suspect.kind](tensors[path]), dropped)
                 columns = rows_of(mask.T) if _is_a_table(mask) else [None]
-                hints |= Plan.of(suspect.kind, (marks.of_input(path, column) for column in columns))
+                hints |= marks.remembering(suspect.kind, (BadPlace(path, column) for column in columns))
     return hints
 
 
-def hinted_lineup(search: SearchState, hints: Plan) -> Lineup:
-    """Of the bad values that are where earlier ones were, in inputs whose rows the policy lets go."""
+def suspects_from_hints(search: SearchState, hints: Plan) -> StepRows:
+    """Suspect the rows with bad values where earlier ones were, in inputs whose rows the policy lets go."""
     permissions = search.context.permissions
-    known = {site.op for kind in marks.CHECKS for site in hints[kind]}
+    known = {place.path for kind in marks.CHECKS for place in marks.remembered_in(hints, kind)}
     paths = {path for path in known if "partial" in permissions.of(Culprit("input", path))}
 
     def bad_inputs(batch: object) -> list[tuple[str, Tensor]]:
-        tensors = (item for item in named_tensors(batch) if item[0] in paths)
-        return [(path, each) for path, each in tensors if length_of(each) and not all_finite(each)]
+        hinted = ((path, tensor) for path, tensor in named_tensors(batch) if path in paths)
+        return [(path, tensor) for path, tensor in hinted if length_of(tensor) and not all_finite(tensor)]
 
-    def find(index: int, rows: Rows) -> Iterator[Suspect]:
+    def find(key: BatchKey, rows: Rows) -> Iterator[Suspect]:
         for path, tensor in bad_inputs(rows.batch):
-            for kind in hints.uses.intersection(marks.CHECKS) if len(tensor) == rows.count else ():
-                yield input_suspect(
-                    path, kind, _foreseen(path, tensor, kind, hints), (search.context.ranks.rank, index)
-                )
+            if len(tensor) == rows.count:
+                for kind in hints.uses.intersection(marks.CHECKS):
+                    yield input_suspect(path, kind, _foreseen(path, tensor, kind, hints), key)
 
-    return Lineup(search, (path for batch in search.batches for path, _ in bad_inputs(batch)), find)
+    anchors = (path for batch in search.batches for path, _ in bad_inputs(batch))
+    return StepRows(search, anchors, find)
 
 
-def can_spare_the_trace(search: SearchState, lineup: Lineup, hints: Plan) -> bool:
-    """A collective. Replays the step as written where that has something to show, which it has not for most.
+def can_spare_the_trace(search: SearchState, step_rows: StepRows, hints: Plan) -> bool:
+    """Whether the proof may start from the hints, with no traced replay. A collective.
 
-    That is whether a mask was meant to remove the NaN, and whether the finite losses of other batches come back.
+    It replays the step as written where that has something to show, which it has not for most: whether a mask was
+    meant to remove the NaN, and whether the finite losses of other batches come back.
     """
-    if not hints[marks.MASKS] and len(lineup.counts) == 1:
+    if not hints[marks.MASKS] and len(step_rows.counts) == 1:
         return True
     if EXCEPTION in search.symptoms:  # only a traced replay may raise
         return False
     as_written = search.try_out(Plan.of(marks.MASKS, hints[marks.MASKS]))
-    is_masked = any(Products.LET_A_NAN_THROUGH in each.notes for each in as_written.reports)
+    is_masked = any(Products.LET_A_NAN_THROUGH in report.notes for report in as_written.reports)
     return LOSS in as_written.symptoms and not is_masked
 
 
-def explain_all_of(search: SearchState, lineup: Lineup, bad: frozenset[Row], hints: Plan) -> bool:
-    """A collective. False if a bad row has some other non-finite value, which only a trace can blame or clear."""
+def explain_all_of(search: SearchState, step_rows: StepRows, bad: frozenset[Row], hints: Plan) -> bool:
+    """Whether the hints foresaw all that is wrong in the bad rows. A collective.
 
-    def has_news(path: str, tensor: Tensor, dropped: list[int]) -> bool:
+    Only a trace can blame or clear any other non-finite value there.
+    """
+
+    def has_unforeseen_values(path: str, tensor: Tensor, dropped: list[int]) -> bool:
         foreseen = reduce(or_, (_foreseen(path, tensor, kind, hints) for kind in marks.CHECKS))
         return bool(peculiar_to(dropped, ~tensor.isfinite() & ~foreseen).any())
 
     is_explained = True
-    for key, rows in lineup.own.items():
-        if dropped := [row[2] for row in bad if row[:2] == key]:
-            tensors = (item for item in named_tensors(rows.batch) if is_dense_float(item[1]))
-            faulty = [(path, each) for path, each in tensors if length_of(each) == rows.count and not all_finite(each)]
-            is_explained &= not any(has_news(*each, dropped) for each in faulty)
+    for key, rows in step_rows.own.items():
+        if dropped := [row.number for row in bad if row.batch == key]:
+            faulty = [
+                (path, tensor)
+                for path, tensor in named_tensors(rows.batch)
+                if is_dense_float(tensor) and length_of(tensor) == rows.count and not all_finite(tensor)
+            ]
+            is_explained &= not any(has_unforeseen_values(path, tensor, dropped) for path, tensor in faulty)
     return all(search.gather(is_explained))
 
 
 def _foreseen(path: str, tensor: Tensor, kind: Use, hints: Plan) -> Tensor:
     """The mask of the input's bad values of this kind that a hint points to."""
-    columns = {marks.column_in(site) for site in hints[kind] if site.op == path}
-    if not columns or not (None in columns or _is_a_table(tensor)):
+    columns = {place.column for place in marks.remembered_in(hints, kind) if place.path == path}
+    is_whole_input = None in columns
+    if not columns or not (is_whole_input or _is_a_table(tensor)):
         return torch.zeros_like(tensor, dtype=torch.bool)
     mask = marks.CHECKS[kind](tensor)
-    if None not in columns:
+    if not is_whole_input:
         mask[:, [column for column in range(mask.shape[1]) if column not in columns]] = False
     return mask
 

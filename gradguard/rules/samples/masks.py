@@ -20,13 +20,17 @@ _PRODUCTS = frozenset({"mul", "rmul", "multiply"})
 
 
 class Products(Enum):
-    """Keys of the findings' notes."""
+    """Keys of the report's notes."""
 
     SITES = auto()
+    """The sites of such products."""
     LET_A_NAN_THROUGH = auto()
+    """Present if one of them gave NaN where its mask is 0."""
 
 
 class MaskWatch(OnFewerRows):
+    """Notes such products, under the keys of `Products`."""
+
     def after_call(self, call: Call, invocation: Invocation, result: Any) -> None:
         if call.site.op.rstrip("_") not in _PRODUCTS or not invocation.bad_inputs or not is_dense(result):
             return

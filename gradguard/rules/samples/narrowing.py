@@ -12,26 +12,31 @@ from gradguard.repair.rule import Trial
 from gradguard.rules.samples.arranging import Arrangement
 from gradguard.rules.samples.marks import BatchKey, Row
 from gradguard.rules.samples.trials import Trials
-from gradguard.rules.samples.verdict import Refused, Verdict
+from gradguard.rules.samples.verdict import DropRefused, RowVerdict
 
 _FEW = 7
 """How many sound rows of each batch go with a suspected one, in a trial that is to be cheap."""
 _ENOUGH_TO_START = 3
+"""A batch with fewer rows above suspicion starts with some suspected ones too."""
 
 
 class Narrowing:
-    """Use it on all ranks together."""
+    """Sorts the suspected rows into bad and sound, in few trials. Use it on all ranks together."""
 
     def __init__(self, trials: Trials) -> None:
         self._trials = trials
-        self._counts = trials.lineup.counts
-        self._shared_by = trials.lineup.rows
+        self._counts = trials.step_rows.counts
+        self._shared_by = trials.step_rows.suspected
         self._done: dict[tuple[Row, ...], Trial] = {}
 
     def bad_rows(self) -> frozenset[Row]:
-        """A lone suspect takes no trial here: the step fails with it, and the caller shows it sound without."""
+        """The suspected rows that make the step fail.
+
+        A lone suspect takes no trial here: the step fails with it, and the caller shows it sound without.
+        """
         if len(self._shared_by) == 1:
             return frozenset(self._shared_by)
+        # The commonest gaps first, since the step is likeliest to handle those.
         suspected = sorted(self._shared_by, key=lambda row: (-self._shared_by[row], row))
         sound = self._to_start_with(suspected)
         few = [row for rows in _by_batch(sound).values() for row in rows[:_FEW]]
@@ -51,19 +56,23 @@ class Narrowing:
 
     def _to_start_with(self, suspected: list[Row]) -> list[Row]:
         """The rows above suspicion. Where nearly all rows of a batch have a gap, also those with the commonest."""
-        every = ((*key, row) for key, count in self._counts.items() for row in range(count))
+        every = (Row(*key, number) for key, count in self._counts.items() for number in range(count))
         clean = [row for row in every if row not in self._shared_by]
-        own = _by_batch(clean)
+        clean_in = _by_batch(clean)
         commonest = _by_batch(suspected)
-        short = [key for key in commonest if len(own[key]) < _ENOUGH_TO_START]
-        half = [row for key in short for row in commonest[key][: max(self._counts[key] // 2 - len(own[key]), 0)]]
-        one = [commonest[key][0] for key in short if not own[key]]
-        for more in (half, one):
+        short = [key for key in commonest if len(clean_in[key]) < _ENOUGH_TO_START]
+        up_to_half: list[Row] = []
+        for key in short:
+            missing = max(self._counts[key] // 2 - len(clean_in[key]), 0)
+            up_to_half += commonest[key][:missing]
+        up_to_one = [commonest[key][0] for key in short if not clean_in[key]]
+        for more in (up_to_half, up_to_one):
             if not more or not self._fails(clean + more):
                 return clean + more
-        raise Refused(Verdict.NONE_LEFT)
+        raise DropRefused(RowVerdict.NONE_LEFT)
 
     def _is_bad(self, row: Row, few: list[Row], sound: list[Row]) -> bool:
+        """Whether adding the row makes a sound batch fail. A few rows can show it bad, but only all can clear it."""
         if not self._fails(_padded(few, row)) and self._fails([*few, row]):
             return True
         if not self._fails([*sound, row]):
@@ -73,12 +82,13 @@ class Narrowing:
 
     def _count_handled(self, pending: list[Row], sound: list[Row], holds_a_bad_row: bool) -> int:
         """How many of the first pending rows leave the step sound. The first guess is all but the rarest."""
-        most = len(pending) - holds_a_bad_row
+        most = len(pending) - 1 if holds_a_bad_row else len(pending)
         guess = sum(self._shared_by[row] > self._shared_by[pending[-1]] for row in pending)
         if guess and not self._fails(sound + pending[:guess]):
             return guess
         least = 0
-        most = guess - 1 if guess else most
+        if guess:
+            most = guess - 1
         while least < most:
             middle = (least + most + 1) // 2
             if self._fails(sound + pending[:middle]):
@@ -91,20 +101,21 @@ class Narrowing:
         return self._trials.fails(self._trial_on(rows))
 
     def _trial_on(self, rows: list[Row]) -> Trial:
+        """The trial on just these rows, which is made only once."""
         key = tuple(sorted(rows))
         if key not in self._done:
-            orders = {batch: tuple(row[2] for row in own) for batch, own in _by_batch(key).items()}
+            orders = {batch: tuple(row.number for row in own) for batch, own in _by_batch(key).items()}
             self._done[key] = self._trials.arranged(Arrangement(orders))
         return self._done[key]
 
 
 def _padded(sound: list[Row], row: Row) -> list[Row]:
     """With a copy of a sound row in the place of `row`, so that the batch's size cannot be what makes a trial fail."""
-    return [*sound, next(each for each in sound if each[:2] == row[:2])]
+    return [*sound, next(other for other in sound if other.batch == row.batch)]
 
 
-def _by_batch(rows: Iterable[Row]) -> dict[BatchKey, list[Row]]:
+def _by_batch(rows: Iterable[Row]) -> defaultdict[BatchKey, list[Row]]:
     batches = defaultdict[BatchKey, list[Row]](list)
     for row in rows:
-        batches[row[:2]].append(row)
+        batches[row.batch].append(row)
     return batches

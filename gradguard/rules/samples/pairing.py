@@ -40,6 +40,7 @@ class Groups:
         return self._of[path]
 
     def join(self, paths: Iterable[Path]) -> None:
+        """Make one group of these parts' groups. A path that is not known is passed over."""
         group = frozenset[Path]().union(*(self._of.get(path, ()) for path in paths))
         self._of.update(dict.fromkeys(group, group))
 
@@ -59,7 +60,9 @@ class Pairing(TorchFunctionMode):
         """The parts that some op has taken."""
         self._count = count
         self._is_settled = False
+        """Whether all parts are in one group, so that there is nothing left to learn."""
         self._holders: dict[int, tuple[ReferenceType[Tensor], int, Path]] = {}
+        """By `id`: each tensor that holds a part's rows, its length then, and the part."""
         for path, tensor in tensors.items():
             self._mark(tensor, path)
 
@@ -67,28 +70,29 @@ class Pairing(TorchFunctionMode):
         result = function(*args, **(kwargs or {}))
         if self._is_settled:
             return result
-        if outputs := [each for each in flattened(result) if isinstance(each, Tensor)]:
-            operands = [each for each in flattened((args, kwargs)) if isinstance(each, Tensor)]
+        if outputs := [leaf for leaf in flattened(result) if isinstance(leaf, Tensor)]:
+            operands = [leaf for leaf in flattened((args, kwargs)) if isinstance(leaf, Tensor)]
             with _torch.without_function_modes():
-                if parts := [part for each in operands if (part := self._part_in(each)) is not None]:
+                if parts := [part for operand in operands if (part := self._part_in(operand)) is not None]:
                     self.read.update(parts)
                     self._follow(getattr(function, "__name__", "").strip("_"), operands, outputs)
         return result
 
     def _follow(self, op: str, operands: list[Tensor], outputs: list[Tensor]) -> None:
-        aligned = self._aligned(op, operands, outputs[0]) if all(map(_is_regular, [*operands, *outputs])) else []
-        parts = [part for each in aligned if (part := self._part_in(each)) is not None]
+        """Join the parts that the op has lined up, and pass their rows on to its outputs."""
+        are_regular = all(map(_is_regular, [*operands, *outputs]))
+        aligned = self._aligned(op, operands, outputs[0]) if are_regular else []
+        parts = [part for operand in aligned if (part := self._part_in(operand)) is not None]
         if len(parts) > 1:
             self.groups.join(parts)
             self._is_settled = len(self.groups.all) == 1
         length = len(aligned[0]) if parts else 0
         for output in outputs:
             self._holders.pop(id(output), None)  # it may be an operand that the op has changed in place
-            if (
-                parts
-                and output.dim()
-                and (len(output) % self._count == 0 if op in _RESHAPES else len(output) == length)
-            ):
+            if not parts or not output.dim():
+                continue
+            keeps_the_rows = len(output) % self._count == 0 if op in _RESHAPES else len(output) == length
+            if keeps_the_rows:
                 self._mark(output, parts[0])
 
     def _aligned(self, op: str, operands: list[Tensor], output: Tensor) -> list[Tensor]:
@@ -97,25 +101,29 @@ class Pairing(TorchFunctionMode):
             return operands[:1]
         if op in _LABELLED_LOSSES:  # a third operand weighs the classes
             return operands[:2] if operands[0].dim() > 1 else []
-        if _is_elementwise(op):
-            rank = max(each.dim() for each in operands)
-            length = max(len(each) for each in operands if each.dim() == rank)
-            return [each for each in operands if each.dim() == rank and len(each) == length]
-        holders = [each for each in operands if self._part_in(each) is not None]
+        if _is_elementwise(op):  # the other operands are broadcast over the rows
+            dimensions = max(operand.dim() for operand in operands)
+            length = max(len(operand) for operand in operands if operand.dim() == dimensions)
+            return [operand for operand in operands if operand.dim() == dimensions and len(operand) == length]
+
+        holders = [operand for operand in operands if self._part_in(operand) is not None]
         length = len(holders[0])
         # Where another dimension has the same size, the op may have put it in the place of the rows.
-        if op in _SORTS or any(len(each) != length or length in each.shape[1:] for each in holders):
+        if op in _SORTS or any(len(holder) != length or length in holder.shape[1:] for holder in holders):
             return []
-        if op in _JOINS:
+        if op in _JOINS:  # a stack of as many operands as there are rows has their length by chance
             return holders if output.dim() and len(output) == length != len(operands) else []
-        groups = {self.groups.of(part) for each in holders if (part := self._part_in(each)) is not None}
-        others = (each for each in operands if self._part_in(each) is None)
-        return holders if len(groups) == 1 and not any(length in each.shape for each in others) else []
+
+        # Any other op pairs nothing, and can only pass on the rows of a single group.
+        groups = {self.groups.of(part) for holder in holders if (part := self._part_in(holder)) is not None}
+        others = (operand for operand in operands if self._part_in(operand) is None)
+        return holders if len(groups) == 1 and not any(length in other.shape for other in others) else []
 
     def _mark(self, tensor: Tensor, part: Path) -> None:
         self._holders[id(tensor)] = ref(tensor), len(tensor), part
 
     def _part_in(self, tensor: Tensor) -> Path | None:
+        """The part whose rows the tensor holds. An `id` may be used again, and a tensor be resized in place."""
         if (known := self._holders.get(id(tensor))) is None:
             return None
         holder, length, part = known

@@ -23,9 +23,10 @@ _MOST_CLASSES = 2**16
 
 
 def possible_totals(rows: Rows, kept: Sequence[int], batch_indices: BatchIndices) -> set[Path]:
-    """Whatever came in one container with the rows, unless a loader stacked it from samples of its own.
+    """The paths of the values that may be totals, and would be stale if only the rows in `kept` were left.
 
-    A closure's other variables are mostly settings, so each counts only if it equals a total that the drop changes.
+    That is whatever came in one container with the rows, unless a loader stacked it from samples of its own. A
+    closure's other variables are mostly settings, so each counts only if it equals a total that the drop changes.
     """
     holders = {path[:1] for path in rows.parts}
     is_closure = isinstance(rows.batch, Variables)
@@ -41,7 +42,10 @@ def possible_totals(rows: Rows, kept: Sequence[int], batch_indices: BatchIndices
 
 
 def _is_among(value: np.ndarray | None, numbers: np.ndarray, totals: list[np.ndarray]) -> bool:
-    """Also as a reciprocal, since a total is often kept as the factor that normalizes by it."""
+    """Whether the value equals one of the totals, of which `numbers` are the scalar ones.
+
+    Its reciprocal counts too, since a total is often kept as the factor that normalizes by it.
+    """
     if value is None or not value.size:
         return False
     with np.errstate(all="ignore"):
@@ -52,48 +56,59 @@ def _is_among(value: np.ndarray | None, numbers: np.ndarray, totals: list[np.nda
 
 
 def _stale_totals(part: Any, kept: Sequence[int]) -> Iterator[np.ndarray]:
+    """The part's totals that are different for the kept rows alone."""
     remaining = dict(_totals_of(rows_from(part, kept)))
     for name, total in _totals_of(part):
-        if (
-            name not in remaining
-            or total.shape != remaining[name].shape
-            or not _are_close(total, remaining[name]).all()
-        ):
+        after = remaining.get(name)
+        if after is None or total.shape != after.shape or not _are_close(total, after).all():
             yield total
 
 
 def _totals_of(part: Any) -> Iterator[tuple[str, np.ndarray]]:
-    """Sizes, counts, sums and moments: over everything, and over the rows alone."""
+    """The part's sizes, counts, sums and moments, each with a name: over everything, and over the rows alone."""
     yield "rows", np.array(float(len(part)))
-    if isinstance(part, list | tuple) and all(isinstance(each, Sized) for each in part):
+    if isinstance(part, list | tuple) and all(isinstance(entry, Sized) for entry in part):
         with suppress(TypeError):  # a tensor with no dimension has no length
             yield "lengths", np.array(float(sum(map(len, part))))
-    if (values := _as_array(part)) is None or not values.size:
-        return
+    values = _as_array(part)
+    if values is not None and values.size:
+        yield from _totals_of_numbers(values)
+
+
+def _totals_of_numbers(values: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
     for dimensions in range(2, values.ndim + 1):
         yield f"size of {dimensions}", np.array(float(math.prod(values.shape[:dimensions])))
     is_finite = np.isfinite(values)
     known = np.where(is_finite, values, 0)
-    summands = {"sum": known, "finite": is_finite, "nonzero": values != 0, "positive": values > 0}
-    summands |= {"not least": values != known.min(), "not most": values != known.max(), "not negative": values >= 0}
+    summands = {
+        "sum": known,
+        "finite": is_finite,
+        "nonzero": values != 0,
+        "positive": values > 0,
+        "not least": values != known.min(),
+        "not most": values != known.max(),
+        "not negative": values >= 0,
+    }
     for name, summand in summands.items():
         for axis in (None, 0):
             yield f"{name} over {axis}", np.asarray(summand.sum(axis), dtype=float)
             yield f"mean {name} over {axis}", np.asarray(summand.mean(axis), dtype=float)
-    for axis in (None, 0):
-        for correction in (0, 1) if len(values) > 1 else ():
-            yield f"deviation {correction} over {axis}", np.asarray(known.std(axis, ddof=correction))
-    if known.min() >= 0 and known.max() < _MOST_CLASSES and (known == known.round()).all():
+    if len(values) > 1:
+        for axis in (None, 0):
+            for correction in (0, 1):
+                yield f"deviation {correction} over {axis}", np.asarray(known.std(axis, ddof=correction))
+    may_be_labels = known.min() >= 0 and known.max() < _MOST_CLASSES and (known == known.round()).all()
+    if may_be_labels:
         counts = np.bincount(known.astype(int).ravel()).astype(float)
         yield "classes", counts
         yield "shares of classes", counts / counts.sum()
 
 
 def _as_array(value: Any) -> np.ndarray | None:
-    """None for what holds no real numbers."""
+    """The value as an array of doubles. None for what holds no real numbers."""
     if isinstance(value, Tensor):
         return value.detach().cpu().to(torch.float64).numpy() if is_dense(value) and not value.is_complex() else None
-    if isinstance(value, list | tuple) and not all(isinstance(each, int | float | np.number) for each in value):
+    if isinstance(value, list | tuple) and not all(isinstance(item, int | float | np.number) for item in value):
         return None
     array = np.asarray(value)
     return array.astype(float) if array.dtype.kind in "biuf" else None

@@ -157,7 +157,7 @@ def test_rows_that_are_not_samples(loss, policy):
         assert (incident.action, incident.dropped_samples) == ("skipped", ())
         # With three rows in a group of two it raises, which says less.
         assert incident.culprits[0].rows_are_samples is (None if policy and loss is in_groups else False)
-        assert TO_ADD not in incident.reason
+        assert "needs_partial" not in incident.reason_codes
     assert (second.replays == 1) == (policy is None or loss is over_edges)
 
 
@@ -182,20 +182,26 @@ def test_a_skip_says_what_would_have_saved_it():
         assert incident.action == "skipped" and TO_ADD in incident.reason
         assert (incident.culprits[0].bad_column, incident.culprits[0].rows_are_samples) == (1, True)
     assert (first.replays, second.replays) == (3, 1)
-    assert TO_ADD not in hopeless.reason
+    assert "needs_partial" not in hopeless.reason_codes
 
 
 @pytest.mark.parametrize(
-    ("loss", "more", "says"),
+    ("loss", "more", "code", "names"),
     [
-        (lambda model, batch: model(batch["x"]).view(8).sum(), {}, "raised on the changed batch"),
-        (lambda model, batch: model(batch["x"]).sum() / batch["size"], {"size": 8}, "total of the rows"),
-        (lambda model, batch: batch.update(seen=object()) or regression(model, batch), {}, "writes to `batch`"),
+        (lambda model, batch: model(batch["x"]).view(8).sum(), {}, "raised_on_changed_batch", ""),
+        (lambda model, batch: model(batch["x"]).sum() / batch["size"], {"size": 8}, "stale_row_total", ""),
+        (
+            lambda model, batch: batch.update(seen=object()) or regression(model, batch),
+            {},
+            "batch_is_fixed",
+            "writes to `batch`",
+        ),
     ],
 )
-def test_steps_that_cannot_do_without_a_row(loss, more, says):
+def test_steps_that_cannot_do_without_a_row(loss, more, code, names):
     incident = Run(net(), loss).step(table(bad=[3]) | more)
-    assert incident.action == "skipped" and says in incident.reason, incident.reason
+    assert incident.action == "skipped" and code in incident.reason_codes, incident.reason
+    assert names in incident.reason
 
 
 def test_a_batch_with_no_row_left_is_skipped():
@@ -203,7 +209,7 @@ def test_a_batch_with_no_row_left_is_skipped():
     run.step(table(bad=[1]))
     incident = run.step(table(bad=range(8)))
     assert (incident.action, incident.dropped_samples) == ("skipped", ())
-    assert "none left" in incident.reason
+    assert "no_rows_left" in incident.reason_codes
 
 
 def test_an_outlier_is_refused_before_and_after_the_input_is_known():
@@ -216,7 +222,7 @@ def test_an_outlier_is_refused_before_and_after_the_input_is_known():
         ("repaired", 1),
         ("skipped", 0),
     ]
-    assert "100 times" in incidents[2].reason and incidents[2].culprits
+    assert "outlier" in incidents[2].reason_codes and incidents[2].culprits
 
 
 def test_an_error_that_the_drop_causes_costs_a_step_and_any_other_passes_through():
@@ -229,7 +235,8 @@ def test_an_error_that_the_drop_causes_costs_a_step_and_any_other_passes_through
     off["y"][0] = 500
     assert run.step(table(bad=[1])).action == "repaired"
     incident = run.step(table(bad=[1, 2, 3]))
-    assert incident.action == "skipped" and "too few" in incident.reason
+    assert incident.action == "skipped" and "raised_on_changed_batch" in incident.reason_codes
+    assert "too few" in incident.reason
     with pytest.raises(AssertionError, match="a label is off"):
         run.step(off)
 
@@ -291,7 +298,7 @@ def test_each_way_in_which_a_closure_holds_its_batch(monkeypatch):
     assert x is X is batch["x"] and len(latest) == 7
     assert "writes to `x`" in outcome(moves_its_input).reason
     model.held = Pair(x, y)
-    assert "sees no batch" in outcome(lambda: given(*model.held)).reason
+    assert "batch_not_visible" in outcome(lambda: given(*model.held)).reason_codes
 
 
 @pytest.mark.parametrize(
@@ -324,4 +331,4 @@ def test_a_closures_second_set_of_the_same_length_keeps_its_rows(more, drops):
         assert incident.dropped_samples == ((0, 3),), incident.reason
         torch.testing.assert_close(flat_gradient(model), expected)
     else:
-        assert incident.action == "skipped" and "two sets" in incident.reason, incident.reason
+        assert incident.action == "skipped" and "unpaired_row_sets" in incident.reason_codes, incident.reason

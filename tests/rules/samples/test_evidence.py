@@ -125,7 +125,7 @@ def test_a_second_set_inside_the_batch_loses_no_entry(term):
     assert run.step(with_more([1])).action == "repaired"
     is_on.return_value = True
     incident = run.step(with_more([3]))
-    assert incident.action == "skipped" and "two sets" in incident.reason, incident.reason
+    assert incident.action == "skipped" and "unpaired_row_sets" in incident.reason_codes, incident.reason
 
 
 @pytest.mark.parametrize("term", COLUMNS.values(), ids=COLUMNS)
@@ -155,7 +155,7 @@ def test_a_total_in_the_batch_is_never_left_stale(total, is_read):
     more = {"total": total(batch["y"])}
     if is_read:
         incident = run.step(batch | more)
-        assert incident.action == "skipped" and "total of the rows" in incident.reason
+        assert incident.action == "skipped" and "stale_row_total" in incident.reason_codes
     else:
         run.assert_drops(batch | more, [3], without(batch, [3]) | more)
 

@@ -128,7 +128,7 @@ def test_a_reproducer_shows_the_drop_and_accepts_the_fix_by_hand():
     fit(Regression(), batches(), GradGuard(PARTIAL), max_steps=1)
     (path,) = Path().rglob("*.ggrepro")
     again = gradguard.replay(path, Regression())
-    assert again.reproduced and again.incident.reason.startswith("some samples are bad")
+    assert again.reproduced and again.incident.reason_codes[0] == "samples"
     assert again.original.dropped_samples == ((0, 3),)
     assert gradguard.replay(path, Filtered()).gradient_matches
 

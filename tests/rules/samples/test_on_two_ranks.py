@@ -39,11 +39,10 @@ def test_bad_samples_on_both_are_listed_rank_by_rank(seen):
 
 
 def test_a_skip_names_the_line_to_add(seen):
-    assert [(each.action, "partial]" in each.reason) for each in seen["default policy"]["incidents"]] == [
-        ("skipped", True)
-    ] * 2
+    incidents = seen["default policy"]["incidents"]
+    assert [(each.action, "needs_partial" in each.reason_codes) for each in incidents] == [("skipped", True)] * 2
 
 
 def test_ranks_that_exchange_rows_skip(seen):
     (incident,) = seen["shared negatives"]["incidents"]
-    assert incident.action == "skipped" and "batches of one size" in incident.reason
+    assert incident.action == "skipped" and "ranks_need_equal_batches" in incident.reason_codes
