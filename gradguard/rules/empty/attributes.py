@@ -14,9 +14,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradguard.records.incident import Site
 from gradguard.rules.empty.flow import Flow
-from gradguard.rules.empty.marks import Attribute
+from gradguard.rules.empty.marks import ModuleAttribute
 from gradguard.rules.empty.means import Reading
 from gradguard.tensors import is_dense_float
 
@@ -24,10 +23,10 @@ _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 _DEPTH = 3  # containers may hold themselves
 
 
-def holders_in(model: nn.Module, flow: Flow) -> list[Attribute]:
+def holders_in(model: nn.Module, flow: Flow) -> list[ModuleAttribute]:
     """The attributes that hold something made from a followed mean."""
     return [
-        Attribute.of(path, name)
+        ModuleAttribute(path, name)
         for path, module in model.named_modules()
         for name in vars(module).keys() - _OF_EVERY_MODULE
         if _holds_a_mean(vars(module)[name], flow, _DEPTH)
@@ -36,22 +35,21 @@ def holders_in(model: nn.Module, flow: Flow) -> list[Attribute]:
 
 def _holds_a_mean(value: Any, flow: Flow, depth: int) -> bool:
     if isinstance(value, float):
-        return isinstance(value, Reading) or math.isnan(value)
+        return isinstance(value, Reading) or math.isnan(value)  # `float(mean)` gives a plain NaN
     if isinstance(value, Tensor):
         return bool(flow.dependence_of(value).means)
     if not depth or not isinstance(value, dict | list | tuple | deque):
         return False
     items = value.values() if isinstance(value, dict) else value
-    return any(_holds_a_mean(each, flow, depth - 1) for each in items)
+    return any(_holds_a_mean(item, flow, depth - 1) for item in items)
 
 
 @contextmanager
-def disturbed(model: nn.Module, attributes: Iterable[Site]) -> Iterator[None]:
+def disturbed(model: nn.Module, attributes: Iterable[ModuleAttribute]) -> Iterator[None]:
     """Give each attribute a copy with other numbers in it, for one pass."""
     originals = []
     try:
         for attribute in attributes:
-            assert isinstance(attribute, Attribute)
             namespace = vars(model.get_submodule(attribute.module))
             if attribute.name in namespace:
                 originals.append((namespace, attribute.name, namespace[attribute.name]))
@@ -63,16 +61,17 @@ def disturbed(model: nn.Module, attributes: Iterable[Site]) -> Iterator[None]:
 
 
 def _with_other_numbers(value: Any, depth: int) -> Any:
-    """Positive numbers stay positive, since a log may take their logarithm."""
+    """A copy with each float changed. Positive numbers stay positive, since a log may take their logarithm."""
     if isinstance(value, float):
         return 2 * value + 1
     if is_dense_float(value):
         return 2 * value.detach() + 1
     if depth and type(value) is tuple:
-        return tuple(_with_other_numbers(each, depth - 1) for each in value)
+        return tuple(_with_other_numbers(item, depth - 1) for item in value)
     if not depth or not isinstance(value, dict | list | deque):
         return value
     changed = copy.copy(value)
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    for key, item in items:
         changed[key] = _with_other_numbers(item, depth - 1)
     return changed

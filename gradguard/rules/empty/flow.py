@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,73 +17,58 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from gradguard import _torch
-from gradguard.diagnosis.operations import ASSEMBLIES, CONTRACTIONS, REARRANGEMENTS, SUMS, Operation, family
+from gradguard.diagnosis.operations import CONTRACTIONS, SUMS, Operation, family
 from gradguard.diagnosis.own_checks import TESTS_FOR_NAN, callers_nan_test
-from gradguard.rules.empty.means import EmptyMean, Reading
+from gradguard.rules.empty import refusals
+from gradguard.rules.empty.dependence import Dependence, nonlinearity_of
+from gradguard.rules.empty.means import FollowedMean, Reading
 from gradguard.tensors import flattened, is_dense, mapped
 
-_ADDITIVE = REARRANGEMENTS | ASSEMBLIES | SUMS | {"add", "sub"}
-_PRODUCTS = CONTRACTIONS | {"mul", "div"}
 _BLIND_TO_VALUES = family("isinf new_zeros new_ones new_full new_empty")
+"""These take only the shape, type or infinities of their first argument."""
+_LIKE_ANOTHER = ("to", "type_as", "view_as", "expand_as", "reshape_as")
+"""These read the values of their first argument only."""
 _NAN_ABSORBERS = family("nanmean nansum nanmedian nanquantile nan_to_num fmax fmin")
 _READS = family("item tolist")
+"""Their floats can be followed, as a `Reading`."""
 _BLIND_READS = family("__float__ __array__ __dlpack__ numpy")
+"""What these give cannot be followed."""
 _DECISIONS = family("__bool__ __int__ __index__ is_nonzero equal allclose")
 
 
 @dataclass
-class Dependence:
-    """How a value depends on means over nothing."""
+class _PendingOp:
+    """An op that takes a followed value, from the look at its operands to the look at its result."""
 
-    linear: set[EmptyMean] = field(default_factory=set)
-    other: dict[EmptyMean, str] = field(default_factory=dict)
-    """Each with the first thing on its way that is no sum and no constant factor."""
-    carried: set[EmptyMean] = field(default_factory=set)
-    """Those among `other` whose NaN may still be in the value."""
-    handled: set[EmptyMean] = field(default_factory=set)
-    """Those that were tested for NaN on the way, or went through an op that leaves NaN out."""
-    is_summed: bool = False
-    """Until it is, these are a mean's weights, and their product with learned terms is the mean itself."""
-    as_zero: Tensor | None = None
-    """For a whole storage: what its NaNs would be. It is NaN itself wherever that is not known."""
-
-    @property
-    def means(self) -> frozenset[EmptyMean]:
-        return frozenset(self.linear | self.other.keys())
-
-    def add(self, more: Dependence) -> None:
-        self.linear |= more.linear
-        self.other = more.other | self.other
-        self.carried |= more.carried
-        self.handled |= more.handled
-        self.is_summed |= more.is_summed
-
-    def spoil(self, how: str) -> None:
-        self.other = dict.fromkeys(self.linear, how) | self.other
-        self.carried |= self.linear
-        self.linear = set()
-        self.as_zero = None
-
-    def meet_a_test_for_nan(self) -> None:
-        for mean in self.means:
-            mean.is_tested = True
-        self.handled |= self.linear | self.carried
+    op: Operation
+    args: Any
+    kwargs: dict[str, Any]
+    leaves: list[Any]
+    """The arguments whose values it may read."""
+    found: Dependence
+    """How its result will depend on the means."""
+    zeroed: tuple[Any, dict[str, Any]] | None
+    """Copies of `args` and `kwargs` with the means counted as 0, if any mean is still linear."""
 
 
 class Flow:
+    """Keeps a `Dependence` for each storage that the means have reached, so that views share it."""
+
     def __init__(self) -> None:
-        self.means: list[EmptyMean] = []
+        self.means: list[FollowedMean] = []
         self._held: WeakKeyDictionary[UntypedStorage, Dependence] = WeakKeyDictionary()
 
     @_torch.without_dispatch_modes()
-    def start(self, mean: EmptyMean, result: Tensor) -> None:
+    def start(self, mean: FollowedMean, result: Tensor) -> None:
+        """Follow this mean from now on, beginning with the result that holds it."""
         self.means.append(mean)
         found = Dependence({mean}, is_summed=mean.emptiness.is_summed)
         self._write(result, found, self.as_zero(result).masked_fill(mean.emptiness.mask, 0))
 
     def dependence_of(self, value: Any) -> Dependence:
+        """How a tensor or a number depends on the means. It is a copy, which the caller may change."""
         if isinstance(value, Reading):
-            other = dict.fromkeys(value.means, "it leaves the graph through `item` and comes back")
+            other = dict.fromkeys(value.means, refusals.THROUGH_ITEM)
             return Dependence(other=other, carried=set(value.means) if math.isnan(value) else set())
         held = self._held.get(value.untyped_storage()) if is_dense(value) else None
         if held is None:
@@ -103,64 +89,98 @@ class Flow:
         """A copy, with the means counted as 0."""
         if not is_dense(value):
             return value
-        held, value = self._held.get(value.untyped_storage()), value.detach()
+        held = self._held.get(value.untyped_storage())
+        value = value.detach()
         if held is None or held.as_zero is None or held.as_zero.dtype is not value.dtype:
             return value.clone()
         return torch.where(value.isnan(), _part_of(held.as_zero, value), value)
 
     def prepare(self, op: Operation, args: Any, kwargs: dict[str, Any]) -> Callable[[Any], Any] | None:
-        """Call before an op. What it returns takes the op's result, and gives the one for the user."""
+        """Look at an op's operands before it runs. None if it takes nothing that is followed.
+
+        What it returns takes the op's result, and gives the one for the user.
+        """
         leaves = flattened((args, kwargs))
         if op.name in _BLIND_TO_VALUES or op.name.endswith("_like"):
             leaves = leaves[1:]  # which may hold a value to fill with
         if not any(map(self._may_depend, leaves)):
             return None
-        if op.name in ("to", "type_as", "view_as", "expand_as", "reshape_as"):
+        if op.name in _LIKE_ANOTHER:
             leaves = leaves[:1]
-        found, carriers = Dependence(), []
         with _torch.without_dispatch_modes():
-            for leaf in leaves:
-                found.add(each := self.dependence_of(leaf))
-                carriers += [leaf] * bool(each.linear)
-            is_a_test = op.name in TESTS_FOR_NAN or (op.name in ("eq", "ne") and leaves[0] is leaves[-1])
-            if is_a_test or op.name in _NAN_ABSORBERS:
-                found.meet_a_test_for_nan()
-            if is_a_test or op.name in _NAN_ABSORBERS or _is_read_for_a_test(op):
-                self._note_singling_out(carriers)
-            if is_a_test:  # which tells nothing of the value, so a branch on it is no doubt
-                found = Dependence(handled=found.handled)
-            elif how := _nonlinearity(op, leaves, kwargs, carriers, found.is_summed):
-                found.spoil(how)
-            if op.name in _NAN_ABSORBERS:
-                found.carried = set()
-            copies = mapped(self.as_zero, (args, kwargs)) if found.linear else None
-        found.is_summed |= bool(found.linear) and (op.name in SUMS or op.name in CONTRACTIONS)
-        is_edit = op.in_place or bool(kwargs.get("inplace"))
+            found = self._dependence_after(op, leaves, kwargs)
+            zeroed = mapped(self.as_zero, (args, kwargs)) if found.linear else None
+        if found.linear and (op.name in SUMS or op.name in CONTRACTIONS):
+            found.is_summed = True
+        if not (found.means or found.handled):
+            return None
+        return partial(self._finish, _PendingOp(op, args, kwargs, leaves, found, zeroed))
 
-        def finish(result: Any) -> Any:
-            if not any(isinstance(each, Tensor) for each in flattened(result)) and not is_edit:
-                return _read(op.name, found.means, result)
-            read = set() if is_edit or "out" in kwargs else {x.untyped_storage() for x in leaves if is_dense(x)}
-            outputs = flattened(args[0] if is_edit else result)
-            if all(is_dense(each) and each.untyped_storage() in read for each in outputs):
-                with _torch.without_dispatch_modes():
-                    for index in (each for each in leaves[1:] if is_dense(each) and not each.is_floating_point()):
-                        _read("__index__", self.dependence_of(index).means, None)
-                return result  # views
-            with _torch.without_dispatch_modes():
-                values = [None] * len(outputs)
-                if copies is not None:
-                    again = op.function(*copies[0], **copies[1])
-                    values = flattened(copies[0][0] if is_edit else again)
-                for output, value in zip(outputs, values, strict=True):
-                    if is_dense(output):
-                        self._write(output, found, value)
-            return result
+    def _dependence_after(self, op: Operation, leaves: list[Any], kwargs: dict[str, Any]) -> Dependence:
+        """How the op's result will depend on the means. It tells them if the op tests them for NaN."""
+        found = Dependence()
+        carriers = []
+        for leaf in leaves:
+            own = self.dependence_of(leaf)
+            found.add(own)
+            if own.linear:
+                carriers.append(leaf)
 
-        return finish if found.means or found.handled else None
+        is_compared_with_itself = op.name in ("eq", "ne") and leaves[0] is leaves[-1]
+        is_a_test = op.name in TESTS_FOR_NAN or is_compared_with_itself
+        absorbs_nans = op.name in _NAN_ABSORBERS
+        if is_a_test or absorbs_nans:
+            found.meet_a_test_for_nan()
+        if is_a_test or absorbs_nans or _is_read_for_a_test(op):
+            self._note_singling_out(carriers)
+        if is_a_test:  # which tells nothing of the value, so a branch on it is no doubt
+            found = Dependence(handled=found.handled)
+        elif doubt := nonlinearity_of(op, leaves, kwargs, carriers, found.is_summed):
+            found.spoil(doubt)
+        if absorbs_nans:
+            found.carried = set()
+        return found
+
+    def _finish(self, pending: _PendingOp, result: Any) -> Any:
+        """Pass the dependence on to the op's result. Returns the result for the user."""
+        op = pending.op
+        is_edit = op.in_place or bool(pending.kwargs.get("inplace"))
+        if not is_edit and not any(isinstance(leaf, Tensor) for leaf in flattened(result)):
+            return _read(op.name, pending.found.means, result)
+
+        outputs = flattened(pending.args[0] if is_edit else result)
+        may_give_views = not is_edit and "out" not in pending.kwargs
+        viewable = {leaf.untyped_storage() for leaf in pending.leaves if is_dense(leaf)} if may_give_views else set()
+        are_views = all(is_dense(output) and output.untyped_storage() in viewable for output in outputs)
+        with _torch.without_dispatch_modes():
+            if are_views:  # whose storage has its dependence already
+                self._note_indices(pending.leaves[1:])
+            else:
+                self._write_outputs(pending, outputs, is_edit)
+        return result
+
+    def _note_indices(self, arguments: list[Any]) -> None:
+        """A mean that chooses which view is taken decides, as it would in a branch."""
+        for argument in arguments:
+            if is_dense(argument) and not argument.is_floating_point():
+                _read("__index__", self.dependence_of(argument).means, None)
+
+    def _write_outputs(self, pending: _PendingOp, outputs: list[Any], is_edit: bool) -> None:
+        """Give each output its dependence. Running the op again on the zeroed copies tells what its NaNs would be."""
+        values = [None] * len(outputs)
+        if pending.zeroed is not None:
+            args, kwargs = pending.zeroed
+            again = pending.op.function(*args, **kwargs)
+            values = flattened(args[0] if is_edit else again)
+        for output, value in zip(outputs, values, strict=True):
+            if is_dense(output):
+                self._write(output, pending.found, value)
 
     def _note_singling_out(self, tested: list[Tensor]) -> None:
-        """A test of a whole loss only guards the run. One of the mean alone is how the code leaves empty ones out."""
+        """Mark the means that are tested for NaN by themselves, as code does that leaves empty ones out.
+
+        A test of a whole loss only guards the run, and a whole loss would not be 0.
+        """
         for tensor in filter(is_dense, tested):
             if (self.as_zero(tensor) == 0).any():
                 for mean in self.dependence_of(tensor).linear:
@@ -168,7 +188,7 @@ class Flow:
 
     def count_as_zero(self, only: Iterable[Tensor] | None = None) -> None:
         """Put the values in place, unseen by autograd: everywhere, or in these and in means' weights."""
-        chosen = None if only is None else {each.untyped_storage() for each in only if is_dense(each)}
+        chosen = None if only is None else {tensor.untyped_storage() for tensor in only if is_dense(tensor)}
         for storage, held in list(self._held.items()):
             is_due = chosen is None or storage in chosen or not held.is_summed
             if is_due and held.as_zero is not None and all(mean.is_counted for mean in held.linear):
@@ -177,8 +197,10 @@ class Flow:
                 held.as_zero = None
 
     def close(self) -> None:
+        """End the pass, and let go of all that it has followed."""
         for mean in self.means:  # the user may keep a reading, which must not keep the graph
-            mean.nodes, mean.was_read = [], False
+            mean.nodes = []
+            mean.was_read = False
         self.means = []
         self._held.clear()
 
@@ -186,12 +208,13 @@ class Flow:
         return isinstance(value, Reading) or (is_dense(value) and value.untyped_storage() in self._held)
 
     def _write(self, output: Tensor, found: Dependence, value: Tensor | None) -> None:
+        """Add a dependence to the output's storage. `value` is the output with the means as 0, if that is known."""
         storage = output.untyped_storage()
         held = self._held.setdefault(storage, Dependence())
         held.add(found)
         if value is None or not output.is_floating_point():
             if found.linear or not held.linear.isdisjoint(found.other):
-                held.spoil(next(iter(found.other.values()), "it is rounded"))
+                held.spoil(next(iter(found.other.values()), refusals.ROUNDED))
             return
         if held.as_zero is None:
             held.as_zero = output.new_full((storage.nbytes() // output.element_size(),), torch.nan)
@@ -199,34 +222,18 @@ class Flow:
 
 
 def _part_of(whole: Tensor, view: Tensor) -> Tensor:
+    """The elements of `whole`, which stands for a storage, that `view` has of its own storage."""
     return whole.as_strided(view.shape, view.stride(), view.storage_offset())
 
 
 def _is_read_for_a_test(op: Operation) -> bool:
+    """Whether the op hands a value to Python for a test such as `math.isnan`."""
     return op.name in _READS | _BLIND_READS and callers_nan_test() is not None
 
 
-def _nonlinearity(
-    op: Operation, leaves: list[Any], kwargs: dict[str, Any], carriers: list[Tensor], is_summed: bool
-) -> str | None:
-    """What makes this op's gradient, or its result's, depend on the values of `carriers`."""
-    if not carriers:
-        return None
-    if op.name not in _ADDITIVE | _PRODUCTS or "out" in kwargs or kwargs.get("rounding_mode"):
-        return f"it goes through `{op.name}`"
-    if op.name in _ADDITIVE:
-        return None
-    if op.name == "div" and (op.is_reflected or carriers[0] is not leaves[0] or len(carriers) > 1):
-        return "something is divided by it"
-    if len(carriers) > 1:
-        return "it is multiplied by itself, or by another such mean"
-    if is_summed and any(getattr(each, "requires_grad", False) and each is not carriers[0] for each in leaves):
-        return "it scales a learned factor"
-    return None
-
-
-def _read(name: str, means: frozenset[EmptyMean], result: Any) -> Any:
-    are_floats = all(isinstance(each, float) for each in flattened(result))
+def _read(name: str, means: frozenset[FollowedMean], result: Any) -> Any:
+    """Tell the means that an op has handed their value to Python. Returns the result for the user."""
+    are_floats = all(isinstance(leaf, float) for leaf in flattened(result))
     for mean in means:
         mean.was_read |= name in _READS or name in _BLIND_READS
         mean.decides |= name in _DECISIONS or (name in _READS and not are_floats)

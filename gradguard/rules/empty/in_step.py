@@ -18,14 +18,14 @@ _BACKWARD = "backward"
 
 @contextmanager
 def in_step(gather: Callable[[Any], list[Any]]) -> Iterator[None]:
-    """Raises `OutOfStep` on every rank, in place of collectives that do not match."""
+    """A context in which every rank raises `OutOfStep`, in place of collectives that do not match."""
     lockstep = Lockstep(gather)
     with lockstep, _MeetingBeforeBackward(lockstep, gather):
         yield
 
 
 class _MeetingBeforeBackward(TorchFunctionMode):
-    """DDP does not recover from an error in the middle of its reduction, so no rank starts one alone."""
+    """Lets no rank start a backward pass alone, since DDP does not recover from an error within its reduction."""
 
     def __init__(self, lockstep: Lockstep, gather: Callable[[Any], list[Any]]) -> None:
         super().__init__()
@@ -40,6 +40,6 @@ class _MeetingBeforeBackward(TorchFunctionMode):
     def _meet(self) -> None:
         if not self._lockstep.is_broken:
             with _torch.without_dispatch_modes():  # this answers the question that `Lockstep` asks on another rank
-                self._lockstep.is_broken = any(each != _BACKWARD for each in self._gather(_BACKWARD))
+                self._lockstep.is_broken = any(answer != _BACKWARD for answer in self._gather(_BACKWARD))
         if self._lockstep.is_broken:
             raise OutOfStep

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from gradguard.records.incident import Fidelity, Site
 from gradguard.repair.plan import Use
 
-Callers = tuple[tuple[str, int], ...]
+CallingLines = tuple[tuple[str, int], ...]
 """The lines on the stack, each as its file and its number."""
 
 
@@ -32,14 +32,15 @@ ASSUME_CALL = _for_one_step("empty_call_anyway")
 ALL_EMPTY = _for_one_step("empty_throughout")
 """At an `Occurrence`: this step's trial has shown that each of its NaNs is over nothing, so no terms need be kept."""
 DISTURB = _for_one_step("empty_state")
-"""At an `Attribute`: start from other numbers, to see whether the step depends on it."""
+"""About a `ModuleAttribute`: start from other numbers, to see whether the step depends on it."""
 SILENCE = _for_one_step("empty_beside_a_fault")
 """Zero the gradients that another fault spoils, so that two trials can be compared on the rest."""
 OTHER_USES = _for_one_step("empty_with_other_uses")
-"""A finding: some result of the site meets more than sums, so a 0 in the source could change the step."""
+"""Only in reports: some result of the site meets more than sums, so a 0 in the source could change the step."""
 
 USES = (KEPT, ASSUMED, FOLLOW, COUNT_CALL, ASSUME_CALL, ALL_EMPTY, DISTURB, SILENCE, OTHER_USES)
 LASTING = {COUNT_CALL: KEPT, ASSUME_CALL: ASSUMED}
+"""For each use that zeroes one call, the use by which its site is remembered."""
 FIDELITIES: dict[Use, Fidelity] = {COUNT_CALL: "convention", ASSUME_CALL: "approximate"}
 
 
@@ -47,25 +48,23 @@ FIDELITIES: dict[Use, Fidelity] = {COUNT_CALL: "convention", ASSUME_CALL: "appro
 class Occurrence(Site):
     """One call at a site. It names the same call in each batch of a step, and on each rank."""
 
-    callers: Callers = ()
+    callers: CallingLines = ()
     number: int = 0
     """How many calls came there from those callers earlier in the pass."""
 
     @property
     def site(self) -> Site:
+        """The plain site, which does not compare equal to this."""
         return Site(self.op, self.file, self.line, self.end_line, self.column, self.end_column)
 
 
 @dataclass(frozen=True)
-class Attribute(Site):
+class ModuleAttribute:
     """A plain attribute of one of the model's modules."""
 
-    module: str = ""
-    name: str = ""
-
-    @staticmethod
-    def of(module: str, name: str) -> Attribute:
-        return Attribute("", "", 0, module=module, name=name)
+    module: str
+    """The module's path in the model."""
+    name: str
 
     def __str__(self) -> str:
         return f"{self.module}.{self.name}".lstrip(".")

@@ -1,7 +1,4 @@
-"""The rule Empty: a mean over nothing counts as 0, where its value cannot matter to the gradient.
-
-`diagnosis/means.py` tells such a mean from any other 0/0, and `empty/trials.py` makes the proof.
-"""
+"""The rule Empty: a mean over nothing counts as 0, where its value cannot matter to the gradient."""
 
 from __future__ import annotations
 
@@ -16,11 +13,16 @@ from gradguard.repair.rule import Hooks, Rule, SearchState
 from gradguard.rules.empty import marks
 from gradguard.rules.empty.following import Following
 from gradguard.rules.empty.other_uses import OtherUses
-from gradguard.rules.empty.trials import Proof, Refused, verdicts_in
+from gradguard.rules.empty.proof import ZeroProof, verdicts_in
+from gradguard.rules.empty.refusals import ZeroRefused
 from gradguard.rules.empty.zeroing import RULE, Zeroing
+
+_DISABLED = Reason("needs_convention", "a mean over nothing would count as 0 if the policy accepted `convention` there")
 
 
 class Empty(Rule):
+    """Counts means over nothing as 0. Each step that has one shows anew that it may."""
+
     name = RULE
     fidelity = "convention"
     uses = marks.USES
@@ -28,21 +30,22 @@ class Empty(Rule):
     keeps_loss = False
 
     def propose(self, search: SearchState) -> Plan:
-        sites = frozenset(each.occurrence.site for each in verdicts_in(search.reports) if each.is_needed)
+        sites = frozenset(verdict.occurrence.site for verdict in verdicts_in(search.reports) if verdict.is_needed)
         if not sites or (Empty, search.plan) in search.tried:
             return NOTHING
         search.tried.add((Empty, search.plan))
         try:
-            return Proof(search, sites).plan()
-        except Refused as refusal:
-            search.refusals.extend(Reason("empty_mean_matters", text) for text in refusal.args)
+            return ZeroProof(search, sites).plan()
+        except ZeroRefused as refusal:
+            if refusal.reason:
+                search.refusals.append(refusal.reason)
             return NOTHING
 
     def recall(self, search: SearchState, remembered: Plan) -> Plan:
-        proof = Proof(search, remembered[marks.KEPT] | remembered[marks.ASSUMED])
+        proof = ZeroProof(search, remembered[marks.KEPT] | remembered[marks.ASSUMED])
         try:
             plan = proof.plan()
-        except Refused:
+        except ZeroRefused:
             return NOTHING
         is_news = bool(plan.lasting - remembered)  # which needs a trace for its report
         return plan if proof.is_finite and not is_news else NOTHING
@@ -67,18 +70,16 @@ class Empty(Rule):
     def cured(self, culprits: Sequence[Culprit], used: Plan, context: RunContext) -> list[Culprit]:
         only_summed = used[marks.KEPT] - used[marks.ASSUMED] - used[marks.OTHER_USES]
         return [
-            replace(each, rule=self.name, is_only_summed=_is_at(each, only_summed))
-            for each in culprits
-            if each.emptiness and _is_at(each, used[marks.KEPT] | used[marks.ASSUMED])
+            replace(culprit, rule=self.name, is_only_summed=_is_at(culprit, only_summed))
+            for culprit in culprits
+            if culprit.emptiness and _is_at(culprit, used[marks.KEPT] | used[marks.ASSUMED])
         ]
 
     def hint_if_disabled(self, search: SearchState) -> Reason | None:
-        needed = [each for each in verdicts_in(search.reports) if each.is_needed]
-        if not needed or any(each.doubt for each in needed):
+        needed = [verdict for verdict in verdicts_in(search.reports) if verdict.is_needed]
+        if not needed or any(verdict.doubt for verdict in needed):
             return None
-        return Reason(
-            "needs_convention", "a mean over nothing would count as 0 if the policy accepted `convention` there"
-        )
+        return _DISABLED
 
 
 def _is_at(culprit: Culprit, sites: Sites) -> bool:

@@ -152,7 +152,7 @@ def test_it_is_named_whatever_the_policy_accepts(policy):
     c = Case()
     incident = Guarded(c.model, policy).step(lambda: WHOLLY_EMPTY["class weights"](c)).incident
     assert (incident.fidelity, incident.culprits[0].emptiness) == (None, "every label's class weight is zero")
-    assert policy == "observe" or "`convention`" in incident.reason
+    assert policy == "observe" or "needs_convention" in incident.reason_codes
 
 
 def into_a_buffer(c, mean):
@@ -175,24 +175,28 @@ VALUE_MATTERS = {
     "abs": (lambda c, m: (c.y.mean() - m).abs(), "`abs`"),
     "a hinge": (lambda c, m: F.relu(c.y.mean() + 9 - m), "`relu`"),
     "a hinge in place": (lambda c, m: (c.y.mean() + 9 - m).clamp_(min=0), "`clamp`"),
-    "a learned factor": (lambda c, m: m * c.w[0], "learned factor"),
-    "a learned divisor": (lambda c, m: m / c.w[0], "learned factor"),
-    "a divisor": (lambda c, m: c.rest() / (1 + m), "divided by it"),
-    "detached": (lambda c, m: (1 + m.detach()) * c.rest(), "learned factor"),
+    "a learned factor": (lambda c, m: m * c.w[0], "empty_mean_scales_learned_factor"),
+    "a learned divisor": (lambda c, m: m / c.w[0], "empty_mean_scales_learned_factor"),
+    "a divisor": (lambda c, m: c.rest() / (1 + m), "empty_mean_is_divisor"),
+    "detached": (lambda c, m: (1 + m.detach()) * c.rest(), "empty_mean_scales_learned_factor"),
     "compared": (lambda c, m: m + (m < 1) * c.rest(), "`lt`"),
-    "item": (lambda c, m: (1 + m.item()) * c.rest(), "`item`"),
-    "item, through math": (lambda c, m: m + math.exp(m.item()) * c.rest(), "Python number"),
-    "item, bounded": (lambda c, m: m + min(2, m.item() + 1) * c.rest(), "branches"),
-    "float, bounded": (lambda c, m: m + min(2, float(m.detach()) + 1) * c.rest(), "Python number"),
-    "a branch": (lambda c, m: m + (c.rest() if m < 1 else 0), "branches"),
-    "an index": (lambda c, m: m + c.w[torch.stack([m, c.rest()]).argmax()], "branches"),
+    "item": (lambda c, m: (1 + m.item()) * c.rest(), "empty_mean_returns_through_item"),
+    "item, through math": (lambda c, m: m + math.exp(m.item()) * c.rest(), "empty_mean_read_as_number"),
+    "item, bounded": (lambda c, m: m + min(2, m.item() + 1) * c.rest(), "empty_mean_decides_branch"),
+    "float, bounded": (lambda c, m: m + min(2, float(m.detach()) + 1) * c.rest(), "empty_mean_steers_step"),
+    "a branch": (lambda c, m: m + (c.rest() if m < 1 else 0), "empty_mean_decides_branch"),
+    "an index": (lambda c, m: m + c.w[torch.stack([m, c.rest()]).argmax()], "empty_mean_decides_branch"),
     "a filler": (lambda c, m: m + (torch.full_like(c.w, m.detach()) < 1).float() @ c.w, "`full_like`"),
-    "item, as a filler": (lambda c, m: m + (c.w.new_full((3,), m.item()) < 1).float() @ c.w, "`item`"),
-    "item, floored": (lambda c, m: m + (c.rest() if m.item() // 1 < 1 else 0), "branches"),
-    "a buffer": (into_a_buffer, "buffer"),
-    "a function": (lambda c, m: ScaledByItself.apply(m), "cannot see into"),
+    "item, as a filler": (
+        lambda c, m: m + (c.w.new_full((3,), m.item()) < 1).float() @ c.w,
+        "empty_mean_returns_through_item",
+    ),
+    "item, floored": (lambda c, m: m + (c.rest() if m.item() // 1 < 1 else 0), "empty_mean_decides_branch"),
+    "a buffer": (into_a_buffer, "empty_mean_in_buffer"),
+    "a function": (lambda c, m: ScaledByItself.apply(m), "empty_mean_in_hidden_code"),
     "a checkpoint": (lambda c, m: checkpoint(lambda w: (c.mean() - w).square().sum(), c.w, use_reentrant=False), "`sq"),
 }
+"""Each with the code of its doubt, or the op that the reason must name."""
 
 
 @pytest.mark.parametrize(("way", "cause"), VALUE_MATTERS.values(), ids=VALUE_MATTERS)
@@ -203,7 +207,10 @@ def test_a_value_that_can_matter_is_skipped_unless_approximate_is_accepted(way, 
         incident = guarded.step(lambda: c.rest() + way(c, c.mean())).incident
         assert incident.action == "skipped"
         assert "the mask is empty" in incident.reason
-        assert cause in incident.reason
+        if cause.startswith("`"):
+            assert "empty_mean_in_nonlinear_op" in incident.reason_codes and cause in incident.reason
+        else:
+            assert cause in incident.reason_codes
         assert guarded.step(lambda: c.rest() + c.mean()).gradient is not None
     assert c.model.average == 1
 
@@ -230,7 +237,7 @@ def scaled_when_finished(c, m):
 )
 def test_a_number_that_cannot_be_followed_is_put_to_the_test(loss):
     c = Case()
-    assert "Python number" in assert_skips(c.model, lambda: loss(c, c.mean())).reason
+    assert "empty_mean_steers_step" in assert_skips(c.model, lambda: loss(c, c.mean())).reason_codes
     outcome = Guarded(c.model, APPROXIMATE).step(lambda: loss(c, c.mean()))
     assert outcome.incident.fidelity == "approximate"
     assert_close(outcome.gradient, plain_gradient(c.model, lambda: loss(c, 0 * c.y.sum())))
@@ -243,7 +250,8 @@ def test_a_step_that_cannot_take_the_zero_is_skipped():
         print(-10 * math.log10((mean := c.mean()).item()))
         return c.rest() + mean
 
-    assert "raises ValueError" in assert_skips(c.model, loss).reason
+    incident = assert_skips(c.model, loss)
+    assert "empty_mean_zero_raises" in incident.reason_codes and "raises ValueError" in incident.reason
 
 
 def test_a_sum_that_is_written_out_is_a_mean_too():
@@ -257,7 +265,8 @@ def test_a_sum_that_is_written_out_is_a_mean_too():
         return total / count
 
     assert_repairs(c.model, lambda: c.rest() + mean().sum(), c.rest, "convention")
-    assert "learned factor" in assert_skips(c.model, lambda: (mean() * c.w).sum()).reason
+    incident = assert_skips(c.model, lambda: (mean() * c.w).sum())
+    assert "empty_mean_scales_learned_factor" in incident.reason_codes
 
 
 NO_MEANS = {
@@ -315,7 +324,7 @@ def test_an_average_that_leaves_out_empty_means_gets_no_zero(is_real):
             seen.append(mean.detach())
         return c.rest() + mean
 
-    assert "tests it for NaN" in Guarded(c.model).step(loss).incident.reason
+    assert "empty_mean_tested_for_nan" in Guarded(c.model).step(loss).incident.reason_codes
     assert not seen
 
 
@@ -341,7 +350,7 @@ def test_a_use_after_backward_is_caught(way):
 
     optimizer.step(closure)
     assert optimizer.skipped
-    assert "can matter" in optimizer.incidents[0].reason
+    assert "empty_mean_matters" in optimizer.incidents[0].reason_codes
     assert c.model.average == 1
 
 

@@ -73,11 +73,16 @@ def check(rank, folder):
         assert_close(weights, train(rank, guarded=False, **options)[0])
         assert [(each.step, each.fidelity, each.rank) for each in incidents] == [(1, "convention", 1)]
     expected = train(rank, guarded=False, without=[2])[0]
-    for twist, reason in ((damped, "another way"), (exchanged, "different collectives"), (raising, "raises")):
+    codes = {
+        damped: "empty_mean_steers_step",
+        exchanged: "empty_mean_zero_splits_ranks",
+        raising: "empty_mean_zero_raises",
+    }
+    for twist, code in codes.items():
         # With this option even a trial reduces the gradients, so a rank that strays does the most harm.
         weights, incidents = train(rank, guarded=True, twist=twist, find_unused_parameters=True)
         assert [each.action for each in incidents] == ["repaired", "skipped"]
-        assert reason in incidents[1].reason, incidents[1].reason
+        assert code in incidents[1].reason_codes, incidents[1].reason
         assert_close(weights, expected)
     dist.destroy_process_group()
 

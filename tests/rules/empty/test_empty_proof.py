@@ -72,7 +72,7 @@ def test_a_comparison_that_cannot_be_followed_is_found_on_any_step(way):
 
     guarded = Guarded(c.model)
     for _ in range(2):  # the second time, the site is known
-        assert "another way" in guarded.step(lambda: loss(c.mean(), True)).incident.reason
+        assert "empty_mean_steers_step" in guarded.step(lambda: loss(c.mean(), True)).incident.reason_codes
         assert guarded.optimizer.skipped
         assert_close(guarded.step(lambda: loss(c.mean(), False)).gradient, plain_gradient(c.model, c.rest))
 
@@ -89,7 +89,7 @@ def test_another_fault_in_the_gradient_does_not_hide_the_comparison():
         discarded = torch.where(c.some > 0, (c.y.abs() * c.some).log(), 0).sum()
         return mean + discarded + FactorInBackward.apply(c.rest(), mean.detach(), on)
 
-    assert "another way" in Guarded(c.model).step(lambda: loss(True)).incident.reason
+    assert "empty_mean_steers_step" in Guarded(c.model).step(lambda: loss(True)).incident.reason_codes
     expected = plain_gradient(c.model, lambda: c.y.abs()[c.some > 0].log().sum() + c.rest())
     assert_close(Guarded(c.model).step(lambda: loss(False)).gradient, expected)
 
@@ -138,7 +138,7 @@ def test_one_result_that_is_both_handled_and_not_is_skipped_under_any_policy(han
     c = Case()
     incident = Guarded(c.model, APPROXIMATE).step(lambda: (rows := c.rows()).sum() + handler(rows)).incident
     assert incident.action == "skipped"
-    assert "tests it for NaN" in incident.reason
+    assert "empty_mean_handled_by_loss" in incident.reason_codes
 
 
 def test_a_call_that_is_handled_in_another_batch_of_the_step_gets_no_zero():
@@ -163,7 +163,7 @@ def test_a_checkpoint_does_not_repeat_one_callers_zero_for_another():
 
     incident = Guarded(c.model, APPROXIMATE).step(loss).incident
     assert incident.action == "skipped"
-    assert "checkpoint" in incident.reason
+    assert "empty_mean_ambiguous_in_checkpoint" in incident.reason_codes
 
 
 def average_of_numbers(model, mean):
@@ -203,6 +203,7 @@ def test_an_attribute_takes_the_zero_unless_steps_depend_on_it(start, update, af
     c.model.state = start()
     incident = Guarded(c.model).step(lambda: loss(is_read=True)).incident
     assert (incident.action, c.model.state) == ("skipped", start())
+    assert "empty_mean_in_attribute" in incident.reason_codes
     assert "written to `state`" in incident.reason
 
     assert_close(Guarded(c.model).step(lambda: loss(is_read=False)).gradient, plain_gradient(c.model, c.rest))

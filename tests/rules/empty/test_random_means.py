@@ -100,7 +100,7 @@ def check(seed):
             assert_close(outcome.gradient, unguarded)
         elif matters:
             assert actions[-1] == "skipped"
-            assert "can matter" in outcome.incident.reason
+            assert "empty_mean_matters" in outcome.incident.reason_codes
         else:
             expected = loss_of(exact.w, x, mask, by_hand)
             assert actions[-1] == ("mended" if "repaired" in actions[:-1] else "repaired"), outcome.incident.reason
