@@ -28,6 +28,7 @@ class TakenStep:
     """An optimizer step of this batch that is over."""
 
     weights_before: list[tuple[Tensor, Tensor]] | None
+    """Each of its weights, with a copy. None if this was expected to be the batch's last step."""
     state_after: Snapshot
     was_undone: bool
     optimizer: Optimizer
@@ -52,9 +53,11 @@ class ManualPass:
     hand_over_failed: bool = False
     """Then `stale` does not list them all."""
     steps: int = 0
+    """How many optimizer steps a replay has played back."""
     losses: list[Tensor] = field(default_factory=list)
     """Since the last optimizer step; but two optimizers can share a backward pass."""
     losses_are_used: bool = False
+    """Whether a step has been checked on `losses`, so that the next backward pass begins a new list."""
 
     @property
     def has_failed_values(self) -> bool:
@@ -63,19 +66,22 @@ class ManualPass:
 
     @property
     def frames(self) -> list[FrameType]:
+        """Those of the user's functions that a first pass is paused in."""
         return users_frames(self.innermost, self.outermost)
 
     @property
     def loss(self) -> Tensor | None:
-        return torch.stack([each.float().mean() for each in self.losses]) if self.losses else None
+        """The mean of each of `losses`, as one tensor."""
+        return torch.stack([loss.float().mean() for loss in self.losses]) if self.losses else None
 
 
 class Arrival:
     """The weights and gradients with which an optimizer's step was entered."""
 
     def __init__(self, parameters: list[Tensor], edited: Container[Tensor]) -> None:
-        self._parameters, self._stamp = parameters, stamp_of(parameters)
-        self._checksums = Checksums(each for each in parameters if each in edited)
+        self._parameters = parameters
+        self._stamp = stamp_of(parameters)
+        self._checksums = Checksums(parameter for parameter in parameters if parameter in edited)
 
     def changes_so_far(self) -> Callable[[], bool]:
         """A function that says whether any has changed by now. Only calling it waits for the device."""
@@ -85,25 +91,29 @@ class Arrival:
 
 
 def repeat_side_effects(before: PythonState, after: PythonState, streams: RandomStreams) -> None:
+    """Write to Python state what a step wrote between these snapshots, and leave the random streams where it did."""
     with without_function_modes():
-        redo(each for each in before.changes(after) if not isinstance(each.before, LeafGradient))
+        redo(change for change in before.changes(after) if not isinstance(change.before, LeafGradient))
     streams.restore()
 
 
 def take_back(
     start: Snapshot, weights: list[tuple[Tensor, Tensor]], taken: list[TakenStep], non_finite: NonFinite
 ) -> None:
-    """What `training_step` wrote after a skipped step. If another was taken, only what it has spoiled."""
-    if all(each.was_undone for each in taken):
+    """Undo what `training_step` wrote after a skipped step. If another was taken, undo only what it has spoiled."""
+    if all(step.was_undone for step in taken):
         load_weights(weights)
         start.restore()
     else:
-        load_weights((each, old) for each, old in weights if not all_finite([local_part(each)]) and all_finite([old]))
+        spoiled = (
+            (weight, old) for weight, old in weights if not all_finite([local_part(weight)]) and all_finite([old])
+        )
+        load_weights(spoiled)
         Snapshot(non_finite.spoiled_buffers(start, step_is_healthy=False)).restore()
 
 
 def load_weights(values: Any) -> None:
-    """Through `.data`, so that the paused pass's graphs stay valid."""
+    """Copy the value of each pair into its weight. Through `.data`, so that the paused pass's graphs stay valid."""
     with without_function_modes():  # or a replay would take it for an edit of the user's
         for parameter, value in values:
             local_part(parameter.data).copy_(value)

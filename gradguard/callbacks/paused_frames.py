@@ -25,10 +25,10 @@ from gradguard.ops import all_finite
 from gradguard.state.python.code import is_a_frameworks
 from gradguard.tensors import flattened, floats_in, is_dense
 
-_DEEPEST = 2
+_DEEPEST = 2  # how many levels of objects' attributes are searched for numbers
 
 Variables = dict[CodeType, dict[str, Any]]
-"""By function."""
+"""Local variables, by function and then by name."""
 
 
 @dataclass(eq=False)
@@ -42,9 +42,12 @@ class Stale:
 
 
 def users_frames(innermost: FrameType | None, outermost: FrameType | None) -> list[FrameType]:
-    frames, frame = [], innermost
+    """The frames of the user's own code, from `innermost` out to `outermost`, which is left out."""
+    frames = []
+    frame = innermost
     while frame is not None and frame is not outermost:
-        if not is_a_frameworks(frame.f_globals.get("__name__")) and frame.f_globals.get("__name__") != "contextlib":
+        module = frame.f_globals.get("__name__")
+        if not is_a_frameworks(module) and module != "contextlib":
             frames.append(frame)
         frame = frame.f_back
     return frames
@@ -55,25 +58,34 @@ def variables_of(frames: list[FrameType]) -> Variables:
 
 
 def loops_over_data(frame: FrameType) -> bool:
-    """A `for` loop's iterator is no variable, and would go on with the first pass's batch."""
+    """Whether the frame is paused inside a `for` loop over tensors or arrays.
+
+    Such a loop's iterator is no variable, and would go on with the first pass's batch.
+    """
     instructions = [*dis.get_instructions(frame.f_code)]
     for index, start in enumerate(instructions):
         if start.opname == "FOR_ITER" and start.offset < frame.f_lasti < start.argval:
-            targets = takewhile(lambda each: each.opname.startswith(("STORE_", "UNPACK_")), instructions[index + 1 :])
-            values = [frame.f_locals.get(name) for each in targets for name in flattened(each.argval)]
-            if any(isinstance(each, Tensor | np.ndarray) for each in flattened(values)):
+            targets = takewhile(_binds_a_target, instructions[index + 1 :])
+            values = [frame.f_locals.get(name) for target in targets for name in flattened(target.argval)]
+            if any(isinstance(value, Tensor | np.ndarray) for value in flattened(values)):
                 return True
     return False
 
 
+def _binds_a_target(instruction: dis.Instruction) -> bool:
+    return instruction.opname.startswith(("STORE_", "UNPACK_"))
+
+
 def stale_variables(replayed: Variables, paused: list[FrameType]) -> list[Stale]:
-    """Those whose numbers differ. Open files and unchanged graphs stay the first pass's."""
-    return [
-        Stale(frame.f_code, name, old, new)
-        for frame in paused
-        for name, old in frame.f_locals.items()
-        if (new := replayed.get(frame.f_code, {}).get(name, old)) is not old and _is_stale(old, new)
-    ]
+    """The paused variables whose numbers differ in the replay. Open files and unchanged graphs are not among them."""
+    stale = []
+    for frame in paused:
+        replays_own = replayed.get(frame.f_code, {})
+        for name, old in frame.f_locals.items():
+            new = replays_own.get(name, old)
+            if new is not old and _is_stale(old, new):
+                stale.append(Stale(frame.f_code, name, old, new))
+    return stale
 
 
 def hand_over(stale: list[Stale], paused: list[FrameType], untrained: set[Tensor]) -> list[Stale]:
@@ -82,32 +94,41 @@ def hand_over(stale: list[Stale], paused: list[FrameType], untrained: set[Tensor
     They are made of `untrained`, the weights of an optimizer that has yet to step. It may go back through their graph,
     which a replay may have left unfit for that.
     """
-    waiting = [each for each in stale if untrained and untrained.intersection(leaves_behind(_numbers_in(each.new)))]
+    waiting = []
+    if untrained:
+        waiting = [variable for variable in stale if untrained.intersection(leaves_behind(_numbers_in(variable.new)))]
     for frame in paused:
         own = frame.f_locals
-        for each in stale:
-            if each.code is frame.f_code and own.get(each.name) is each.old and each not in waiting:
-                own[each.name] = each.new
+        for variable in stale:
+            is_still_there = variable.code is frame.f_code and own.get(variable.name) is variable.old
+            if is_still_there and variable not in waiting:
+                own[variable.name] = variable.new
         if sys.version_info < (3, 13):  # since then `f_locals` writes through
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
     return waiting
 
 
 def _is_stale(old: Any, new: Any) -> bool:
-    before, after = [*_numbers_in(old)], [*_numbers_in(new)]
+    """Whether the replay's value should take the first pass's place."""
+    before = [*_numbers_in(old)]
+    after = [*_numbers_in(new)]
     if len(before) == len(after) and all(map(_are_equal, before, after)):
         return False
     return _are_finite(after) or not _are_finite(before)  # or it has an earlier repair, which this replay did not need
 
 
 def _are_finite(values: list[Any]) -> bool:
-    return all_finite(floats_in(values)) and all(math.isfinite(each) for each in values if isinstance(each, float))
+    return all_finite(floats_in(values)) and all(math.isfinite(value) for value in values if isinstance(value, float))
 
 
 def _numbers_in(value: Any, depth: int = 0) -> Iterator[Any]:
+    """The tensors, gradients, arrays and numbers that a variable holds."""
     for leaf in flattened(value):
         if is_dense(leaf):
-            yield from (leaf, leaf.grad) if (leaf.is_leaf or leaf.retains_grad) and is_dense(leaf.grad) else (leaf,)
+            keeps_a_gradient = leaf.is_leaf or leaf.retains_grad
+            yield leaf
+            if keeps_a_gradient and is_dense(leaf.grad):
+                yield leaf.grad
         elif isinstance(leaf, int | float | np.number | np.ndarray):
             yield leaf
         elif depth < _DEEPEST and not (callable(leaf) or isinstance(leaf, AbstractContextManager | Iterator)):
