@@ -12,7 +12,7 @@ __all__ = ["GradGuard"]
 
 
 def __getattr__(name: str) -> Any:
-    """On demand, because every Trainer imports `factory`, whether or not it wants a guard."""
+    """Import the callback on demand, because every Trainer imports `factory`, whether or not it wants a guard."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module("gradguard.callbacks.callback"), name)

@@ -41,15 +41,24 @@ class _Closure:
 
     def __init__(self, step: Step, arguments: RecordedArguments, index: int, first: Any, boundary: Boundary) -> None:
         self.boundary = boundary
+        self.step = step
+        self.arguments = arguments
+        self.index = index
+        self.more_follow = False
+        """Whether later batches accumulate into the same step."""
         self.before_batch_end: Callable[[Step], object] = bool
-        self.step, self.arguments, self.index, self.more_follow = step, arguments, index, False
-        self.first = self.counted = self.latest_replay = first
+        self.first = first
+        """Lightning's own closure, for the first pass. Each replay gets a new one."""
+        self.latest_replay = first
+        self.counted = first
+        """The closure whose result Lightning is given."""
 
     def __call__(self) -> Any:
         self.counted = self.first
         return self.boundary.cross(self._checked, self.first)
 
     def _checked(self, run: Callable[[], Any]) -> Any:
+        """Run the batch, and check the step if this is its last. Returns the loss of the pass that counts."""
         step = self.step
         loss = step.run(run, self, self.more_follow)
         if not self.more_follow and step.check():
@@ -64,6 +73,8 @@ class _Closure:
 
 
 class AutomaticLoop(LightningLoop):
+    """Guards the steps that Lightning takes itself, by wrapping the closure that it gives the optimizer."""
+
     hands_over_closure = True
     # `trainer.global_step`, less eight calls.
     number = property(attrgetter("_loop.optim_progress.optimizer.step.total.completed"))
@@ -71,8 +82,11 @@ class AutomaticLoop(LightningLoop):
     def __init__(self, guard: Guard, trainer: Any, boundary: Boundary) -> None:
         self._loop = trainer.fit_loop.epoch_loop.automatic_optimization
         super().__init__(guard, trainer, boundary)
-        self._first_settings, self._held = self._settings(), ExitStack()
+        self._first_settings = self._settings()
+        self._held = ExitStack()
+        """The patch that holds schedulers back after a skip."""
         self._withdrawn: set[str] = set()
+        """The names that had been logged when the step was skipped, before it was undone."""
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -80,6 +94,7 @@ class AutomaticLoop(LightningLoop):
             yield
 
     def _settings(self) -> dict[tuple[str, str], Any]:
+        """The modules' public numbers, flags and strings, by the module's path and the attribute's name."""
         return {
             (path, name): value
             for path, module in modules_of(self._trainer.lightning_module)
@@ -95,11 +110,11 @@ class AutomaticLoop(LightningLoop):
         ]
 
     def recipe(self) -> dict[str, Any] | None:
-        if any("batch" not in each.kwargs for each in self._arguments):
+        if any("batch" not in arguments.kwargs for arguments in self._arguments):
             return None
         return {
             "loop": "lightning",
-            "arguments": [list(each.kwargs.values())[1:] for each in self._arguments],
+            "arguments": [list(arguments.kwargs.values())[1:] for arguments in self._arguments],
             "accumulate": self._trainer.accumulate_grad_batches,
             "precision": self._trainer.precision,
             "epoch": self._trainer.current_epoch,
@@ -113,7 +128,7 @@ class AutomaticLoop(LightningLoop):
         }
 
     def rerun(self, record: _Closure, sync: bool) -> Rerun:
-        """Lightning's closure clears the gradients by itself."""
+        """Ready a batch with a new closure of Lightning's, which clears the gradients by itself."""
         kwargs, batch = self._copy_of(record.arguments)
         closure = record.latest_replay = self._make_plain(kwargs, record.step.optimizer, record.index)
         block = getattr(self._trainer.strategy, "block_backward_sync", None)
@@ -130,25 +145,31 @@ class AutomaticLoop(LightningLoop):
         self._withdrawn = self._logged.names()
 
     def bystanders(self, record: _Closure) -> list[tuple[object, str]]:
-        clears = record.first._zero_grad_fn is not None
-        return super().bystanders(record) + [(record.first, "_zero_grad_fn")] * clears
+        methods = super().bystanders(record)
+        if record.first._zero_grad_fn is not None:
+            methods.append((record.first, "_zero_grad_fn"))
+        return methods
 
     def give_nan(self, record: _Closure, loss: Tensor) -> None:
         record.first._result = self._loop.output_result_cls(loss)
         self._excuse_batch_end()
 
     def _make_closure(self, plain: Callable[..., Any], kwargs: Arguments, optimizer: Optimizer, index: int) -> Any:
-        step, batches = self._step, self._trainer.accumulate_grad_batches
-        if step is None or index % batches == 0:
+        """Record a batch and wrap its closure. The first batch of a window begins the step."""
+        step = self._step
+        window_size = self._trainer.accumulate_grad_batches
+        if step is None or index % window_size == 0:
             step = self._begin(optimizer)
-        arguments, self._make_plain = self._record(kwargs), plain
+        arguments = self._record(kwargs)
+        self._make_plain = plain
         closure = _Closure(step, arguments, index, plain(arguments.kwargs, optimizer, index), self._boundary)
-        if batches > 1:
+        if window_size > 1:
             closure.more_follow = self._trainer.fit_loop._should_accumulate()
             closure.before_batch_end = self._before_batch_end
         return closure
 
     def _optimizer_step(self, plain: Callable[..., None], index: int, closure: _Closure) -> None:
+        """Take the step. If it is undone, have the rest of the batch log nothing and move no per-step scheduler."""
         step = closure.step
         try:
             step.take(plain, index, closure)
@@ -166,7 +187,7 @@ class AutomaticLoop(LightningLoop):
             self._before_batch_end(step, step.was_undone)
 
     def _hold(self, plain: Callable[..., None], interval: str, update_plateau_schedulers: bool) -> None:
-        """Keeps per-step schedulers back, for the rest of this batch."""
+        """Update schedulers, but keep the per-step ones back for the rest of this batch."""
         if interval != "step":
             plain(interval, update_plateau_schedulers=update_plateau_schedulers)
         elif update_plateau_schedulers:  # the later of the two calls

@@ -1,4 +1,7 @@
-"""`Trainer(callbacks=[GradGuard()])`."""
+"""The callback of `Trainer(callbacks=[GradGuard()])`. It starts and ends a guard for each `fit`.
+
+The steps themselves are guarded by a `LightningLoop`, which it installs on the trainer.
+"""
 
 from __future__ import annotations
 
@@ -50,15 +53,17 @@ class GradGuard(IdleCallback, RunSummary):  # type: ignore[misc]
     _loop: LightningLoop | None = None
     _batch_indices: BatchIndices | None = None
     _patches: ExitStack | None = None
-    """The loop's."""
+    """The loop's patches. They come off before `fit` ends if the guard fails, and for a tuner's trial."""
     _boundary = Boundary()
     """Each `fit` has one of its own."""
 
     def __init__(self, policy: PolicyLike = None) -> None:
-        self.policy, self._history = load_policy(policy), History()
+        self.policy = load_policy(policy)
+        self._history = History()
         self._address = spawn.expect_results(self)
 
     def __getstate__(self) -> dict[str, Any]:
+        """Leave out what belongs to a running `fit`. A spawned worker gets the address for its results."""
         idle = dict.fromkeys(["_fitting", "_loop", "_patches", "_batch_indices"])
         own = {name: value for name, value in vars(self).items() if name != "_boundary"}
         return {**own, "_address": spawn.expect_results(self), **idle}
@@ -85,6 +90,7 @@ class GradGuard(IdleCallback, RunSummary):  # type: ignore[misc]
         return self._fitting
 
     def _listen(self, trainer: Any, fitting: ExitStack) -> None:
+        """Put on what must be in place before the guard can start."""
         fitting.enter_context(self._boundary.wrapped(trainer.fit_loop, "run", partial(self._run, trainer)))
         # Not later: `configure_optimizers` can start the loader.
         self._batch_indices = BatchIndices(trainer.accumulate_grad_batches)
@@ -94,14 +100,14 @@ class GradGuard(IdleCallback, RunSummary):  # type: ignore[misc]
         self._boundary.run(self._takes_on, trainer)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        """Not earlier: some strategies restore a checkpoint after `on_fit_start`."""
+        """Start the guard. Not earlier: some strategies restore a checkpoint after `on_fit_start`."""
         if self._fitting is None:  # another callback has added this one since `setup`
             self._begin_fit()
         if self._loop is None:
             self._boundary.run_on_all_ranks(self._start, trainer, self._fitting)
 
     def _start(self, trainer: Any, fitting: ExitStack) -> None:
-        if why_unsupported(trainer):
+        if why_unsupported(trainer):  # of which `_takes_on` warns
             return
         run = Run(
             self.policy,
@@ -140,7 +146,9 @@ class GradGuard(IdleCallback, RunSummary):  # type: ignore[misc]
         self._stand_down()
 
     def _stand_down(self, error: BaseException | None = None) -> None:
-        fitting, loop = self._fitting or ExitStack(), self._loop
+        """End the run's records and take all patches off. Several hooks call it, and only the first has work to do."""
+        fitting = self._fitting or ExitStack()
+        loop = self._loop
         self._fitting = self._loop = self._patches = self._batch_indices = None
         with survived(), fitting:
             if loop is not None:
@@ -151,6 +159,7 @@ class GradGuard(IdleCallback, RunSummary):  # type: ignore[misc]
             self._patches.close()
 
     def _is_needed(self, trainer: Any) -> bool:
+        """Whether this callback is to guard the run. The one that `gradguard run` adds may leave that to another."""
         return True
 
     def _takes_on(self, trainer: Any) -> bool:
@@ -163,7 +172,10 @@ class GradGuard(IdleCallback, RunSummary):  # type: ignore[misc]
         return reason is None
 
     def _run(self, trainer: Any, plain: Callable[[], None]) -> None:
-        """Lightning's tuners take the callbacks away for their trials, so only the fit loop itself tells of one."""
+        """Run the fit loop, for the run itself or for a tuner's trial.
+
+        Lightning's tuners take the callbacks away for their trials, so only the fit loop itself tells of one.
+        """
         if self not in trainer.callbacks:
             return self._run_trial(trainer, plain)
         try:
@@ -174,9 +186,14 @@ class GradGuard(IdleCallback, RunSummary):  # type: ignore[misc]
             raise
 
     def _run_trial(self, trainer: Any, plain: Callable[[], None]) -> None:
-        """A trial is no part of the run. One for the batch size has no result that a NaN could spoil."""
+        """Run a tuner's trial, which is no part of the run.
+
+        A sweep of learning rates gets a guard of its own. One of batch sizes has no result that a NaN could spoil.
+        """
         with ExitStack() as stack:
-            if (loop := self._loop) is not None and (patches := self._patches) is not None:
+            loop = self._loop
+            patches = self._patches
+            if loop is not None and patches is not None:
                 patches.close()
                 stack.callback(lambda: patches.enter_context(loop.installed()))
             if self._takes_on(trainer) and recorder_in(trainer) is not None:

@@ -8,7 +8,7 @@ from gradguard.loops.request import requested
 
 
 def callbacks() -> list[Any]:
-    """An empty list, of which Lightning says nothing, unless `gradguard run` started this script."""
+    """The callbacks to add to a Trainer: none, of which Lightning says nothing, unless under `gradguard run`."""
     if (request := requested()) is None:
         return []
     from gradguard.callbacks.requested import GradGuardOnRequest

@@ -33,28 +33,49 @@ Wrapper = tuple[object, str, Callable[..., Any]]
 
 
 class LightningLoop(Loop):
+    """The base of `AutomaticLoop` and `ManualLoop`.
+
+    It records batches for replays, and keeps a bad one out of the logs, validation, checkpoints and the user's hooks.
+    """
+
     def __init__(self, guard: Guard, trainer: Any, boundary: Boundary) -> None:
-        self._guard, self._trainer, self._boundary = guard, trainer, boundary
+        self._guard = guard
+        self._trainer = trainer
+        self._boundary = boundary
         self._logged = LoggedValues(trainer)
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        self._step: Step | None = None
-        self._arguments: list[RecordedArguments] = []
-        self._published: list[dict[str, Any]] = []
-        self._logs_before_hooks: list[Saved] = []
-        self._hooks_log: bool | None = None
         self._intervenes = not guard.context.policy.only_observes
         self._hooks_state = HooksState() if self._intervenes and has_users_batch_end_hook(trainer) else None
+
+        self._step: Step | None = None
+        """The step whose accumulation window is open."""
+        self._arguments: list[RecordedArguments] = []
+        """Of each batch in that window."""
+        self._published: list[dict[str, Any]] = []
+        """The logged values that were on show when it opened."""
+        self._logs_before_hooks: list[Saved] = []
+        """The state of `self.log` before the `on_train_batch_start` hooks of its first batch."""
+
+        self._hooks_log: bool | None = None
+        """Whether those hooks log anything. None until the first step."""
+        self._copies_batches: bool | None = None
+        """Whether steps may edit their batches. Copies are made until the first step has shown that."""
+
         # Patches that healthy steps do without.
-        self._until_batch_end, self._while_hooks_log = ExitStack(), ExitStack()
-        self._copies_batches: bool | None = None  # unknown until a step has shown whether it edits its batch
+        self._until_batch_end = ExitStack()
+        self._while_hooks_log = ExitStack()
 
     def _wrappers(self) -> list[Wrapper]:
+        """The methods to wrap for as long as the loop is installed."""
         return [(self._trainer.fit_loop.epoch_loop.val_loop, "run", self._validate)]
 
     @contextmanager
     def protecting_checkpoints(self) -> Iterator[None]:
-        """Apart from `installed`, since the other ranks wait for this one's answer even after its guard has failed."""
+        """Keep checkpoints of non-finite weights from replacing good ones.
+
+        It is apart from `installed`, since other ranks wait for this one's answer even after its guard has failed.
+        """
         protection = CheckpointProtection(self._guard, self._trainer, self._shielded)
         with ExitStack() as stack:
             stack.enter_context(self._boundary.wrapped_on_all_ranks(self._trainer, "save_checkpoint", protection.save))
@@ -65,29 +86,34 @@ class LightningLoop(Loop):
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        """Patch the trainer, so that its steps are guarded."""
         with ExitStack() as stack:
             stack.enter_context(self._guard.preinstalled())
             stack.enter_context(self._until_batch_end)
             stack.enter_context(self._while_hooks_log)
             if self._hooks_log is not False:
-                self._wrap(
-                    self._while_hooks_log, self._trainer._logger_connector, "on_batch_start", self._on_batch_start
-                )
+                connector = self._trainer._logger_connector
+                self._wrap(self._while_hooks_log, connector, "on_batch_start", self._on_batch_start)
             for wrapper in self._wrappers():
                 self._wrap(stack, *wrapper)
             yield
 
     def _wrap(self, stack: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        """Route a method through the boundary to `wrapper`, until `stack` is closed."""
         stack.enter_context(self._boundary.wrapped(owner, name, wrapper))
 
     def bystanders(self, record: Any) -> list[tuple[object, str]]:
         return [(self._trainer.fit_loop.epoch_loop._results, "log")]
 
     def why_no_replay(self) -> Reason | None:
-        return next(filter(None, (batch.why_no_replay() for each in self._arguments for batch in each.records)), None)
+        for arguments in self._arguments:
+            for batch in arguments.records:
+                if reason := batch.why_no_replay():
+                    return reason
+        return None
 
     def batches(self) -> list[Any]:
-        return [each.batch for each in self._arguments]
+        return [arguments.batch for arguments in self._arguments]
 
     def optimizers(self) -> list[Optimizer]:
         return list(self._trainer.optimizers)
@@ -97,31 +123,34 @@ class LightningLoop(Loop):
 
     def companions(self) -> list[Any]:
         """The schedulers, and the models that callbacks keep, such as an average of the weights."""
-        kept = [
-            value for each in self._trainer.callbacks for value in vars(each).values() if isinstance(value, nn.Module)
-        ]
-        return [*self.schedulers(), *(each for each in kept if each is not self._trainer.lightning_module)]
+        held = (value for callback in self._trainer.callbacks for value in vars(callback).values())
+        models = [value for value in held if isinstance(value, nn.Module)]
+        return [*self.schedulers(), *(model for model in models if model is not self._trainer.lightning_module)]
 
     def flush(self) -> None:
-        """Before a checkpoint, so that a resume finds the records of all steps up to it."""
+        """Write out pending records. Call before a checkpoint, so that a resume finds those of all steps up to it."""
         self._guard.counters.flush()
 
     def end(self, error: BaseException | None) -> None:
+        """Record that the run has ended, and by what error if any."""
         self._guard.counters.end(error)
 
     def conclude(self) -> None:
+        """Audit the weights that the last steps have left. May raise `TrainingHalted`."""
         if self._trainer.optimizers:
             self._guard.conclude(self)
 
     @cached_property
     def state(self) -> ModelState:  # type: ignore[override]
+        """Where steps keep state: the module, its logged values, and the user's own callbacks and data module."""
         trainer = self._trainer
         state = ModelState(trainer.lightning_module, self._logged.save)
-        state.finder.code.adopt(trainer.lightning_module)
-        own = [each for each in (*trainer.callbacks, trainer.datamodule) if state.finder.code.defines(type(each))]
-        state.finder.surroundings.callbacks = own
+        code = state.finder.code
+        code.adopt(trainer.lightning_module)
+        users_own = [owner for owner in (*trainer.callbacks, trainer.datamodule) if code.defines(type(owner))]
+        state.finder.surroundings.callbacks = users_own
         state.finder.surroundings.hosts_for = partial(_hosts_of, trainer)
-        self.roots = [each for each in own if _has_a_hook_in_the_pass(each, state.finder.code)]
+        self.roots = [owner for owner in users_own if _has_a_hook_in_the_pass(owner, code)]
         return state
 
     @property
@@ -129,7 +158,9 @@ class LightningLoop(Loop):
         return self._trainer.global_step
 
     def _begin(self, optimizer: Optimizer, parameters: list[Tensor] | None = None) -> Step:
-        self._step, self._arguments = Step(self._guard, self, optimizer, parameters), []
+        """Open an accumulation window, and make its step."""
+        self._step = Step(self._guard, self, optimizer, parameters)
+        self._arguments = []
         self._published = self._logged.published()
         if self._hooks_log is None:
             self._hooks_log = self._logged.has_values_from("on_train_batch_start")
@@ -139,9 +170,10 @@ class LightningLoop(Loop):
         return self._step
 
     def _record(self, kwargs: Arguments) -> RecordedArguments:
+        """Add a batch to the window, before its first pass."""
         arguments = RecordedArguments(kwargs, copy=self._copies_batches is not False)
         if self.goes_on_after_a_skip or self._trainer.accumulate_grad_batches > 1:  # a later batch may follow
-            arguments.progress = [vars(each).copy() for each in self._batch_counters()]
+            arguments.progress = [vars(counter).copy() for counter in self._batch_counters()]
         self._arguments.append(arguments)
         return arguments
 
@@ -158,27 +190,33 @@ class LightningLoop(Loop):
             return run()
 
     def _copy_of(self, arguments: RecordedArguments) -> tuple[Arguments, Any]:
+        """Arguments for a replay and the batch in them, which `self.log` is told is the current one."""
         kwargs, batch = arguments.fresh_copy()
         if "batch" in kwargs:
             self._logged.weigh_by(batch)
         return kwargs, batch
 
     def _forget_step(self) -> None:
+        """Close the window, and learn from it whether later batches need copies."""
         self._copies_batches = self._copies_batches or self.state.finder.surroundings.may_write_unseen
         for arguments in self._arguments:
             for batch in arguments.records:
                 self._copies_batches = self._copies_batches or batch.was_edited()
-        self._step, self._arguments = None, []
+        self._step = None
+        self._arguments = []
 
     def _excuse_batch_end(self) -> None:
-        """A batch that raised has no outputs but a NaN loss, so a hook that misses a key is excused this once."""
+        """Ignore a `KeyError` of this batch's `on_train_batch_end` hooks: a batch that raised has only a NaN loss."""
         for owner in (self._trainer.lightning_module, *self._trainer.callbacks):
             if callable(owner.on_train_batch_end):
                 self._wrap(self._until_batch_end, owner, "on_train_batch_end", _excused)
         self._after_batch(None)
 
     def _excuse_users_hooks(self) -> None:
-        """A skip has taken back what `training_step` left on the module, which a hook may count on finding."""
+        """Turn an error of the user's `on_train_batch_end` hooks into a warning, for this batch.
+
+        A skip has taken back what `training_step` left on the module, which a hook may count on finding.
+        """
         for owner in (self._trainer.lightning_module, *self.state.finder.surroundings.callbacks):
             if callable(getattr(owner, "on_train_batch_end", None)):
                 self._wrap(self._until_batch_end, owner, "on_train_batch_end", _excused_with_a_warning)
@@ -188,12 +226,11 @@ class LightningLoop(Loop):
         if undone is not None and not weights_moved:
             for averaging in callbacks_of_kind(self._trainer, "WeightAveraging"):
                 averaging._latest_update_step = self._trainer.global_step  # or it counts the same weights again
-        self._wrap(
-            self._until_batch_end, self._trainer._logger_connector, "on_batch_end", partial(self._on_batch_end, undone)
-        )
+        connector = self._trainer._logger_connector
+        self._wrap(self._until_batch_end, connector, "on_batch_end", partial(self._on_batch_end, undone))
 
     def _before_batch_end(self, step: Step, was_undone: bool = False) -> None:
-        """Call after each batch. If it is a bad one, the user's hooks are to keep nothing of it."""
+        """See to it that the user's `on_train_batch_end` hooks keep nothing of a bad batch. Call after each batch."""
         if (state := self._hooks_state) is None:
             return
         state.take_back_bad_starts()
@@ -209,13 +246,16 @@ class LightningLoop(Loop):
             self._after_batch(None)
 
     def _shielded(self) -> AbstractContextManager[None]:
+        """Hide the buffers that the open window has spoiled, unless the policy only observes."""
         return self._step.shielded() if self._step and self._intervenes else nullcontext()
 
     def _validate(self, plain: Callable[[], Any]) -> Any:
+        """Run a validation, which may come in the middle of a window."""
         with self._shielded():
             return plain()
 
     def _withdraw_logs(self, start: Snapshot) -> None:
+        """Take back what was logged or added to metrics since `start`, and leave the rest of that snapshot alone."""
         names = self._logged.names()
         for piece in start.pieces:
             if not isinstance(piece, SavedBuffer | SavedWeight | Structure):
@@ -225,13 +265,13 @@ class LightningLoop(Loop):
         self._logged.withdraw(names, self._published)
 
     def _on_batch_start(self, plain: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """What `on_train_batch_start` hooks log comes before the window opens."""
+        """Save the logged values before the `on_train_batch_start` hooks, which run before the window opens."""
         if self._step is None and self._trainer.training:
             self._logs_before_hooks = list(self._logged.save())
         plain(*args, **kwargs)
 
     def _on_batch_end(self, undone: Snapshot | None, plain: Callable[[], None]) -> None:
-        """`on_train_batch_end` hooks have just seen the skipped batch, and may have logged or counted it."""
+        """End this batch's patches. If it was skipped, withdraw what `on_train_batch_end` hooks logged or counted."""
         self._until_batch_end.close()
         if undone is not None:
             self._withdraw_logs(undone)
@@ -244,8 +284,8 @@ def logged_step(trainer: Any) -> int:
 
 
 def callbacks_of_kind(trainer: Any, name: str) -> list[Any]:
-    """By name, since each namespace has a class of its own, and an old release may have none."""
-    return [each for each in trainer.callbacks if any(kind.__name__ == name for kind in type(each).__mro__)]
+    """The trainer's callbacks of a class. By name, since each namespace has its own, and an old release may lack it."""
+    return [callback for callback in trainer.callbacks if any(kind.__name__ == name for kind in type(callback).__mro__)]
 
 
 def _hosts_of(trainer: Any, names: frozenset[str]) -> Iterator[Any]:
@@ -255,14 +295,14 @@ def _hosts_of(trainer: Any, names: frozenset[str]) -> Iterator[Any]:
     if "optimizers" in names:
         yield from trainer.optimizers
     if "train_dataloader" in names and (loaders := trainer.fit_loop._combined_loader) is not None:
-        yield from (each for each in loaders.flattened if isinstance(each, DataLoader))
+        yield from (loader for loader in loaders.flattened if isinstance(loader, DataLoader))
 
 
 def _has_a_hook_in_the_pass(callback: Any, code: UserCode) -> bool:
-    hooks = (
-        getattr(callback, name, None) for name in ("on_before_zero_grad", "on_before_backward", "on_after_backward")
-    )
-    return any(callable(each) and code.defines(each) for each in hooks)
+    """Whether it has a hook of the user's that runs inside the closure, and so in replays too."""
+    names = ("on_before_zero_grad", "on_before_backward", "on_after_backward")
+    hooks = (getattr(callback, name, None) for name in names)
+    return any(callable(hook) and code.defines(hook) for hook in hooks)
 
 
 def _excused_with_a_warning(hook: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -9,13 +9,16 @@ _waiting: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def expect_results(callback: Any) -> int:
-    """Call in the main process. Returns the address that a worker's copy of the callback sends its history to."""
+    """The address to which a worker's copy of this callback is to send its history. Call in the main process."""
     _waiting[id(callback)] = callback
     return id(callback)
 
 
 def send_results(trainer: Any, address: int, history: Any) -> None:
-    """Call in a worker. The patch outlives `fit`, since the launcher collects afterwards; then the process ends."""
+    """Have a worker's history go back with the launcher's results.
+
+    The patch outlives `fit`, since the launcher collects afterwards; then the process ends.
+    """
     launcher = trainer.strategy.launcher
     if hasattr(launcher, "get_extra_results"):
         plain = launcher.get_extra_results
@@ -23,7 +26,7 @@ def send_results(trainer: Any, address: int, history: Any) -> None:
 
 
 class _Parcel:
-    """Delivers itself when the main process unpickles it: no hook of a callback runs there."""
+    """A history that delivers itself when the main process unpickles it, since no hook of a callback runs there."""
 
     def __init__(self, address: int, history: Any) -> None:
         self._contents = address, history

@@ -23,12 +23,14 @@ def training_steps(module: Any, recipe: dict[str, Any], step: int, device: str) 
     trainer = _trainer_for(module, recipe["precision"], device, recipe["limits"])
     trainer.fit_loop.epoch_progress.current.processed = recipe["epoch"]
     trainer.fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
-    trainer.training, trainer.accumulate_grad_batches = True, recipe["accumulate"]
+    trainer.training = True
+    trainer.accumulate_grad_batches = recipe["accumulate"]
 
     def run(batch: Any, index: int) -> Tensor | None:
         with trainer.precision_plugin.train_step_context():
             output = module.training_step(batch, *recipe["arguments"][index])
-        loss = output if output is None or isinstance(output, Tensor) else output["loss"]
+        is_the_loss = output is None or isinstance(output, Tensor)
+        loss = output if is_the_loss else output["loss"]
         if loss is not None:
             loss = loss / recipe["accumulate"]
             module.backward(loss)
@@ -54,6 +56,7 @@ def build_layers(module: Any) -> None:
 
 
 def _trainer_for(module: Any, precision: str, device: str, limits: dict[str, Any]) -> Any:
+    """A silent Trainer of the module's own namespace, for `training_step` to read. It never runs `fit`."""
     package: Any = pytorch_lightning if isinstance(module, pytorch_lightning.LightningModule) else lightning.pytorch
     quiet = {
         "logger": False,

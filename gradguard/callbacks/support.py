@@ -39,22 +39,28 @@ _NEEDED = (
 
 
 def why_unsupported(trainer: Any) -> str | None:
+    """Why the guard cannot protect this trainer, in words for the user. None if it can."""
     if missing := _missing_name(trainer):
-        own = next(each for each in reversed(type(trainer).__mro__) if each.__name__ == "Trainer")
-        package = own.__module__.partition(".")[0]
+        lightnings_own = next(kind for kind in reversed(type(trainer).__mro__) if kind.__name__ == "Trainer")
+        package = lightnings_own.__module__.partition(".")[0]
         version = sys.modules[package].__version__
         return f"{package} {version} has no `{missing}`. Versions 2.4 to 2.6 are known to work"
-    strategy, module = trainer.strategy, trainer.lightning_module
-    lineage = {each.__name__ for each in type(strategy).__mro__}
-    if lineage.isdisjoint(_STRATEGIES) or strategy.handles_gradient_accumulation or any("XLA" in n for n in lineage):
+
+    strategy = trainer.strategy
+    lineage = {kind.__name__ for kind in type(strategy).__mro__}
+    is_xla = any("XLA" in name for name in lineage)
+    if lineage.isdisjoint(_STRATEGIES) or strategy.handles_gradient_accumulation or is_xla:
         return f"it supports one device, DDP and FSDP2, and not {type(strategy).__name__}"
+
+    module = trainer.lightning_module
     has_scaler = any(isinstance(value, GradScaler) and value.is_enabled() for value in vars(module).values())
     return OWN_SCALER if has_scaler and not module.automatic_optimization else None
 
 
 def _missing_name(trainer: Any) -> str | None:
+    """The first private name that the adapters need and this Lightning lacks."""
     wanted = [(trainer, path) for path in _NEEDED]
-    wanted += [(each, "_link_checkpoint") for each in callbacks_of_kind(trainer, "ModelCheckpoint")]
+    wanted += [(callback, "_link_checkpoint") for callback in callbacks_of_kind(trainer, "ModelCheckpoint")]
     for owner, path in wanted:
         try:
             attrgetter(path)(owner)

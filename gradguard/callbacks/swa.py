@@ -17,6 +17,8 @@ from gradguard.callbacks.automatic import AutomaticLoop, _Closure
 
 
 class SwaLoop(AutomaticLoop):
+    """An `AutomaticLoop` that also guards the epoch of statistics, in which no optimizer steps."""
+
     @property
     def _gathers_statistics(self) -> bool:
         return self._loop._skip_backward
@@ -45,7 +47,9 @@ class _Gathering:
     """The closure of a batch that only gathers statistics, which is a step of its own."""
 
     def __init__(self, closure: _Closure, take: Callable[..., None]) -> None:
-        self._closure, self._take, self.consume_result = closure, take, closure.consume_result
+        self._closure = closure
+        self._take = take
+        self.consume_result = closure.consume_result
         closure.more_follow = False
 
     def __call__(self) -> Any:
@@ -53,7 +57,7 @@ class _Gathering:
 
     def _step(self, run: Callable[[], Any]) -> Any:
         # Lightning ends the epoch with a step on the gradients that the epoch before has left.
-        gradients = [(each, each.grad) for each in self._closure.step.parameters]
+        gradients = [(parameter, parameter.grad) for parameter in self._closure.step.parameters]
         try:
             self._take(lambda *_: run(), 0, self._closure)
         finally:

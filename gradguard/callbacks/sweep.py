@@ -23,16 +23,20 @@ from gradguard.patch import suggest
 from gradguard.policy import Policy, ReproducerPolicy, SamplesPolicy, SkipPolicy
 from gradguard.records.incident import Incident
 
-_GOOD, _DIVERGED = 4, 1000  # times the first loss. By default Lightning stops the sweep between the two.
+# Times the first loss. By default Lightning stops the sweep between the two.
+_GOOD = 4
+_DIVERGED = 1000
 _FEWEST_POINTS = 10  # Lightning suggests nothing from so few, so a sweep that ends there did not run its course
 
 
 def recorder_in(trainer: Any) -> Any:
     """The callback that takes down a running sweep's rates and losses, if there is one."""
-    return next((each for each in trainer.callbacks if type(each).__name__ == "_LRCallback"), None)
+    return next((callback for callback in trainer.callbacks if type(callback).__name__ == "_LRCallback"), None)
 
 
 class Sweep(Output):
+    """The guard of one sweep. As that guard's output it collects the incidents, and prints them at the end."""
+
     def __init__(self, trainer: Any, policy: Policy, history: History, boundary: Boundary) -> None:
         self._recorder = recorder_in(trainer)
         own = checkpoint.from_state(checkpoint.to_state(history))  # it starts with the run's swaps
@@ -41,35 +45,44 @@ class Sweep(Output):
         )
         self.guard = start(run, boundary)
         self._ranks = self.guard.context.ranks
-        self._totals, self._skips = own.counts.totals, own.counts.totals["skipped"]
+        self._totals = own.counts.totals
+        self._skips = own.counts.totals["skipped"]
         self._incidents: dict[tuple[str, str], Incident] = {}
+        """The first of each place and action."""
         self._patches = ExitStack()
-        self._first_loss, self._has_diverged = 0.0, False
-        self._left_out, self._good_until = 0, 0
+        self._first_loss = 0.0
+        self._has_diverged = False
+        self._left_out = 0
+        """How many steps the curve lacks."""
+        self._good_until = 0
+        """The step after the last one with a good loss."""
 
     @contextmanager
     def running(self, loop: LightningLoop, boundary: Boundary) -> Iterator[None]:
+        """Guard the sweep that runs inside, and then print its incidents on rank 0."""
         with self._patches:
             self._patches.enter_context(loop.installed())
             with boundary.wrapped_on_all_ranks(self._recorder, "on_train_batch_end", self._record):
                 yield
         # Bad steps that no good one followed are the divergence that a sweep is meant to end in.
         has_a_curve = len(self._recorder.losses) > _FEWEST_POINTS
-        for incident in self._incidents.values() if self._ranks.rank == 0 else ():
-            if incident.step < self._good_until or not has_a_curve:
-                _print(incident)
+        if self._ranks.rank == 0:
+            for incident in self._incidents.values():
+                if incident.step < self._good_until or not has_a_curve:
+                    _print(incident)
 
     def incident(self, incident: Incident, chart_step: int) -> None:
         self._incidents.setdefault((incident.place, incident.action), incident)
 
     def _record(self, plain: Callable[..., None], trainer: Any, module: Any, outputs: Any, *args: Any) -> None:
-        """One NaN would stay in the recorder's running mean, so a bad step is left out of the curve."""
+        """Pass a batch's loss to the recorder, unless its step was bad: one NaN would stay in the running mean."""
         recorder = self._recorder
         if len(recorder.lrs) > len(recorder.losses) and not self._has_diverged:
             loss = float(outputs["loss"]) if outputs and "loss" in outputs else 0.0
-            skips, self._skips = self._skips, self._totals["skipped"]
+            was_skipped = self._totals["skipped"] > self._skips
+            self._skips = self._totals["skipped"]
             losses = self._ranks.gather(loss)
-            if self._skips > skips or not all(map(math.isfinite, losses)):
+            if was_skipped or not all(map(math.isfinite, losses)):
                 recorder.lrs.pop()
                 self._left_out += 1
                 return
@@ -101,8 +114,10 @@ def _never_halting(policy: Policy) -> Policy:
     def softened(section: Any) -> Any:
         if section.actions is None:
             return section
-        kept = tuple(each for each in section.actions if each != "rollback")
-        return section.model_copy(update={"actions": kept if {"skip", "observe"} & {*kept} else (*kept, "skip")})
+        actions = tuple(action for action in section.actions if action != "rollback")
+        if "skip" not in actions and "observe" not in actions:
+            actions += ("skip",)
+        return section.model_copy(update={"actions": actions})
 
     changes = {
         "modules": {glob: softened(override) for glob, override in policy.modules.items()},
