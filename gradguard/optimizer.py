@@ -36,6 +36,7 @@ from gradguard.state.weights import parameters_of
 
 
 def _of_the_inner(name: str) -> Any:
+    """A property that reads and writes this attribute of the wrapped optimizer."""
     return property(lambda self: getattr(self._inner, name), lambda self, value: setattr(self._inner, name, value))
 
 
@@ -65,30 +66,44 @@ class GuardedOptimizer(Optimizer, RunSummary):
         self._boundary.run(self._listen, model)
 
     def _wrap(self, optimizer: Optimizer, policy: Policy, folder: Path, scaler: GradScaler | None) -> None:
+        """Set up all that needs no model, which a copy does not have yet."""
         self._inner = optimizer
-        fabrics = _fabric_scaler(optimizer)
-        self._inner_scales, scaler = fabrics is not None, fabrics or scaler
+        self._policy = policy
+        self._history = History()
+        self._folder = folder
+
+        fabric_scaler = _fabric_scaler(optimizer)
+        scaler = fabric_scaler or scaler
         self._scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        self._policy, self._history, self._folder = policy, History(), folder
+        self._inner_scales = fabric_scaler is not None
+        """Whether the wrapped optimizer's `step` goes through the scaler by itself."""
         self._known_to_scaler = vars(optimizer)["_optimizer"] if self._inner_scales else self
+        """The optimizer under which the scaler notes that it has unscaled."""
+        self._scaler_is_stepping = False
+        """True while the scaler may call `step` back, for a step that is being guarded already."""
+
         self._steps = 0
         self._guard: Guard | None = None
-        self._scaler_is_stepping = False
         self.skipped = False
         """Whether the last step was skipped or rolled back. Hold back your scheduler when it was."""
         self._listening = ExitStack()
         self._boundary = Boundary(self._listening.close)
         self._is_attached = False
+        """Whether `_listen` has run to its end."""
         self._boundary.run(claim, self)
         self._boundary.run(_tap_scalers)
 
     def _listen(self, model: nn.Module) -> None:
-        self._model, inner = model, self._inner
+        """Make the two loops, for steps with a closure and without, and begin to hear passes and batch indices."""
+        self._model = model
+        inner = self._inner  # so that the lambda does not keep `self` alive
         self._loop = ClosureLoop(model, lambda: [inner], self._scaler, self._known_to_scaler)
         self._plain = PlainLoop(self._model, self._loop.optimizers, self._boundary)
         self._plain.unguarded_updates = UnguardedUpdates()
         self._listening.callback(self._plain.close)
-        self._batch_indices, patches = BatchIndices(), self._listening.enter_context(ExitStack())
+
+        self._batch_indices = BatchIndices()
+        patches = self._listening.enter_context(ExitStack())
         patches.enter_context(self._batch_indices.listening())
         weakref.finalize(self, patches.close)
         self._is_attached = True
@@ -104,7 +119,7 @@ class GuardedOptimizer(Optimizer, RunSummary):
         return Peers(self._inner)
 
     def _started(self) -> Guard:
-        """Not before the first step: by then the process group exists and the model is on its device."""
+        """The guard. It starts at the first step: by then the process group exists and the model is on its device."""
         if self._guard is None:
             together = self._peers.company is Company.ALL
             run = Run(
@@ -155,7 +170,7 @@ class GuardedOptimizer(Optimizer, RunSummary):
         self._inner.zero_grad(set_to_none)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy starts a record of its own, and finds its model when it first steps."""
+        """What a copy needs. It starts a record of its own, and finds its model when it first steps."""
         if self._scaler is not None:  # the copy's would not be the one that scales the loss
             raise TypeError("a GuardedOptimizer with a scaler cannot be pickled or copied: save its `state_dict()`")
         return {"optimizer": self._inner, "policy": self._policy, "folder": self._folder}
@@ -164,9 +179,9 @@ class GuardedOptimizer(Optimizer, RunSummary):
         self._wrap(state["optimizer"], state["policy"], state["folder"], None)
 
     def step(self, closure: Callable[..., Any] | None = None, **options: Any) -> Any:
-        """Returns what the optimizer does, or else the closure's loss: repaired after a repair, bad after a skip.
+        """Take a step, or repair or skip it. `options` go to the optimizer's own `step`.
 
-        `options` go to the optimizer's own `step`.
+        Returns what the optimizer does, or else the closure's loss: repaired after a repair, bad after a skip.
         """
         if self._scaler_is_stepping:
             return self._inner.step(**options)
@@ -174,6 +189,7 @@ class GuardedOptimizer(Optimizer, RunSummary):
         return self._boundary.cross(self._guarded_step, partial(self._plain_step, options), closure)
 
     def _plain_step(self, options: dict[str, Any], closure: Callable[..., Any] | None = None) -> Any:
+        """The step as it is without the guard. A scaler takes no closure, so under one the closure is run first."""
         if closure is None:
             return self._update(options)
         if self._scaler is None:
@@ -185,7 +201,7 @@ class GuardedOptimizer(Optimizer, RunSummary):
     def _guarded_step(
         self, update: Callable[..., Any], closure: Callable[..., Any] | None = None, scaler: GradScaler | None = None
     ) -> Any:
-        """`scaler` is one that the user has called, and will update."""
+        """Guard `update` in the way that suits this step. `scaler` is one that the user has called, and will update."""
         if not self._is_attached:
             self._listen(model_holding(parameters_of(self._inner)))
         if not self._steps:
@@ -203,11 +219,13 @@ class GuardedOptimizer(Optimizer, RunSummary):
             return result
         result = self._step_plainly(update, scaler or self._scaler)
         if self.skipped and scaler is None and self._scaler is not None:
-            self._scaler.update()
+            self._scaler.update()  # as `_update` would have
         return result
 
     def _step_on_trial(self, update: Callable[..., Any], closure: Callable[..., Any] | None) -> Any:
-        result = self._plain.step_on_trial(trial := TrialStep(self._inner), update, closure)
+        """Take a step that shows whether the optimizer waits for other ranks."""
+        trial = TrialStep(self._inner)
+        result = self._plain.step_on_trial(trial, update, closure)
         self._peers.learn(trial)
         self.skipped = trial.was_taken_back
         self._steps += 1
@@ -216,7 +234,9 @@ class GuardedOptimizer(Optimizer, RunSummary):
         return result
 
     def _step_by_closure(self, update: Callable[..., Any], closure: Callable[..., Any]) -> Any:
-        guard, loop = self._started(), self._loop
+        """Take a step that can be replayed. It counts only if the optimizer calls the closure."""
+        guard = self._started()
+        loop = self._loop
         loop.number = self._steps
         with self._plain.stepping_by_closure():
             step = loop.begin(guard, self._inner, closure)
@@ -230,13 +250,16 @@ class GuardedOptimizer(Optimizer, RunSummary):
                 loop.end()
 
     def _step_plainly(self, update: Callable[[], Any], scaler: GradScaler | None) -> Any:
+        """Take a step whose passes the user's loop has run already."""
         self._plain.number = self._steps
         try:
             return self._plain.step(self._started(), [self._inner], update, scaler, self._known_to_scaler)
         finally:
-            self.skipped, self._steps = self._plain.skipped, self._steps + 1
+            self.skipped = self._plain.skipped
+            self._steps = self._steps + 1
 
     def _update(self, options: dict[str, Any]) -> Any:
+        """Step the optimizer on the gradients that it has, through the scaler if there is one."""
         if self._scaler is None or self._inner_scales:
             return self._inner.step(**options)
         # The scaler is given this wrapper, as the user's own `unscale_` was, or it would unscale twice.
@@ -245,12 +268,15 @@ class GuardedOptimizer(Optimizer, RunSummary):
         return result
 
     def _through_scaler(self, update: Callable[[], Any]) -> Any:
+        """Run a scaler's step, and have its call of `step` go straight to the wrapped optimizer."""
         with patched(self, "_scaler_is_stepping", True):
             return update()
 
 
 @cache
 def _tap_scalers() -> None:
+    """Have `scaler.step(optimizer)` come to the guard first, if the optimizer is a `GuardedOptimizer`."""
+
     @never_compiled
     def step(plain: Callable[..., Any], scaler: GradScaler, optimizer: Optimizer) -> Any:
         update = partial(plain, scaler, optimizer)
@@ -264,6 +290,6 @@ def _tap_scalers() -> None:
 
 
 def _fabric_scaler(optimizer: Optimizer) -> GradScaler | None:
-    """An optimizer from `fabric.setup` steps through Fabric's scaler by itself."""
+    """Fabric's scaler, if the optimizer is from `fabric.setup` and so steps through that by itself."""
     precision = getattr(vars(optimizer).get("_strategy"), "precision", None)
     return getattr(precision, "scaler", None)

@@ -44,10 +44,12 @@ class Reproduction:
 
     @property
     def reproduced(self) -> bool:
+        """Whether the step still has a fault."""
         return self.incident is not None
 
     @property
     def culprits(self) -> tuple[Culprit, ...]:
+        """Those of the fault that it has now."""
         return self.incident.culprits if self.incident else ()
 
     def __str__(self) -> str:
@@ -77,7 +79,8 @@ def replay(
             returns the loss. Or for a Hugging Face trainer with a loss of its own: gets the module and the inputs.
     """
     saved = reproducer.load(path)
-    original, recipe = incident_log.from_record(saved["incident"]), plain_data.decode(saved["recipe"])
+    original = incident_log.from_record(saved["incident"])
+    recipe = plain_data.decode(saved["recipe"])
     weights = _load_model(module, saved, recipe)
     state = ModelState(module)
     streams = state.streams()
@@ -88,8 +91,14 @@ def replay(
     finally:
         streams.restore()
     if found is not None:
-        now = replace(original, culprits=found.culprits, symptoms=found.symptoms, path=found.path)
-        now = replace(now, reason=found.reason, reason_codes=found.reason_codes)
+        now = replace(
+            original,
+            culprits=found.culprits,
+            symptoms=found.symptoms,
+            path=found.path,
+            reason=found.reason,
+            reason_codes=found.reason_codes,
+        )
         return Reproduction(original, now)
     if not saved["gradients"]:
         return Reproduction(original, None)
@@ -98,18 +107,28 @@ def replay(
 
 
 def _load_model(model: nn.Module, saved: dict[str, Any], recipe: dict[str, Any]) -> dict[str, Tensor]:
-    is_lightning = recipe["loop"] == "lightning"
-    if (
-        is_lightning
-        and saved["weights"].keys() - dict(reproducer.weights_of(dict(reproducer.modules_of(model)))).keys()
-    ):
+    """Put the model in the state in which the saved step began. Returns its weights by name."""
+    if recipe["loop"] == "lightning" and _lacks_weights(model, saved["weights"]):
         from gradguard.callbacks.standalone import build_layers
 
         build_layers(model)
-    model.to(next((each.device for each in saved["weights"].values()), None))
+    model.to(next((value.device for value in saved["weights"].values()), None))
     modules = dict(reproducer.modules_of(model))
     weights = dict(reproducer.weights_of(modules))
-    for name, value in saved["weights"].items():
+    _match_shapes(model, weights, saved["weights"])
+    _load_weights(weights, saved)
+    _load_attributes(modules, saved, recipe)
+    return weights
+
+
+def _lacks_weights(model: nn.Module, saved_weights: dict[str, Tensor]) -> bool:
+    weights = dict(reproducer.weights_of(dict(reproducer.modules_of(model))))
+    return bool(saved_weights.keys() - weights.keys())
+
+
+def _match_shapes(model: nn.Module, weights: dict[str, Tensor], saved_weights: dict[str, Tensor]) -> None:
+    """Give lazy weights their saved shapes, and refuse a model that the saved weights do not fit."""
+    for name, value in saved_weights.items():
         if name not in weights:
             raise ValueError(f"the reproducer has a weight `{name}`, which this {type(model).__name__} lacks")
         if nn.parameter.is_lazy(weights[name]):
@@ -118,26 +137,35 @@ def _load_model(model: nn.Module, saved: dict[str, Any], recipe: dict[str, Any])
             raise ValueError(
                 f"`{name}` has shape {tuple(weights[name].shape)}, and the reproducer {tuple(value.shape)}"
             )
+
+
+def _load_weights(weights: dict[str, Tensor], saved: dict[str, Any]) -> None:
     trained = {id(weights[name]) for name in saved["trained"]}
     for name, value in saved["weights"].items():
         weight = weights[name]
-        weight.data, weight.grad, weight.requires_grad = value, None, id(weight) in trained
+        weight.data = value
+        weight.grad = None
+        weight.requires_grad = id(weight) in trained
+
+
+def _load_attributes(modules: dict[str, nn.Module], saved: dict[str, Any], recipe: dict[str, Any]) -> None:
+    """Set the modules' settings, their modes and the rest of their saved state."""
     for path, name, value in recipe.get("settings", ()):  # first, since these are from after the step
         if path in modules:
             setattr(modules[path], name, value)
-    for path, each in modules.items():
-        each.training = path not in saved["in_eval_mode"]
+    for path, module in modules.items():
+        module.training = path not in saved["in_eval_mode"]
         for name, value in saved["state"].get(path, {}).items():
-            setattr(each, name, plain_data.decode(value))
-    return weights
+            setattr(module, name, plain_data.decode(value))
 
 
 @contextmanager
 def _runner(module: nn.Module, recipe: dict[str, Any], step: int, loss: Any) -> Iterator[Callable[[Any, int], Any]]:
+    """Yields a function that runs forward and backward on a batch as the saved loop did, given the batch's place."""
     if recipe["loop"] == "lightning":
         from gradguard.callbacks.standalone import training_steps
 
-        device = next((each.device.type for each in module.parameters()), "cpu")
+        device = next((parameter.device.type for parameter in module.parameters()), "cpu")
         with training_steps(module, recipe, step, device) as run:
             yield run
         return
@@ -159,17 +187,21 @@ def _runner(module: nn.Module, recipe: dict[str, Any], step: int, loss: Any) -> 
 
 
 class _SavedLoop(Loop):
-    """One step, whose optimizer never moves."""
+    """A loop of the one saved step. Its optimizer only holds the parameters, and never moves them."""
 
     def __init__(self, state: ModelState, parameters: list[Tensor], run: Callable[[Any, int], Any]) -> None:
-        self.state, self.number, self._run, self._optimizer = state, 0, run, torch.optim.SGD([{"params": parameters}])
+        self.state = state
+        self.number = 0
+        self._run = run
+        self._optimizer = torch.optim.SGD([{"params": parameters}])
         self._batches: list[Any] = []
 
     def optimizers(self) -> list[Optimizer]:
         return [self._optimizer]
 
     def rerun(self, record: tuple[int, RecordedBatch], sync: bool) -> Rerun:
-        index, batch = record[0], record[1].fresh_copy()
+        index, recorded = record
+        batch = recorded.fresh_copy()
         if index == 0:
             self._optimizer.zero_grad()
         return Rerun(partial(self._run, batch, index), batch, lambda changed: partial(self._run, changed, index))
@@ -178,36 +210,47 @@ class _SavedLoop(Loop):
         return self._batches
 
     def incident_in(self, saved: dict[str, Any], fidelity: Fidelity | None) -> Incident | None:
-        """`fidelity` is that of the original repair, which the run's policy must have accepted."""
-        history, accept = History(), [*dict.fromkeys([*Policy().repair.accept, fidelity or "exact"])]
+        """Run the saved batches under a new guard, and return its incident if it has one.
+
+        `fidelity` is that of the original repair, which the run's policy must have accepted.
+        """
+        history = History()
         history.recent_norms[0].extend(saved.get("recent_norms", ()))  # they bound a repair that changes the loss
+        accept = [*dict.fromkeys([*Policy().repair.accept, fidelity or "exact"])]
         policy = Policy(repair={"accept": accept}, reproducers={"keep": 0})
         guard = start(Run(policy, self.state.model, history), Boundary())
         step = Step(guard, self, self._optimizer)
         with guard.preinstalled():
-            for index, (batch, plain) in enumerate(zip(saved["batches"], saved["streams"], strict=True)):
-                record, streams = (index, RecordedBatch(plain_data.decode(batch), clone=False)), self.state.streams()
-                self._batches.append(record[1].batch)
-                streams.load(plain_data.decode(plain))
+            for index, (batch, saved_streams) in enumerate(zip(saved["batches"], saved["streams"], strict=True)):
+                recorded = RecordedBatch(plain_data.decode(batch), clone=False)
+                self._batches.append(recorded.batch)
+                streams = self.state.streams()
+                streams.load(plain_data.decode(saved_streams))
                 streams.restore()
+                record = index, recorded
                 step.run(self.rerun(record, False).run, record)
             step.take(step.check)
         return next(iter(history.incidents()), None)
 
 
 def _difference(weights: dict[str, Tensor], repaired: dict[str, Tensor], names: list[str]) -> float:
+    """The largest distance of a weight's gradient from its repaired one, relative to the norm of that."""
+
     def dense(name: str, gradient: Tensor | None) -> Tensor:
         return (torch.zeros_like(weights[name]) if gradient is None else gradient.to_dense()).cpu()
 
     def norm(values: Tensor) -> float:
         return float(values.abs().double().norm())
 
-    floor = _ROUNDING / _TOLERANCE * sum(norm(each.to_dense()) ** 2 for each in repaired.values()) ** 0.5
+    whole_norm = sum(norm(gradient.to_dense()) ** 2 for gradient in repaired.values()) ** 0.5
+    floor = _ROUNDING / _TOLERANCE * whole_norm  # so that a gradient which is mere rounding cannot fail the test
     pairs = ((dense(name, repaired.get(name)), dense(name, weights[name].grad)) for name in names)
     return max(norm(new - old) / (norm(old) + floor or 1.0) for old, new in pairs)
 
 
 def _tolerance(incident: Incident, recipe: dict[str, Any], weights: dict[str, Tensor]) -> float:
-    in_half = "16" in recipe.get("precision", "") or any(each.dtype.itemsize == 2 for each in weights.values())
-    in_half |= any((each.widened or "").endswith("float32") for each in incident.culprits)
-    return 20 * _TOLERANCE if in_half else _TOLERANCE
+    """The largest difference that counts as none. A step with 16-bit values is allowed more."""
+    has_half_precision = "16" in recipe.get("precision", "")
+    has_half_weights = any(weight.dtype.itemsize == 2 for weight in weights.values())
+    was_widened_from_half = any((culprit.widened or "").endswith("float32") for culprit in incident.culprits)
+    return 20 * _TOLERANCE if has_half_precision or has_half_weights or was_widened_from_half else _TOLERANCE

@@ -1,1 +1,1 @@
-"""Thin loops over the driver, for code that does not use Lightning's Trainer."""
+"""Adapters from a training loop to the core, for code that does not use Lightning's Trainer."""

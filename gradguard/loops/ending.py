@@ -12,6 +12,7 @@ from gradguard.core.counters import Counters
 
 
 def end_with(owner: object, counters: Counters, log_folder: Path) -> None:
+    """Record the end of the run when `owner` is collected or the process exits, with any error that has caused that."""
     earlier = _uncaught_error()
 
     def end() -> None:
@@ -24,5 +25,5 @@ def end_with(owner: object, counters: Counters, log_folder: Path) -> None:
 
 
 def _uncaught_error() -> BaseException | None:
-    """At a prompt or in a notebook, it may be that of any later command."""
+    """The error that is ending the process. None at a prompt or in a notebook, where it may be any later command's."""
     return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)

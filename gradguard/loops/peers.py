@@ -45,46 +45,59 @@ class Company(Enum):
 
 
 class Peers:
-    """Those of one optimizer."""
+    """The ranks that step together with one optimizer."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._wrappers: WeakSet[DistributedDataParallel] = WeakSet()
+        """The DDP modules that hold its parameters."""
         self._has_met = False
         self._meet_in_the_optimizer = False
+        """Whether the optimizer's own `step` waits for all ranks, so that none can miss a step."""
         self._shared_passes = 0
+        """The listener's count at its last step."""
         self.company = self._by_wrapper(optimizer)
         """None until a `TrialStep` has shown it."""
 
     def _by_wrapper(self, optimizer: Optimizer) -> Company | None:
-        if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1:
+        """The company that FSDP or DDP implies. None if only the optimizer's own code could wait for other ranks."""
+        is_distributed = dist.is_available() and dist.is_initialized()
+        if not is_distributed or dist.get_world_size() == 1:
             return Company.NONE
-        if _torch.any_sharded(parameters := parameters_of(optimizer)):
+        parameters = parameters_of(optimizer)
+        if _torch.any_sharded(parameters):
             return Company.ALL
-        self._wrappers.update(each for each in modules_holding(parameters) if isinstance(each, DistributedDataParallel))
+        modules = modules_holding(parameters)
+        self._wrappers.update(module for module in modules if isinstance(module, DistributedDataParallel))
         if self._wrappers:
             return Company.ALL if any(map(_torch.steps_with_all_ranks, self._wrappers)) else Company.NONE
         return None if may_act_around_its_closure(optimizer) else Company.NONE
 
     def meet(self, has_closure: bool) -> None:
-        """Call at the first step, to see whether DDP's other ranks take it too.
+        """See whether DDP's other ranks take this optimizer's steps too. Call at the first one.
 
         Rank 0 may have made this optimizer for the bare module, or may step alone and then broadcast the weights.
         """
-        if self.company is not Company.ALL or not self._wrappers or self._has_met or not _backend_counts():
+        is_under_ddp = self.company is Company.ALL and self._wrappers
+        if not is_under_ddp or self._has_met or not _backend_counts():
             return
         listener = this_threads_listener()
         were_shared = listener.last_pass_was_shared or listener.shared_passes > listener.shared_passes_at_last_vote
-        self._has_met = (has_closure or were_shared or not listener.passes) and all_ranks_arrive()
+        others_may_come = has_closure or were_shared or not listener.passes
+        self._has_met = others_may_come and all_ranks_arrive()
         if not self._has_met:  # before a closure the others may only be late, with their first batch
             self.company = None if has_closure else Company.NONE
 
     def need_a_trial(self, has_scaler: bool) -> bool:
-        """A scaler withholds steps rank by rank, so no optimizer under one can count on the others."""
+        """Whether the company is unknown, so that the next step must be a `TrialStep`.
+
+        A scaler withholds steps rank by rank, so no optimizer under one can count on the others.
+        """
         if self.company is None and has_scaler:
             self.company = Company.NONE
         return self.company is None
 
     def learn(self, trial: TrialStep) -> None:
+        """Settle the company by what a trial has shown."""
         if self._wrappers:
             self._has_met = trial.shared_a_pass and all_ranks_arrive()
             self.company = Company.ALL if self._has_met else Company.NONE
@@ -110,21 +123,25 @@ class Peers:
 
 
 def _backend_counts() -> bool:
-    """DDP and FSDP begin with collectives, so a count of none says that the backend keeps none."""
+    """Whether the backend counts collectives. DDP and FSDP begin with some, so a count of 0 says that it does not."""
     return _torch.collectives_so_far()[0] > 0
 
 
 def refuses_lone_step(optimizer: Optimizer) -> bool:
-    """For a step that the other ranks miss, and that must leave the guard's records the same as theirs."""
+    """Whether a step that the other ranks miss must be skipped. If so, zero its gradients and warn.
+
+    It makes no incident, since the guard's records must stay the same as the other ranks'.
+    """
     parameters = parameters_of(optimizer)
     if all_finite(gradients_of(parameters)):
         return False
-    zero_gradients(parameters, [each.grad for each in parameters])
+    zero_gradients(parameters, [parameter.grad for parameter in parameters])
     warnings.warn(_BAD_LONE_STEP, GuardWarning, stacklevel=1)
     return True
 
 
 def _met_between(earlier: tuple[int, int], later: tuple[int, int]) -> Company:
+    """With whom this rank has had collectives between two results of `collectives_so_far`."""
     if later[0] > earlier[0]:
         return Company.ALL
     return Company.SOME if later[1] > earlier[1] else Company.NONE
@@ -139,6 +156,7 @@ class TrialStep:
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
         self._weights: SavedWeights | None = None
+        """Saved only once a gradient has been bad."""
         self.company = Company.NONE
         """Those that the optimizer itself has waited for."""
         self.shared_a_pass = False
@@ -149,7 +167,7 @@ class TrialStep:
         return self._weights is not None
 
     def take(self, update: Callable[..., Any], closure: Callable[..., Any] | None) -> Any:
-        """`update` takes the closure, if there is one."""
+        """Take the step, and count its collectives. `update` takes the closure, if there is one."""
         collectives = _torch.collectives_so_far()
 
         def cleaned(*args: Any, **kwargs: Any) -> Any:
@@ -158,13 +176,16 @@ class TrialStep:
             loss = closure(*args, **kwargs)
             self._zero_a_bad_gradient()
             # The closure's own collectives prove less: a rank can match them without stepping.
-            before, collectives = collectives, _torch.collectives_so_far()
+            before = collectives
+            collectives = _torch.collectives_so_far()
             self.shared_a_pass |= _met_between(before, collectives) is Company.ALL
             return loss
 
         if closure is None:
             self._zero_a_bad_gradient()
-        result = update() if closure is None else update(cleaned)
+            result = update()
+        else:
+            result = update(cleaned)
         self.company = _met_between(collectives, _torch.collectives_so_far())
         if self._weights is not None:
             if self.company is Company.NONE:
@@ -176,5 +197,5 @@ class TrialStep:
     def _zero_a_bad_gradient(self) -> None:
         parameters = parameters_of(self._optimizer)
         if not all_finite(gradients_of(parameters)):
-            zero_gradients(parameters, [each.grad for each in parameters])
+            zero_gradients(parameters, [parameter.grad for parameter in parameters])
             self._weights = self._weights or SavedWeights(self._optimizer)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dis
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import lru_cache, partial
 from types import CodeType
@@ -20,7 +20,10 @@ _WRITTEN = "the closure writes to `{}`, so the guard cannot run it on a changed 
 
 
 def rebound(closure: Callable[[], Any], variables: Variables, changed: Variables) -> Callable[[], Any]:
-    """The variables are changed in place for the call, so that a helper which shares them sees the same batch."""
+    """A function that calls the closure with `changed` in place of `variables`. Either may raise `BatchIsFixed`.
+
+    The variables are changed in place for the call, so that a helper which shares them sees the same batch.
+    """
     call = closure if isinstance(closure, partial) else partial(closure)
     bound = inspect.signature(call.func).bind_partial(*call.args, **call.keywords)
     bound.apply_defaults()
@@ -31,7 +34,7 @@ def rebound(closure: Callable[[], Any], variables: Variables, changed: Variables
         raise BatchIsFixed(_WRITTEN.format(clashes[0]))
     bound.arguments.update({name: new[name] for name in new if bound.arguments.get(name) is variables[name]})
     cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True)) if code else {}
-    module = getattr(function, "__globals__", {})
+    global_variables = getattr(function, "__globals__", {})
 
     def run() -> Any:
         before = {name: _contents_of(value) for name, value in new.items()}
@@ -39,8 +42,8 @@ def rebound(closure: Callable[[], Any], variables: Variables, changed: Variables
             for name, value in new.items():
                 if name in cells:
                     _assign(stack, partial(setattr, cells[name], "cell_contents"), value, variables[name])
-                elif module.get(name) is variables[name]:
-                    _assign(stack, partial(module.__setitem__, name), value, variables[name])
+                elif global_variables.get(name) is variables[name]:
+                    _assign(stack, partial(global_variables.__setitem__, name), value, variables[name])
             result = call.func(*bound.args, **bound.kwargs)
         for name, value in new.items():
             if _contents_of(value) != before[name]:  # what it wrote went to the copy, where nobody will read it
@@ -57,24 +60,36 @@ def outputs_of(function: Any) -> set[str]:
 
 
 def _assign(stack: ExitStack, put: Callable[[Any], None], value: Any, afterwards: Any) -> None:
+    """Set a variable by means of `put`, until `stack` is closed."""
     put(value)
     stack.callback(put, afterwards)
 
 
 def _contents_of(value: Any) -> list[Any]:
-    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list) else ()
-    return [*map(id, items), *((id(tensor), _torch.version(tensor)) for _, tensor in named_tensors(value))]
+    """A stamp that changes when an item of this value is replaced, or one of its tensors is edited."""
+    items: Iterable[Any] = ()
+    if isinstance(value, Mapping):
+        items = value.values()
+    elif isinstance(value, list):
+        items = value
+    versions = ((id(tensor), _torch.version(tensor)) for _, tensor in named_tensors(value))
+    return [*map(id, items), *versions]
 
 
 @lru_cache(maxsize=64)
 def _assigned_in(code: CodeType) -> dict[str, bool]:
     """The outer variables that it sets, and for each whether that is its first use."""
-    uses = [(each.argval, each.opname in _WRITES) for each in _instructions(code) if each.opname in _READS | _WRITES]
+    uses = [
+        (instruction.argval, instruction.opname in _WRITES)
+        for instruction in _instructions(code)
+        if instruction.opname in _READS | _WRITES
+    ]
     first_uses = dict(reversed(uses))
     return {name: first_uses[name] for name, writes in uses if writes and name not in code.co_cellvars}
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Those of this code, and then those of the functions that it defines."""
     yield from dis.get_instructions(code)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):

@@ -18,26 +18,36 @@ claimed: WeakSet[Optimizer] = WeakSet()
 
 
 def claim(*optimizers: Any) -> None:
-    """With all that they wrap, as Accelerate's, DeepSpeed's and Lookahead do. A wrapper need not be an `Optimizer`."""
+    """Mark these as guarded, with all that they wrap, as Accelerate's, DeepSpeed's and Lookahead do.
+
+    A wrapper need not be an `Optimizer`.
+    """
     from torch.optim import Optimizer
 
-    found, pending = set[int](), list(optimizers)
+    seen: set[int] = set()
+    pending = list(optimizers)
     while pending:
-        found.add(id(each := pending.pop()))
-        if isinstance(each, Optimizer):
-            claimed.add(each)
-        pending += [inner for inner in vars(each).values() if isinstance(inner, Optimizer) and id(inner) not in found]
+        optimizer = pending.pop()
+        seen.add(id(optimizer))
+        if isinstance(optimizer, Optimizer):
+            claimed.add(optimizer)
+        held = vars(optimizer).values()
+        pending += [inner for inner in held if isinstance(inner, Optimizer) and id(inner) not in seen]
 
 
 @dataclass(frozen=True)
 class Request:
+    """The settings that `gradguard run` was given."""
+
     policy: dict[str, Any]
     log_dir: str | None
     """Absolute. None leaves it to the training loop."""
 
     def publish(self) -> None:
+        """Put it in the environment, for this process and those that it starts."""
         os.environ[_VARIABLE] = json.dumps(vars(self))
 
 
 def requested() -> Request | None:
+    """The request, if this process runs under `gradguard run`."""
     return Request(**json.loads(os.environ[_VARIABLE])) if _VARIABLE in os.environ else None

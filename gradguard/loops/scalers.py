@@ -13,7 +13,10 @@ from gradguard._torch import never_compiled
 
 
 def tap_scalers(step: Callable[[Callable[..., Any], GradScaler, Optimizer], Any]) -> None:
-    """For good. `step` gets each step that an enabled scaler is asked for: the plain method, and its two arguments."""
+    """Route each step that an enabled scaler is asked for to `step`, for good.
+
+    `step` gets the plain method, and its two arguments. A step with a closure is left to the scaler.
+    """
     plain = GradScaler.step
 
     @never_compiled
@@ -21,6 +24,6 @@ def tap_scalers(step: Callable[[Callable[..., Any], GradScaler, Optimizer], Any]
     def tapped(self: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         if not self.is_enabled() or any(map(callable, (*args, *kwargs.values()))):
             return plain(self, optimizer, *args, **kwargs)
-        return step(lambda scaler, each: plain(scaler, each, *args, **kwargs), self, optimizer)
+        return step(lambda scaler, stepped: plain(scaler, stepped, *args, **kwargs), self, optimizer)
 
     GradScaler.step = tapped  # type: ignore[method-assign]

@@ -22,8 +22,9 @@ def protect(trainer: Any, policy: PolicyLike = None) -> TrainerGuard:
     loaded = sys.modules.get("transformers.trainer")
     if loaded is None or not isinstance(trainer, loaded.Trainer):
         kind = trainer if isinstance(trainer, type) else type(trainer)
+        prefix = "the class " if kind is trainer else ""
         raise TypeError(
-            f"`protect` takes an instance of transformers.Trainer, got {'the class ' * (kind is trainer)}"
+            f"`protect` takes an instance of transformers.Trainer, got {prefix}"
             f"{kind.__module__}.{kind.__qualname__}. Under Lightning, use `Trainer(callbacks=[GradGuard()])`"
         )
     return _attach(trainer, policy, None)
@@ -36,21 +37,26 @@ def protect_all_trainers(request: Request) -> None:
 
     @wraps(plain)
     def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(trainer._inner_training_loop, _Entry):
+        if not isinstance(trainer._inner_training_loop, _GuardedTrainingLoop):
             _attach(trainer, request.policy, request.log_dir)
         return plain(trainer, *args, **kwargs)
 
     cls.train = train
 
 
-class _Entry(partial[Any]):
-    """The one thing that stays on the trainer. A callback would not do, since none is told of an exception."""
+class _GuardedTrainingLoop(partial[Any]):
+    """Stands in for `_inner_training_loop`, and is the one thing that stays on the trainer.
+
+    A callback would not do, since none is told of an exception.
+    """
 
 
 def _attach(trainer: Any, policy: PolicyLike, log_dir: str | None) -> TrainerGuard:
+    """Give the trainer a new guard, in place of any that it has."""
     from gradguard.loops.huggingface.trainer_guard import TrainerGuard  # torchmetrics would load transformers
 
-    guard, present = TrainerGuard(policy, log_dir), trainer._inner_training_loop
-    plain = present.args[-1] if isinstance(present, _Entry) else present
-    trainer._inner_training_loop = _Entry(guard._train, trainer, plain)
+    guard = TrainerGuard(policy, log_dir)
+    present = trainer._inner_training_loop
+    plain = present.args[-1] if isinstance(present, _GuardedTrainingLoop) else present
+    trainer._inner_training_loop = _GuardedTrainingLoop(guard._train, trainer, plain)
     return guard

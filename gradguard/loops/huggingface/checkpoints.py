@@ -20,6 +20,7 @@ _KEY = "GradGuard"
 
 
 def resumed_history(trainer: Any) -> History | None:
+    """The guard's history in the checkpoint from which the trainer has resumed, if there is one."""
     state = trainer.state.stateful_callbacks.get(_KEY)
     return checkpoint.from_state(state) if state else None
 
@@ -39,7 +40,8 @@ def kept(
         if is_spoiled := bool(guard.bad_weights.damage([])):
             message = f"checkpoint-{trainer.state.global_step} holds non-finite weights. Earlier checkpoints are kept."
             warnings.warn(f"GradGuard: {message}", GuardWarning, stacklevel=1)
-        with shielded(), patched(trainer.args, "save_total_limit", None) if is_spoiled else nullcontext():
+        keeping_all = patched(trainer.args, "save_total_limit", None) if is_spoiled else nullcontext()
+        with shielded(), keeping_all:
             plain(*args, **kwargs)
         step = trainer.state.global_step
         guard.divergence.note_checkpoint(os.path.join(trainer.args.output_dir, f"checkpoint-{step}"), step)

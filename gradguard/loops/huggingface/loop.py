@@ -21,12 +21,7 @@ from gradguard.core.loop import Loop
 from gradguard.core.step import Step
 from gradguard.loops.huggingface import recipes
 from gradguard.loops.huggingface.item_count import ItemCount
-from gradguard.loops.huggingface.microbatches import (
-    GeneratedMicrobatch,
-    Microbatch,
-    TrainingStep,
-    generates_its_batches,
-)
+from gradguard.loops.huggingface.microbatches import GeneratedBatch, TrainerBatch, TrainingStep, generates_its_batches
 from gradguard.loops.huggingface.tallies import RunningTotals, SavedMetrics
 from gradguard.loops.request import claim
 from gradguard.monkeypatch import patched
@@ -47,27 +42,43 @@ _STEPS_EARLY = Reason("steps_early", "`training_step` steps the optimizer itself
 
 
 class TrainerLoop(Loop):
+    """Guards the steps of one `train()`.
+
+    A step begins with its first `training_step`, is checked at the end of its last, and ends in `optimizer.step`.
+    """
+
     def __init__(self, guard: Guard, trainer: Any, boundary: Boundary) -> None:
-        self._guard, self._trainer, self._boundary = guard, trainer, boundary
+        self._guard = guard
+        self._trainer = trainer
+        self._boundary = boundary
         self._first_number = self.number
         self.state = ModelState(trainer.model, lambda: [SavedMetrics(trainer)])
         self.state.finder.surroundings.hosts_for = partial(_hosts_of, trainer)
         self.roots = trainer, trainer.compute_loss_func
         scaler = trainer.accelerator.scaler
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
-        self._kind: Callable[..., Microbatch] = Microbatch
+        self._new_batch: Callable[..., TrainerBatch] = TrainerBatch
         if generates_its_batches(trainer):
-            self._kind = partial(GeneratedMicrobatch, state=self.state)
+            self._new_batch = partial(GeneratedBatch, state=self.state)
         self._items = ItemCount(trainer, guard.context.ranks)
         self._wrapper: Optimizer | None = None
+        """The trainer's optimizer, which is Accelerate's wrapper around `_optimizer`."""
         self._step: Step | None = None
-        self._microbatches: list[Microbatch] = []
-        self._copies_batches: bool | None = None  # unknown until a step has shown whether it edits its batch
-        self._is_running = self._is_checked = self._is_refused = self._has_stepped = False
-        self._while_optimizer_lasts, self._until_next_step = ExitStack(), ExitStack()
+        self._microbatches: list[TrainerBatch] = []
+        self._copies_batches: bool | None = None
+        """Whether steps may edit their batches. Copies are made until the first step has shown that."""
+        self._is_running = False
+        """Whether the trainer is inside `training_step`."""
+        self._is_checked = False
+        self._is_refused = False
+        """Whether the check has skipped the step, whose update the trainer is still going to ask for."""
+        self._has_stepped = False
+        self._while_optimizer_lasts = ExitStack()
+        self._until_next_step = ExitStack()
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        """Patch the trainer, so that its steps are guarded."""
         with (
             self._guard.preinstalled(),
             self._while_optimizer_lasts,
@@ -89,24 +100,25 @@ class TrainerLoop(Loop):
     def companions(self) -> list[Any]:
         """The scheduler, and the models that callbacks keep, such as an average of the weights."""
         trainer = self._trainer
-        held = (value for each in trainer.callback_handler.callbacks for value in vars(each).values())
-        models = {each for each in held if isinstance(each, nn.Module)} - {trainer.model, trainer.model_wrapped}
+        held = (value for callback in trainer.callback_handler.callbacks for value in vars(callback).values())
+        models = {value for value in held if isinstance(value, nn.Module)} - {trainer.model, trainer.model_wrapped}
         return [trainer.lr_scheduler, *models]
 
     def batches(self) -> list[Any]:
-        return [each.recorded.batch for each in self._microbatches]
+        return [microbatch.recorded.batch for microbatch in self._microbatches]
 
     def why_no_replay(self) -> Reason | None:
         if self._trainer.args.n_gpu > 1:
             return _THREADS
-        return next(filter(None, [self._obstacle, *(each.why_no_replay() for each in self._microbatches)]), None)
+        reasons = [self._why_no_replay, *(microbatch.why_no_replay() for microbatch in self._microbatches)]
+        return next(filter(None, reasons), None)
 
     def recipe(self) -> dict[str, Any] | None:
-        return None if self._adds_to_earlier else recipes.recipe_for(self._trainer, self._microbatches)
+        return None if self._adds_to_gradients else recipes.recipe_for(self._trainer, self._microbatches)
 
-    def rerun(self, record: Microbatch, sync: bool) -> Rerun:
+    def rerun(self, record: TrainerBatch, sync: bool) -> Rerun:
         if record is self._microbatches[0]:
-            self._earlier.restore()
+            self._starting_gradients.restore()
         batch = record.recorded.fresh_copy()
         run = partial(record.run_again, items=self._items.of(record))
 
@@ -121,10 +133,11 @@ class TrainerLoop(Loop):
         self._items.renew(batches, self._microbatches)
 
     def shielded(self) -> AbstractContextManager[None]:
+        """Hide the buffers that the open step has spoiled, from an evaluation or a checkpoint."""
         return self._step.shielded() if self._step else nullcontext()
 
     def _follow_optimizer(self) -> None:
-        """A callback may give the trainer a new one."""
+        """Wrap the `step` of the trainer's present optimizer. A callback may give the trainer a new one."""
         from accelerate.optimizer import AcceleratedOptimizer
 
         self._while_optimizer_lasts.close()
@@ -134,9 +147,10 @@ class TrainerLoop(Loop):
         while isinstance(self._optimizer, AcceleratedOptimizer):
             self._optimizer = self._optimizer.optimizer  # the one that the scaler knows
         optimized = set(parameters_of(self._optimizer))
-        self._unoptimized = [each for each in self._trainer.model.parameters() if each not in optimized]
+        self._unoptimized = [parameter for parameter in self._trainer.model.parameters() if parameter not in optimized]
 
     def _begin(self) -> Step:
+        """Make the step, before its first batch."""
         self._until_next_step.close()
         if self._trainer.optimizer is not self._wrapper:
             self._follow_optimizer()
@@ -144,27 +158,31 @@ class TrainerLoop(Loop):
             to_training_weights()  # a schedule-free optimizer would do so inside the pass, where it would be undone
         parameters = parameters_of(self._optimizer)
         # Clipping spreads a NaN from any gradient of the model's, whether or not the optimizer uses that one.
-        if clipped := [each for each in self._unoptimized if each.requires_grad]:
+        if clipped := [parameter for parameter in self._unoptimized if parameter.requires_grad]:
             parameters = list(dict.fromkeys([*parameters, *clipped]))
         step = self._step = Step(self._guard, self, self._optimizer, parameters)
-        self._adds_to_earlier = bool(gradients_of(step.parameters))
-        self._earlier = StartingGradients(step.parameters, copy=True)
-        self._totals, self._microbatches = RunningTotals(self._trainer), []
-        self._obstacle: Reason | None = None
+        self._adds_to_gradients = bool(gradients_of(step.parameters))
+        self._starting_gradients = StartingGradients(step.parameters, copy=True)
+        self._totals = RunningTotals(self._trainer)
+        self._microbatches = []
+        self._why_no_replay: Reason | None = None
         self._is_checked = self._is_refused = False
         return step
 
     def _training_step(self, plain: TrainingStep, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        """Record and run a batch, and check the step if this is its last."""
         if self._is_running:  # a subclass that calls it again for parts of its batch
             return plain(model, inputs, num_items_in_batch)
         step = self._begin() if self._step is None or self._is_checked else self._step
-        record = self._kind(self._trainer, plain, model, inputs, num_items_in_batch, self._copies_batches is not False)
+        copy = self._copies_batches is not False
+        record = self._new_batch(self._trainer, plain, model, inputs, num_items_in_batch, copy)
         self._microbatches.append(record)
-        self._is_running, logs = True, len(self._trainer.state.log_history)
+        self._is_running = True
+        earlier_logs = len(self._trainer.state.log_history)
         try:
             run = partial(record.run, inputs, record.items)
             loss = step.run(run, record, not record.is_last).to(self._trainer.args.device)
-            self._totals.logs += self._trainer.state.log_history[logs:]
+            self._totals.logs += self._trainer.state.log_history[earlier_logs:]
             if record.is_last:
                 return self._checked(step, loss)
         finally:
@@ -172,12 +190,13 @@ class TrainerLoop(Loop):
         return loss
 
     def _checked(self, step: Step, loss: Tensor) -> Tensor | None:
-        """The last batch's loss, from whichever pass counts."""
+        """Check the step. Returns the last batch's loss, from whichever pass counts."""
         try:
             if step.check():
                 *earlier, last = step.record.losses
-                self._totals.count_instead(each for each in earlier if each is not None)
-                self._totals.log_instead([logs for each in self._microbatches for logs in each.replayed_logs])
+                # The trainer has added up the first pass's earlier losses already.
+                self._totals.count_instead(replayed for replayed in earlier if replayed is not None)
+                self._totals.log_instead([logs for batch in self._microbatches for logs in batch.replayed_logs])
                 return last
         except StepSkipped:
             self._is_refused = True
@@ -188,30 +207,35 @@ class TrainerLoop(Loop):
         return loss
 
     def _optimizer_step(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Take the checked step, or withhold it and keep it out of the trainer's sums and its schedule."""
         step = self._step
         if step is None or not self._is_checked:
-            if self._is_running and self._obstacle is None:
-                self._obstacle = _STEPS_EARLY
+            if self._is_running and self._why_no_replay is None:
+                self._why_no_replay = _STEPS_EARLY
                 warn_unprotected(_STEPS_EARLY.text)
             return plain(*args, **kwargs)
         try:
-            return step.take((lambda: None) if self._is_refused else partial(plain, *args, **kwargs))
+            if self._is_refused:
+                return step.take(lambda: None)
+            return step.take(partial(plain, *args, **kwargs))
         finally:
-            was_edited = any(each.recorded.was_edited() for each in self._microbatches)
+            was_edited = any(microbatch.recorded.was_edited() for microbatch in self._microbatches)
             self._copies_batches = self._copies_batches or self.state.finder.surroundings.may_write_unseen or was_edited
-            self._step, self._microbatches, self._has_stepped = None, [], True
+            self._step = None
+            self._microbatches = []
+            self._has_stepped = True
             self._items.forget()
             if step.was_undone:
                 self._totals.withdraw_step()
-                for each in self._trainer.accelerator._optimizers:  # as after an overflow, the scheduler is held
-                    self._until_next_step.enter_context(patched(each, "_is_overflow", True))
+                for optimizer in self._trainer.accelerator._optimizers:  # as after an overflow, the scheduler is held
+                    self._until_next_step.enter_context(patched(optimizer, "_is_overflow", True))
 
     def _evaluate(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self.shielded():
             return plain(*args, **kwargs)
 
     def finalize(self, plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Before the best model is loaded, which a rollback would overwrite."""
+        """Audit the weights as the run ends, before the best model is loaded, which a rollback would overwrite."""
         if self.number > self._first_number and not self._has_stepped:
             warnings.warn(f"GradGuard did NOT protect this run: {_OWN_LOOP}.", GuardWarning, stacklevel=1)
         self._guard.conclude(self)
@@ -221,4 +245,4 @@ class TrainerLoop(Loop):
 def _hosts_of(trainer: Any, names: frozenset[str]) -> Iterator[Any]:
     """The trainer's objects on which a step whose code has these names may keep state."""
     hosts = (getattr(trainer, name, None) for name in _HOSTS if name in names)
-    return (each for each in hosts if hasattr(each, "__dict__"))
+    return (host for host in hosts if hasattr(host, "__dict__"))

@@ -25,20 +25,27 @@ _NOT_GENERATED = Reason(
 
 
 def generates_its_batches(trainer: Any) -> bool:
-    """As TRL's GRPO and RLOO do, inside `_prepare_inputs`."""
+    """Whether the trainer makes its batches from prompts inside `_prepare_inputs`, as TRL's GRPO and RLOO do."""
     return hasattr(trainer, "_buffered_inputs")
 
 
-class Microbatch:
+class TrainerBatch:
+    """One call of `training_step`: its arguments, and where the trainer stood."""
+
     def __init__(
         self, trainer: Any, training_step: TrainingStep, model: nn.Module, inputs: Any, items: Any, copy: bool
     ) -> None:
-        self._trainer, self._training_step, self._model = trainer, training_step, model
-        self.items, self.is_last = items, trainer.accelerator.sync_gradients
-        """`items` is `num_items_in_batch`, which counts over the whole window."""
+        self._trainer = trainer
+        self._training_step = training_step
+        self._model = model
+        self.items = items
+        """`num_items_in_batch`, which counts over the whole window."""
+        self.is_last = trainer.accelerator.sync_gradients
+        """Whether the optimizer steps after it."""
         self.position = {name: vars(trainer)[name] for name in _POSITION if name in vars(trainer)}
         self._tokens_seen = trainer.state.num_input_tokens_seen
-        self.inputs, self.recorded = inputs, RecordedBatch(inputs, copy)
+        self.inputs = inputs
+        self.recorded = RecordedBatch(inputs, copy)
         self.replayed_logs: list[dict[str, Any]] = []
         """What the latest replay would have logged."""
 
@@ -46,11 +53,11 @@ class Microbatch:
         return self.recorded.why_no_replay()
 
     def run(self, batch: Any, items: Any) -> Tensor:
-        """Every pass, first or not, comes through here."""
+        """Run the forward and backward pass. Every pass, first or not, comes through here."""
         return self._training_step(self._model, batch, items)
 
     def run_again(self, batch: Any, items: Any) -> Tensor:
-        """With the trainer as the first pass found it. Afterwards it is as it was."""
+        """Replay the pass, with the trainer as the first pass found it. Afterwards the trainer is as it was."""
         accelerator = self._trainer.accelerator
         with ExitStack() as stack:
             for name, value in self.position.items():
@@ -61,17 +68,18 @@ class Microbatch:
             self.replayed_logs = []
             stack.enter_context(patched(self._trainer, "log", self._hold_back))
             # FSDP2 would keep what it holds back out of sight, where a replay that fails would leave it.
-            if not (self.is_last or accelerator.is_fsdp2 or accelerator.gradient_state.plugin_kwargs.get(_SYNCS_EACH)):
+            syncs = self.is_last or accelerator.is_fsdp2 or accelerator.gradient_state.plugin_kwargs.get(_SYNCS_EACH)
+            if not syncs:
                 stack.enter_context(accelerator.no_sync(self._model))
             return self.run(batch, items)
 
     def _hold_back(self, logs: dict[str, Any], *_: Any, **__: Any) -> None:
-        """The first pass has logged, and trackers take nothing back."""
+        """Keep what a replay would log. The first pass has logged, and trackers take nothing back."""
         self.replayed_logs.append(dict(logs))
 
 
-class GeneratedMicrobatch(Microbatch):
-    """Its batch is what was generated from the prompts. A replay neither generates nor scores again."""
+class GeneratedBatch(TrainerBatch):
+    """A call whose batch is what it generated from the prompts. A replay neither generates nor scores again."""
 
     def __init__(
         self,
@@ -84,7 +92,10 @@ class GeneratedMicrobatch(Microbatch):
         state: ModelState,
     ) -> None:
         super().__init__(trainer, training_step, model, None, items, copy)
-        self._prompts, self._copy, self._state, self._generations = prompts, copy, state, 0
+        self._prompts = prompts
+        self._copy = copy
+        self._state = state
+        self._generations = 0
 
     def why_no_replay(self) -> Reason | None:
         return super().why_no_replay() if self._generations == 1 else _NOT_GENERATED
@@ -95,14 +106,17 @@ class GeneratedMicrobatch(Microbatch):
             return super().run(self._prompts, items)
 
     def _generate(self, plain: Callable[[Any], Any], prompts: Any) -> Any:
+        """Generate the batch in the first pass, and record it with the random streams and metrics that this left."""
         metrics = SavedMetrics(self._trainer)
         batch = plain(prompts)
-        self.recorded, self._streams = RecordedBatch(batch, self._copy), self._state.streams()
+        self.recorded = RecordedBatch(batch, self._copy)
+        self._streams = self._state.streams()
         self._note_rewards = metrics.noted_since()
         self._generations += 1
         return batch
 
     def _play_back(self, batch: Any) -> Any:
+        """Stand in for the generation in a replay, with the same effect on the streams and the metrics."""
         self._streams.rewind()
         self._note_rewards()
         return batch

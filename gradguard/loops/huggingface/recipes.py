@@ -10,17 +10,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradguard.loops.huggingface.microbatches import Microbatch, generates_its_batches
+from gradguard.loops.huggingface.microbatches import TrainerBatch, generates_its_batches
 from gradguard.monkeypatch import patched
 
 _HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
 
-def recipe_for(trainer: Any, microbatches: list[Microbatch]) -> dict[str, Any] | None:
-    """None where the batches and the random streams do not tell what the model was given."""
+def recipe_for(trainer: Any, microbatches: list[TrainerBatch]) -> dict[str, Any] | None:
+    """What a reproducer needs to give each batch's loss the weight that the trainer gave it.
+
+    None where the batches and the random streams do not tell what the model was given.
+    """
     if generates_its_batches(trainer) or trainer.neftune_noise_alpha is not None:
         return None
-    config, needs_loss = getattr(trainer.model, "config", None), _has_own_loss(trainer)
+    config = getattr(trainer.model, "config", None)
+    needs_loss = _has_own_loss(trainer)
     counts_items = microbatches[0].items is not None
     is_normalized = trainer.loss_is_scaled_for_ga
     if is_normalized is None:
@@ -32,10 +36,10 @@ def recipe_for(trainer: Any, microbatches: list[Microbatch]) -> dict[str, Any] |
         "needs_loss": needs_loss,
         # Such a DDP cannot be kept from averaging in a replay, and one rank's batches do not give the average.
         "omits_gradients": getattr(trainer.model_wrapped, "find_unused_parameters", False),
-        "items": [each.items for each in microbatches],
+        "items": [microbatch.items for microbatch in microbatches],
         "factors": [
-            ranks / (1 if is_normalized else each.position["current_gradient_accumulation_steps"])
-            for each in microbatches
+            ranks / (1 if is_normalized else microbatch.position["current_gradient_accumulation_steps"])
+            for microbatch in microbatches
         ],
         "precision": trainer.accelerator.mixed_precision if trainer.accelerator.native_amp else "no",
         "hyperparameters": {} if config is None else {"config": config},
@@ -43,14 +47,12 @@ def recipe_for(trainer: Any, microbatches: list[Microbatch]) -> dict[str, Any] |
 
 
 def _has_own_loss(trainer: Any) -> bool:
+    """Whether the loss may be other than what the model returns for the batch."""
     stock = sys.modules["transformers.trainer"].Trainer
-    overrides = (
-        getattr(type(trainer), name) is not getattr(stock, name)
-        for name in ("training_step", "compute_loss", "_prepare_inputs")
-    )
-    return (
-        any(overrides) or "compute_loss" in vars(trainer) or bool(trainer.compute_loss_func or trainer.label_smoother)
-    )
+    methods = ("training_step", "compute_loss", "_prepare_inputs")
+    if any(getattr(type(trainer), name) is not getattr(stock, name) for name in methods):
+        return True
+    return "compute_loss" in vars(trainer) or bool(trainer.compute_loss_func or trainer.label_smoother)
 
 
 @contextmanager
@@ -63,7 +65,9 @@ def training_steps(
 
     def run(batch: Any, index: int) -> Tensor:
         items = recipe["items"][index]
-        inputs = dict(batch) | ({} if items is None else {"num_items_in_batch": items})
+        inputs = dict(batch)
+        if items is not None:
+            inputs["num_items_in_batch"] = items
         value = (loss or _models_own_loss)(model, inputs) * recipe["factors"][index]
         value.backward()
         return value
@@ -78,7 +82,7 @@ def _models_own_loss(model: nn.Module, inputs: dict[str, Any]) -> Tensor:
 
 
 def _autocast(model: nn.Module, precision: str) -> AbstractContextManager[None]:
-    """Around the model's forward pass only, as Accelerate has it."""
+    """Use mixed precision around the model's forward pass only, as Accelerate does."""
     if precision not in _HALF_TYPES:
         return nullcontext()
     from accelerate.utils import convert_outputs_to_fp32

@@ -9,7 +9,7 @@ _NEEDED = ("_tr_loss", "_initial_global_step", "_clip_grad_norm", "_get_grad_nor
 
 
 def why_unsupported(trainer: Any) -> str | None:
-    """Call once the trainer has prepared its model."""
+    """Why the guard cannot protect this trainer, or None if it can. Call once the trainer has prepared its model."""
     if missing := [name for name in _NEEDED if not hasattr(trainer, name)]:
         version = sys.modules["transformers"].__version__
         return (
@@ -25,6 +25,7 @@ def why_unsupported(trainer: Any) -> str | None:
 
 
 def _unsupported_layout(trainer: Any) -> str | None:
+    """The name of the way in which the model is spread over devices, if the guard does not support that."""
     kind = trainer.accelerator.distributed_type.value
     ranks_per_batch = trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size()
     layouts = {

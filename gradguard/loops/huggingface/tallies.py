@@ -14,8 +14,10 @@ class RunningTotals:
     """What the training loop adds to after each batch, as a step found it. A replay does not touch these."""
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer, self._loss = trainer, trainer._tr_loss.clone()
-        self._flos, self._tokens = trainer.current_flos, trainer.state.num_input_tokens_seen
+        self._trainer = trainer
+        self._loss = trainer._tr_loss.clone()
+        self._flos = trainer.current_flos
+        self._tokens = trainer.state.num_input_tokens_seen
         self.logs: list[dict[str, Any]] = []
         """The entries of `log_history` that the step's passes have made."""
 
@@ -32,11 +34,13 @@ class RunningTotals:
                 entry.update({name: values[name] for name in (values.keys() & entry.keys()) - {"step"}})
 
     def withdraw_step(self) -> None:
+        """Take a skipped step out of the sums and the log."""
         trainer = self._trainer
         self.count_instead(())
-        trainer.current_flos, trainer.state.num_input_tokens_seen = self._flos, self._tokens
+        trainer.current_flos = self._flos
+        trainer.state.num_input_tokens_seen = self._tokens
         if withdrawn := set(map(id, self.logs)):
-            trainer.state.log_history[:] = [each for each in trainer.state.log_history if id(each) not in withdrawn]
+            trainer.state.log_history[:] = [entry for entry in trainer.state.log_history if id(entry) not in withdrawn]
         # The mean losses are divided by the steps since these two, and `global_step` moves on.
         trainer._globalstep_last_logged += 1
         trainer._initial_global_step += 1
@@ -46,11 +50,13 @@ class SavedMetrics:
     """What TRL's trainers note during a pass. Their lists only grow, so a length is enough."""
 
     def __init__(self, trainer: Any) -> None:
-        self._attributes, self.key = vars(trainer), id(trainer)
+        self._attributes = vars(trainer)
+        self.key = id(trainer)
         self._tokens = self._attributes.get(_TOKENS)
-        self._lists = {name: (each, len(each)) for name, each in self._table().items() if type(each) is list}
+        self._lists = {name: (values, len(values)) for name, values in self._table().items() if type(values) is list}
 
     def _table(self) -> dict[str, Any]:
+        """The trainer's lists of training metrics by name; an empty table if it keeps none."""
         by_mode = self._attributes.get("_metrics")
         table = by_mode.get("train") if isinstance(by_mode, dict) else None
         return table if isinstance(table, dict) else {}
@@ -63,7 +69,8 @@ class SavedMetrics:
         if self._tokens is not None:
             self._attributes[_TOKENS] = self._tokens
         table = self._table()
-        for name in [name for name, values in table.items() if type(values) is list and name not in self._lists]:
+        new_names = [name for name, values in table.items() if type(values) is list and name not in self._lists]
+        for name in new_names:
             del table[name]
         table.update({name: values[:length] for name, (values, length) in self._lists.items()})
 
@@ -73,10 +80,13 @@ class SavedMetrics:
         for name, values in self._table().items():
             if type(values) is list:
                 before, length = self._lists.get(name, (None, 0))
-                notes.append((name, values is before, values[length if values is before else 0 :]))
+                grew = values is before  # or else it is a new list
+                notes.append((name, grew, values[length:] if grew else values[:]))
 
         def note_again() -> None:
             table = self._table()
-            table.update({name: (table.get(name, []) if grew else []) + new for name, grew, new in notes})
+            for name, grew, new in notes:
+                earlier = table.get(name, []) if grew else []
+                table[name] = earlier + new
 
         return note_again

@@ -31,9 +31,12 @@ class TrainerGuard(RunSummary):
     """What `protect` returns. Its record runs on from one `train()` to the next."""
 
     def __init__(self, policy: PolicyLike = None, log_dir: str | None = None) -> None:
-        self.policy, self._log_dir, self._history = load_policy(policy), log_dir, History()
+        self.policy = load_policy(policy)
+        self._log_dir = log_dir
+        self._history = History()
 
     def _train(self, trainer: Any, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Run the trainer's loop, and start a guard once its callbacks have been told that training begins."""
         with ExitStack() as running, ExitStack() as patches:
             boundary = Boundary(patches.close)
 
@@ -48,7 +51,10 @@ class TrainerGuard(RunSummary):
             return plain(*args, **kwargs)
 
     def _start(self, trainer: Any, boundary: Boundary, running: ExitStack, patches: ExitStack) -> None:
-        """By now the model and the optimizer are prepared. `running` ends with the run, `patches` perhaps sooner."""
+        """Start the guard of one `train()`, whose model and optimizer are prepared by now.
+
+        `running` ends with the run, and `patches` sooner if the guard fails.
+        """
         if isinstance(trainer.optimizer, Optimizer):
             claim(trainer.optimizer)  # even if unsupported: as a plain loop it would fare no better
         if reason := why_unsupported(trainer):
@@ -82,8 +88,10 @@ class TrainerGuard(RunSummary):
 
 
 def _log_folder_of(args: Any, log_dir: str | None) -> Path:
-    """Not where `push_to_hub` would publish it along with the model, which any trainer may be asked to do."""
-    folder, uploaded = log_folder(log_dir or args.output_dir), log_folder(args.output_dir).parent
-    if folder.is_relative_to(uploaded) and not (inside := folder.relative_to(uploaded)).parts[0].startswith("_"):
-        return uploaded / _NOT_UPLOADED / inside
-    return folder
+    """The folder for the logs. It is never one that `push_to_hub` would publish, which any trainer may be asked to."""
+    folder = log_folder(log_dir or args.output_dir)
+    uploaded = log_folder(args.output_dir).parent
+    if not folder.is_relative_to(uploaded):
+        return folder
+    inside = folder.relative_to(uploaded)
+    return folder if inside.parts[0].startswith("_") else uploaded / _NOT_UPLOADED / inside

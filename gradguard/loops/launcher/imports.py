@@ -10,24 +10,32 @@ from typing import Any
 
 
 class AfterImport:
-    """An entry for `sys.meta_path`. An action waits until none of the modules is half imported: it may need them."""
+    """An entry for `sys.meta_path` that runs an action after the import of the module that it is named for.
+
+    An action waits until none of the modules is half imported: it may need them.
+    """
 
     def __init__(self, actions: Mapping[str, Callable[[], None]]) -> None:
-        self._actions, self._due, self._depth = dict(actions), list[Callable[[], None]](), 0
+        self._actions = dict(actions)
+        self._due: list[Callable[[], None]] = []
+        self._depth = 0
+        """How many of the modules are being imported."""
         self._finding: set[str] = set()
 
     def install(self) -> None:
+        """Begin to watch imports, and act at once for the modules that are loaded already."""
         sys.meta_path.insert(0, self)
-        for name in [each for each in self._actions if each in sys.modules]:
+        for name in [module for module in self._actions if module in sys.modules]:
             self._actions.pop(name)()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        """The spec that the other finders give, with a loader that tells when the module has run."""
         if name not in self._actions or name in self._finding:
             return None
         self._finding.add(name)  # another such finder may ask this one in turn
         try:
-            finders = (each for each in sys.meta_path if hasattr(each, "find_spec"))
-            spec = next(filter(None, (each.find_spec(name, path, target) for each in finders)), None)
+            finders = (finder for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
         finally:
             self._finding.discard(name)
         if spec is not None and spec.loader is not None:
@@ -35,6 +43,7 @@ class AfterImport:
         return spec
 
     def _execute(self, loader: Any, module: ModuleType) -> None:
+        """Give the module its own loader back and run it, and then the actions that are due."""
         assert module.__spec__ is not None
         name = module.__spec__.name
         module.__loader__ = module.__spec__.loader = loader
@@ -50,8 +59,11 @@ class AfterImport:
 
 
 class _Loader:
+    """Stands in for a module's loader until the module is run."""
+
     def __init__(self, loader: Any, execute: Callable[[Any, ModuleType], None]) -> None:
-        self._loader, self._execute = loader, execute
+        self._loader = loader
+        self._execute = execute
 
     def exec_module(self, module: ModuleType) -> None:
         self._execute(self._loader, module)

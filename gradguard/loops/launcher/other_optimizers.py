@@ -21,11 +21,14 @@ _updates = UnguardedUpdates()
 
 
 def why_unprotected(roots: tuple[Any, ...], has_an_optimizer: bool) -> str | None:
-    """Call after each backward pass, until an optimizer steps. It gives a reason at most once."""
+    """Words for the user, at most once, if weights change by other means than a torch optimizer.
+
+    Call after each backward pass, until an optimizer steps.
+    """
 
     def weights() -> list[Tensor]:
         leaves = [*filter(is_dense, leaves_behind(roots))]
-        parameters: list[Tensor] = [each for each in leaves if isinstance(each, nn.Parameter)]
+        parameters: list[Tensor] = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
         return parameters if parameters or has_an_optimizer else leaves  # before its step, a leaf may be an attack's
 
     if not _updates.show_now(weights):

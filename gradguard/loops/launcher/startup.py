@@ -23,23 +23,25 @@ if TYPE_CHECKING:
 
     from gradguard.loops.launcher.script import Script
 
-_PROCESS, _MARK = "GRADGUARD_RUN_PROCESS", "GRADGUARD_RUN_MARK"
+_PROCESS = "GRADGUARD_RUN_PROCESS"  # holds the id of the script's first process
+_MARK = "GRADGUARD_RUN_MARK"  # holds the path of a file that any other process makes when it has stepped
 _NO_STEP = "no torch.optim optimizer took a step, so nothing was protected"
 
 
 def arrange() -> None:
-    """Call just before this process becomes the script's."""
+    """Set the environment so that each new Python calls `start`. Call just before this process becomes the script's."""
     import secrets
     import tempfile
 
     folder = os.path.join(os.path.dirname(__file__), "site")
-    others = [each for each in os.environ.get("PYTHONPATH", "").split(os.pathsep) if each != folder]
+    others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != folder]
     os.environ["PYTHONPATH"] = os.pathsep.join([folder, *others]) if any(others) else folder
     os.environ[_PROCESS] = str(os.getpid())
     os.environ[_MARK] = os.path.join(tempfile.gettempdir(), f"gradguard-{secrets.token_hex(8)}")
 
 
 def start() -> None:
+    """Under `gradguard run`, have the guard come in once the script imports torch or Hugging Face's Trainer."""
     if (request := requested()) is None:
         return
     actions: dict[str, Callable[[], None]] = {
@@ -54,11 +56,12 @@ def start() -> None:
 
 
 def say(message: str) -> None:
-    """Not a warning, which many scripts silence."""
+    """Tell the user on stderr. It is not a warning, which many scripts silence."""
     print(f"GradGuard: {message}", file=sys.stderr, flush=True)
 
 
 def _or_say_so(name: str, action: Callable[[], None]) -> None:
+    """Run an action for the module of this name. If it fails, the user is told and the script goes on."""
     try:
         action()
     except Exception as error:
@@ -66,9 +69,10 @@ def _or_say_so(name: str, action: Callable[[], None]) -> None:
 
 
 def _watch_optimizers(request: Request) -> None:
+    """Hear of each optimizer that is made or steps. The rest of the guard is imported only once one is made."""
     from gradguard._torch import never_compiled, tap_backward_passes, tap_optimizers
 
-    scripts: list[Script] = []
+    scripts: list[Script] = []  # at most one
     starting = fork_safe_lock()
 
     def start_script() -> None:
@@ -94,6 +98,7 @@ def _watch_optimizers(request: Request) -> None:
 
 
 def _say_if_others_step(roots: tuple[Any, ...], has_an_optimizer: bool) -> None:
+    """Tell the user if the weights behind a backward pass are trained by something that is no torch optimizer."""
     from gradguard.loops.launcher.other_optimizers import why_unprotected
 
     if reason := why_unprotected(roots, has_an_optimizer):
@@ -113,7 +118,7 @@ _has_stepped = False
 
 
 def note_a_step() -> None:
-    """Of any optimizer. A process that only starts others learns of their steps from an empty file."""
+    """Note that some optimizer has stepped. A process that only starts others learns of that from an empty file."""
     global _has_stepped
     if not _has_stepped and not _is_the_first_process():
         with suppress(OSError, KeyError), open(os.environ[_MARK], "x"):
@@ -122,7 +127,7 @@ def note_a_step() -> None:
 
 
 def _say_if_nothing_stepped(process: int) -> None:
-    if os.getpid() != process:
+    if os.getpid() != process:  # a fork inherits the handlers of `atexit`
         return
     try:
         os.remove(os.environ[_MARK])

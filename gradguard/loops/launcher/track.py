@@ -31,20 +31,27 @@ from gradguard.state.weights import parameters_of
 
 
 class Track:
-    """What all ranks train has a track of its own, since their records must stay the same."""
+    """A set of optimizers, their current `Training`, and the records that outlast it.
+
+    What all ranks train has a track of its own, since their records must stay the same.
+    """
 
     def __init__(self, policy: Policy, folder: Path, boundary: Boundary, together: bool) -> None:
         self._policy = policy
         self._folder = folder
         self._boundary = boundary
         self._together = together
-        self._history, self._wait, self.rounds = History(), Wait(), Rounds()
+        self._history = History()
+        self._wait = Wait()
+        self.rounds = Rounds()
         self._members: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
+        """A weak set that keeps its order."""
         self._training: Training | None = None
         self._counters: Counters | None = None
 
     @property
     def has_begun(self) -> bool:
+        """Whether a guard has been started on it."""
         return self._counters is not None
 
     def add(self, optimizer: Optimizer) -> None:
@@ -58,6 +65,7 @@ class Track:
     def step(
         self, optimizer: Optimizer, update: Callable[..., Any], scaler: GradScaler | None, closure: Any, peers: Peers
     ) -> Any:
+        """Guard a step of one of its optimizers. `update` is the unguarded step."""
         training = self._training
         if training is None or not training.holds(optimizer):
             training = self.find_training()
@@ -72,24 +80,28 @@ class Track:
         return self.rounds.step(training.loop, guard, optimizer, update, scaler)
 
     def _optimizers(self) -> list[Optimizer]:
-        return [each for each in self._members if each not in claimed]
+        return [optimizer for optimizer in self._members if optimizer not in claimed]
 
     def find_training(self) -> Training | None:
-        """Find the model, and save its buffers for a skip."""
-        if self._optimizers() and not (self._training and all(map(self._training.holds, self._optimizers()))):
-            self.drop_training()
-            # Or the ranks might differ in which earlier optimizers they still count. An inner loop's has no model.
-            if self._counters is not None and any(map(_has_module_weights, self._optimizers())):
-                gc.collect()
-            try:
-                self._training = Training(self._optimizers, self._boundary, self._wait)
-            except Exception as error:
-                self._members.clear()
-                say(f"this run is not protected: its model could not be examined: {error!r}")
+        """Find the model, unless the known one holds all the optimizers' weights, and save its buffers for a skip."""
+        if not self._optimizers():
+            return self._training
+        if self._training and all(map(self._training.holds, self._optimizers())):
+            return self._training
+
+        self.drop_training()
+        # Or the ranks might differ in which earlier optimizers they still count. An inner loop's has no model.
+        if self._counters is not None and any(map(_has_module_weights, self._optimizers())):
+            gc.collect()
+        try:
+            self._training = Training(self._optimizers, self._boundary, self._wait)
+        except Exception as error:
+            self._members.clear()
+            say(f"this run is not protected: its model could not be examined: {error!r}")
         return self._training
 
     def _start(self, training: Training) -> Guard:
-        """A collective. A later model of the script goes on with the same records."""
+        """Start a model's guard. A collective. A later model of the script goes on with the same records."""
         run = Run(
             self._policy,
             training.loop.model,
@@ -107,17 +119,21 @@ class Track:
         return guard
 
     def _conclude(self, counters: Counters, process: int) -> None:
+        """Close the records at exit, but not in a fork."""
         if process == os.getpid():
             with survived():
                 this_threads_listener().stop()
                 counters.close()
 
     def let_go(self) -> bool:
-        """The script may need the memory of a model that it is done with. Returns whether others are left to find."""
+        """Drop the training if the script is done with some of it, and may need the memory.
+
+        Returns whether it was dropped with optimizers left, whose model must then be found again.
+        """
         training = self._training
-        if training is None or (
-            training.guard and training.guard.context.ranks.size > 1
-        ):  # ranks would not let go in step
+        if training is None:
+            return False
+        if training.guard and training.guard.context.ranks.size > 1:  # ranks would not let go in step
             return False
         has_others = bool(self._optimizers())
         if has_others and not training.has_lost_an_optimizer():
@@ -126,10 +142,11 @@ class Track:
         return has_others
 
     def drop_training(self) -> None:
-        training, self._training = self._training, None
+        training = self._training
+        self._training = None
         if training is not None:
             training.patches.close()
 
 
 def _has_module_weights(optimizer: Optimizer) -> bool:
-    return any(isinstance(each, nn.Parameter) for each in parameters_of(optimizer))
+    return any(isinstance(tensor, nn.Parameter) for tensor in parameters_of(optimizer))

@@ -34,12 +34,15 @@ from gradguard.state.rates import LoweredRates, factor_of
 from gradguard.state.step_record import ModelState, Rerun, as_loss
 from gradguard.state.weights import parameters_of
 
-_STEPS_TO_REVIEW = 3
-_MOST_EARLY_PASSES = 64
+_STEPS_TO_REVIEW = 3  # the first few show whether the model is compiled, and which large buffers it writes
+_MOST_EARLY_PASSES = 64  # after so many in one step, gradients are no longer scanned ahead of it
 
 
 class PlainLoop(Loop):
-    """Make it before the first forward pass if possible: a skip goes back to the buffers that it then finds."""
+    """Guards steps that have no closure. The thread's `Listener` tells it of the passes between them.
+
+    Make it before the first forward pass if possible: a skip goes back to the buffers that it then finds.
+    """
 
     listener: Listener
 
@@ -49,17 +52,27 @@ class PlainLoop(Loop):
         self.boundary = boundary
         self.unguarded_updates: UnguardedUpdates | None = None
         """If set, it is shown the weights until the first step."""
-        self.model, self._optimizers, self.wait, self.number = model, optimizers, wait or Wait(), 0
+        self.model = model
+        self._optimizers = optimizers
+        self.wait = wait or Wait()
+        self.number = 0
         self.passes = HeardPasses()
+        """Those since the last step."""
         self.scale: Tensor | None = None
+        """The loss scale, as the last step found it."""
         self.skipped = False
         """Whether the guard kept the last step from being taken."""
         self._guard: Guard | None = None
         self._known_to_scaler: Optimizer | None = None
-        self._tree, self._steps = ModuleTree(model), 0
-        self._heard, self._most_passes = 0, math.inf
+        self._tree = ModuleTree(model)
+        self._steps = 0
+        self._heard = 0
+        """How many backward passes there have been since the last step."""
+        self._most_passes = math.inf
+        """The most that a step has had."""
         self._is_compiled: bool | None = None  # unknown until a pass has been heard
         self._spare: SpareWeights | None = None
+        """Saved after a bad pass that others may follow, since SAM moves the weights between its passes."""
         self._save_buffers(self.parameters())
         this_threads_listener().add(self)
 
@@ -73,38 +86,47 @@ class PlainLoop(Loop):
         return self._optimizers()
 
     def parameters(self) -> list[Tensor]:
-        return list({id(each): each for optimizer in self._optimizers() for each in parameters_of(optimizer)}.values())
+        """Those of all its optimizers, each once."""
+        by_id = {id(parameter): parameter for optimizer in self._optimizers() for parameter in parameters_of(optimizer)}
+        return list(by_id.values())
 
     def owns(self, optimizer: Optimizer) -> bool:
-        return any(each.param_groups is optimizer.param_groups for each in self._optimizers())
+        """Whether this is one of its optimizers, or a wrapper that shares the groups of one."""
+        return any(own.param_groups is optimizer.param_groups for own in self._optimizers())
 
     def withhold(self, optimizer: Optimizer, parameters: list[Tensor]) -> None:
-        """The scaler must learn of the step, and its `update` is the caller's."""
+        """Let the scaler learn of a skipped step. Its `update` is left to the caller."""
         known = self._known_to_scaler or optimizer
         if self.scaler is not None and not _torch.has_unscaled(self.scaler, known):
             self.scaler.unscale_(known)
 
     def follow_a_step(self, guard: Guard, optimizer: Optimizer, update: Callable[[], Any]) -> Any:
-        """For an optimizer whose gradients were checked with those of the last."""
+        """Step an optimizer whose gradients were checked with those of the last, at the rate that rollbacks left."""
         with this_threads_listener().stepping(self), ExitStack() as stack:
             if (factor := factor_of(optimizer, guard.history.lr_factor)) != 1:
                 stack.callback(LoweredRates(optimizer, factor).restore)
             return update()
 
     def follow_a_skip(self, optimizer: Optimizer, scaler: GradScaler | None) -> None:
-        """For an optimizer that would step on the passes of a step that was skipped."""
+        """Skip the step of an optimizer that would step on the passes of a step that was skipped."""
         self.scaler = scaler
         with this_threads_listener().stepping(self):
-            self.withhold(optimizer, parameters := parameters_of(optimizer))
-            zero_gradients(parameters, [each.grad for each in parameters])
+            parameters = parameters_of(optimizer)
+            self.withhold(optimizer, parameters)
+            zero_gradients(parameters, [parameter.grad for parameter in parameters])
 
     def wants(self) -> tuple[Plan, RunContext, bool] | None:
-        guard, wait = self._guard, self.wait
-        if guard is None or not (wait.is_on or wait.candidates.entries or guard.history.plan.within_passes.entries):
+        """The plan for its next passes, and whether to trace them. None if they can run as they are."""
+        guard = self._guard
+        wait = self.wait
+        if guard is None:
+            return None
+        if not (wait.is_on or wait.candidates.entries or guard.history.plan.within_passes.entries):
             return None
         return guard.history.plan.within_passes | wait.candidates, guard.context, wait.is_on
 
     def heard(self, roots: tuple[Tensor, ...]) -> None:
+        """Note a backward pass from these roots, which has added to the gradients."""
         self._heard += 1
         if self._heard == 1:
             self.buffers.note_first_pass()
@@ -113,10 +135,11 @@ class PlainLoop(Loop):
         if self._steps <= _STEPS_TO_REVIEW:
             self._is_compiled = self._is_compiled or has_compiled_nodes(roots)
         self.passes.last_roots = roots if self.scale is not None or not self._steps else ()
-        self.passes.losses += [as_loss(each) for each in roots if each.numel() == 1]
+        self.passes.losses += [as_loss(root) for root in roots if root.numel() == 1]
         if self._spare is None and self._heard < min(self._most_passes, _MOST_EARLY_PASSES):  # more may follow
             with suppress(RuntimeError, MemoryError):
-                if not all_finite(gradients_of(parameters := self.parameters())):
+                parameters = self.parameters()
+                if not all_finite(gradients_of(parameters)):
                     self._spare = SpareWeights(parameters)
                     self.passes.mark()
 
@@ -128,27 +151,39 @@ class PlainLoop(Loop):
         scaler: GradScaler | None = None,
         known_to_scaler: Optimizer | None = None,
     ) -> Any:
-        """`update` steps the first optimizer. The others will step on the same passes, and share its verdict."""
+        """Check the passes that have been heard, and take the step or skip it.
+
+        `update` steps the first optimizer. The others will step on the same passes, and share its verdict.
+        """
         if self._guard is not guard:
-            self._guard, self.state = guard, ModelState(self.model)  # not before: Fabric moves the model in `setup`
-        self.scaler, self._known_to_scaler, self.skipped = scaler, known_to_scaler, False
+            self.state = ModelState(self.model)  # not before: Fabric moves the model in `setup`
+            self._guard = guard
+        self.scaler = scaler
+        self._known_to_scaler = known_to_scaler
+        self.skipped = False
         with this_threads_listener().stepping(self):
-            passes, self.passes = self.passes, HeardPasses()
+            passes = self.passes
+            self.passes = HeardPasses()
             passes.are_eager = self._is_compiled is False
             if self.restore_weights():
                 passes.forget_echoes()
             self._note_scale(passes, known_to_scaler or optimizers[0])
             self.buffers.placeholders = guard.non_finite.placeholders
             step = OpenStep(guard, self, optimizers, self.buffers, self.wait, passes)
+
+            def check_and_update() -> Any:
+                step.check()
+                return update()
+
             try:
-                return step.take(lambda: (step.check(), update())[1])
+                return step.take(check_and_update)
             finally:
                 self.skipped = step.was_undone
                 self._count_step()
                 self._save_buffers(step.parameters)
 
     def step_on_trial(self, trial: TrialStep, update: Callable[..., Any], closure: Callable[..., Any] | None) -> Any:
-        """Before any guard exists."""
+        """Take a `TrialStep`, for which no guard exists yet."""
         with this_threads_listener().stepping(self):
             result = trial.take(update, closure)
         self.skipped = trial.was_taken_back
@@ -156,7 +191,10 @@ class PlainLoop(Loop):
         return result
 
     def step_alone(self, optimizer: Optimizer, update: Callable[[], Any], has_scaler: bool) -> Any:
-        """While the ranks that this one votes with are elsewhere. A scaler withholds a bad step by itself."""
+        """Take a step or skip it with no vote, while the other ranks are elsewhere.
+
+        A scaler withholds a bad step by itself.
+        """
         with this_threads_listener().stepping(self):
             self.skipped = not has_scaler and refuses_lone_step(optimizer)
             result = None if self.skipped else update()
@@ -164,6 +202,7 @@ class PlainLoop(Loop):
         return result
 
     def _end_unrecorded_step(self, was_bad: bool) -> None:
+        """Get ready for the next step, after one that no `Step` has seen."""
         self.passes = HeardPasses()
         self.restore_weights()
         if was_bad:
@@ -173,7 +212,7 @@ class PlainLoop(Loop):
 
     @contextmanager
     def stepping_by_closure(self) -> Iterator[None]:
-        """Around a step that a closure loop guards. SAM runs one pass before its closure."""
+        """Stand aside for a step that a closure loop guards. SAM runs one pass before its closure."""
         self.buffers.is_stale = True
         try:
             with this_threads_listener().stepping(self):
@@ -181,31 +220,37 @@ class PlainLoop(Loop):
         finally:
             self.passes = HeardPasses()
             self.restore_weights()
-            self._heard += bool(self._heard)
+            if self._heard:  # then the closure's pass was one more of the same step
+                self._heard += 1
             self._count_step()
 
     def _count_step(self) -> None:
         self._most_passes = max(self._most_passes, self._heard) if self._steps else self._heard
-        self._heard, self._steps = 0, self._steps + 1
+        self._heard = 0
+        self._steps = self._steps + 1
 
     def restore_weights(self) -> bool:
-        """Put back those that a bad gradient has spoiled before the step. Returns whether there were any."""
-        spare, self._spare = self._spare, None
+        """Put back the weights that a bad gradient has spoiled before the step. Returns whether there were any."""
+        spare = self._spare
+        self._spare = None
         return spare is not None and spare.restore_spoiled()
 
     def _note_scale(self, passes: HeardPasses, optimizer: Optimizer) -> None:
+        """Read the loss scale, and take it out of the losses, which were heard as backward got them."""
         scaler = self.scaler
         self.scale = scale = None if scaler is None else _torch.loss_scale(scaler)
         self.is_unscaled = scaler is not None and _torch.has_unscaled(scaler, optimizer)
         if scale is not None:
-            passes.losses = [each / scale.to(each.device) for each in passes.losses if each is not None]
+            passes.losses = [loss / scale.to(loss.device) for loss in passes.losses if loss is not None]
 
     def _save_buffers(self, parameters: list[Tensor]) -> None:
+        """Save what a skip of the next step goes back to. Nothing will tell when that step's first pass begins."""
         try:
             buffers = self._tree.snapshot(reviews_shelf=self._steps <= _STEPS_TO_REVIEW).buffers
             attributes = self._tree.finder.snapshot((), modules_only=True)
         except Exception as error:
             warn_of(repr(error))
-            buffers, attributes = [], NO_STATE
+            buffers = []
+            attributes = NO_STATE
         self.buffers: EarlierBuffers = EarlierBuffers(buffers, attributes, parameters)
         self.buffers.comm_hooks = [*map(SavedHookState, self.state.comm_hooks)] if self._guard else []

@@ -6,8 +6,9 @@ import sys
 
 
 def _start() -> None:
+    """Step out of `sys.path`, run any other `sitecustomize`, and then start the launcher."""
     here = os.path.dirname(__file__)
-    sys.path[:] = (each for each in sys.path if each != here)
+    sys.path[:] = (entry for entry in sys.path if entry != here)
     own = sys.modules.pop(__name__)
     try:
         if importlib.util.find_spec(__name__):  # the one that this hides
