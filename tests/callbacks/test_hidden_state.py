@@ -110,7 +110,7 @@ def test_gradients_that_a_hook_edits_between_a_steps_batches():
                 weight.grad = weight.grad if weight.grad is None else weight.grad / 2
 
     fit(Halves(), batches("r."), guard := GradGuard(), accumulate_grad_batches=2)
-    assert (actions(guard), "changed the gradients" in guard.incidents[0].reason) == ([(0, "skipped")], True)
+    assert (actions(guard), "edits_gradients" in guard.incidents[0].reason_codes) == ([(0, "skipped")], True)
 
 
 def test_a_reproducer_holds_the_queue_and_the_counter_from_before_the_step():

@@ -191,7 +191,7 @@ def test_gradients_that_a_callback_edits_between_batches_are_never_called_repair
     )
     guard = guarded(trainer_for(llama(), texts("...r"), gradient_accumulation_steps=2, own={"callbacks": [halve]}))
     assert actions(guard) == [(1, "skipped")]
-    assert "changed the gradients" in guard.incidents[0].reason
+    assert "edits_gradients" in guard.incidents[0].reason_codes
 
 
 def test_an_optimizer_that_a_callback_swaps_in_is_guarded_too():

@@ -118,12 +118,15 @@ def test_a_swap_proves_itself_on_each_step():
     assert [each is not None for each in steps] == [False, False, True, False, True]
 
 
-@pytest.mark.parametrize("policy", [{"actions": ["skip"]}, {"repair": {"exclude": ["sqrt"]}}])
-def test_a_policy_without_repairs_still_gets_the_line(policy):
+@pytest.mark.parametrize(
+    ("policy", "code"),
+    [({"actions": ["skip"]}, "no_repair_allowed"), ({"repair": {"exclude": ["sqrt"]}}, "no_repair_allowed_there")],
+)
+def test_a_policy_without_repairs_still_gets_the_line(policy, code):
     loop = Loop(policy=policy)
     assert [loop.step(discarded) for _ in range(3)] == [None] * 3
     assert loop.actions() == [("skipped", None), ("skipped", "sqrt"), ("skipped", "sqrt")]
-    assert "allows no repair" in loop.optimizer.incidents[1].reason
+    assert code in loop.optimizer.incidents[1].reason_codes
 
 
 def test_the_wait_is_bounded_and_each_miss_lengthens_the_next(monkeypatch):

@@ -109,10 +109,10 @@ def test_without_a_closure_a_fault_is_skipped_then_named_then_mended():
     torch.testing.assert_close(train(model, optimizer, kinds, step=step), expected)
     assert skipped == [True, False, True, True, False, False]
     unknown, named, hopeless, repaired = optimizer.incidents
-    assert "no closure" in unknown.reason
+    assert "not_traced" in unknown.reason_codes
     assert named.culprits[0].expression == repaired.culprits[0].expression == "y.sqrt()"
     assert (hopeless.culprits[0].input, hopeless.culprits[0].samples) == ("x", (0,))
-    assert "a closure, Lightning or Hugging Face's Trainer" in hopeless.reason
+    assert "needs_a_closure" in hopeless.reason_codes
 
 
 def test_gradients_accumulated_before_the_closure_are_kept():
