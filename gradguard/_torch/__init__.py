@@ -52,7 +52,7 @@ from gradguard._torch.draws import RowDraws
 from gradguard._torch.fast_paths import hide_modes_from_fast_paths
 from gradguard._torch.formulas import running_node, scanned_dimension
 from gradguard._torch.kernels import kernel_wrapped
-from gradguard._torch.loaders import Delivery, deliveries_told_to
+from gradguard._torch.loaders import LoadedBatch, batches_told_to
 from gradguard._torch.lockstep import Lockstep, OutOfStep
 from gradguard._torch.objects import (
     base_of,
@@ -81,8 +81,8 @@ from gradguard._torch.threads import inside_backward
 __all__ = [
     "BackwardCall",
     "CheckedIndices",
-    "Delivery",
     "Edge",
+    "LoadedBatch",
     "Lockstep",
     "OutOfStep",
     "RowDraws",
@@ -90,6 +90,7 @@ __all__ = [
     "accumulation_refused",
     "any_sharded",
     "base_of",
+    "batches_told_to",
     "called_without",
     "checkpoint_whole",
     "clones_of",
@@ -100,7 +101,6 @@ __all__ = [
     "compiled_code_runs_eagerly",
     "cotangent_dtypes",
     "ddp_kept_local",
-    "deliveries_told_to",
     "edge_of",
     "enters_compiled_code",
     "fitted_to",

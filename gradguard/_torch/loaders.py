@@ -14,7 +14,7 @@ _PENDING = "_gradguard_indices"
 """An attribute put on each iterator: by task number, the indices of the batches that it has yet to give out."""
 
 
-class Delivery(NamedTuple):
+class LoadedBatch(NamedTuple):
     """A batch that a loader has given out, and where it came from."""
 
     batch: Any
@@ -24,7 +24,7 @@ class Delivery(NamedTuple):
     dataset_id: int
 
 
-Listener = Callable[[Delivery], None]
+Listener = Callable[[LoadedBatch], None]
 
 # Guards need not end in the order in which they began, so they share one pair of patches.
 _listeners: list[Listener] = []
@@ -32,7 +32,7 @@ _patches = ExitStack()
 
 
 @contextmanager
-def deliveries_told_to(listener: Listener) -> Iterator[None]:
+def batches_told_to(listener: Listener) -> Iterator[None]:
     """Tell the listener of each batch that any `DataLoader` gives out.
 
     The patches are on the class, since workers are sent their first indices while the iterator is being made.
@@ -75,7 +75,7 @@ def _telling_listeners(plain: Callable[[Any], Any]) -> Callable[[Any], Any]:
         dataset_id = id(state.get("_dataset"))
         for listener in tuple(_listeners):
             try:
-                listener(Delivery(as_it_is, indices, collate, dataset_id))
+                listener(LoadedBatch(as_it_is, indices, collate, dataset_id))
             except Exception:  # a culprit is good without its samples' indices
                 continue
         return batch

@@ -15,7 +15,7 @@ from gradguard.repair.context import RunContext
 from gradguard.repair.replayer import Replayable
 from gradguard.repair.replays import BadStep
 from gradguard.repair.result import RepairResult
-from gradguard.state.gradients import Stamp
+from gradguard.state.gradients import GradientStamp
 from gradguard.state.snapshots import Snapshot
 from gradguard.state.step_record import StepRecord
 
@@ -50,7 +50,7 @@ class CheckedStep(Protocol):
     can_be_replayed: bool
 
     @property
-    def stamps(self) -> Sequence[Stamp]:
+    def stamps(self) -> Sequence[GradientStamp]:
         """Of the gradients after each batch, where the step has several."""
 
     @property

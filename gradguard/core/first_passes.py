@@ -77,7 +77,7 @@ class MendedPasses:
         finally:
             self._running = None
             timer.needs_whole_passes |= running.needs_the_whole_pass
-            if running.report is not None and running.report.matter:
+            if running.report is not None and running.report.matters:
                 self._finished.append(running.report)
 
     @property
@@ -93,4 +93,4 @@ class MendedPasses:
         finished = self._finished
         self._finished = []
         so_far = self._running and self._running.report
-        return [*finished, so_far.taken()] if so_far else finished
+        return [*finished, so_far.take()] if so_far else finished

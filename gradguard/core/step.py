@@ -37,7 +37,7 @@ from gradguard.repair.replays import BadStep
 from gradguard.repair.result import RepairResult
 from gradguard.repair.search import RepairSearch
 from gradguard.repair.verify import Bound
-from gradguard.state.gradients import Stamp, stamp_of
+from gradguard.state.gradients import GradientStamp, stamp_of
 from gradguard.state.python.snapshot import PythonState
 from gradguard.state.snapshots import Snapshot
 from gradguard.state.step_record import Loss, Runner, StepRecord
@@ -75,7 +75,7 @@ class Step:
 
         self.passes: MendedPasses | None = None
         """None while they run with no swap at hand."""
-        self.stamps: tuple[Stamp, ...] = ()
+        self.stamps: tuple[GradientStamp, ...] = ()
         self.raised: RepairResult | None = None
         """The NaN that has made a pass raise."""
         self._why_no_replay: Reason | None = None

@@ -13,7 +13,7 @@ The other files each help with one question:
     What does the report show?                     evidence, faults, underflows, path, bad_data, batch_indices
     Has a bad value chosen a branch or a label?    steering (with a trace), choice_watch (without), choices,
                                                    orderings, made_up_labels, python_reads, watched_numbers
-    Has the step noticed the bad value itself?     raised, own_checks, own_tests, gradient_tests
+    Has the step noticed the bad value itself?     raised, own_checks, nan_tests_in_code, gradient_tests
     Is a 0/0 a mean over nothing?                  means, ledger, terms, derivation, losses
     How can a value be computed again?             recording
     What does a reentrant checkpoint hide?         reentrant

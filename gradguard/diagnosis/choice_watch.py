@@ -54,7 +54,7 @@ _HIDE_NANS_IN_FLOATS = RANKINGS | family("sign sgn fmin fmax histc unique")
 
 
 @dataclass(frozen=True)
-class Past:
+class OperandHistory:
     """What kind of ops have made a value."""
 
     is_computed: bool = False
@@ -62,27 +62,27 @@ class Past:
     is_shrunk: bool = False
     """Whether an infinity in it may stand for a modest number."""
 
-    def __or__(self, other: Past) -> Past:
-        return Past(self.is_computed or other.is_computed, self.is_shrunk or other.is_shrunk)
+    def __or__(self, other: OperandHistory) -> OperandHistory:
+        return OperandHistory(self.is_computed or other.is_computed, self.is_shrunk or other.is_shrunk)
 
 
-_DATA = Past()
-_UNKNOWN = Past(is_computed=True, is_shrunk=True)
+_DATA = OperandHistory()
+_UNKNOWN = OperandHistory(is_computed=True, is_shrunk=True)
 """The worst case, for a site that no traced pass has reached."""
 
 
-class PastSurvey:
+class OperandHistories:
     """Notes the past of each ordering's operands in one traced pass. It reads no value."""
 
-    def __init__(self, by_site: dict[Site, Past]) -> None:
+    def __init__(self, by_site: dict[Site, OperandHistory]) -> None:
         self._by_site = by_site
-        self._by_memory: WeakKeyDictionary[UntypedStorage, Past] = WeakKeyDictionary()
+        self._by_memory: WeakKeyDictionary[UntypedStorage, OperandHistory] = WeakKeyDictionary()
 
     def see(self, heard: Heard, result: Any) -> None:
         """Pass the past of a call's operands on to its results. If the call may decide, note it for the site."""
         op = heard.op.rstrip("_")
         operands = dense_in(heard.tensors)
-        past = Past(is_computed=any(operand.requires_grad for operand in operands))
+        past = OperandHistory(is_computed=any(operand.requires_grad for operand in operands))
         for operand in operands:
             past |= self._by_memory.get(operand.untyped_storage(), _DATA)
         if may_decide(heard.op, heard.args, heard.kwargs):
@@ -92,7 +92,7 @@ class PastSurvey:
         rescales = len(operands) <= 1 and is_pointwise(op) and op not in CONTESTS and op not in _MAKE_NANS
         keeps_data = op in _KEEP_DATA or rescales
         outputs = dense_in(heard.outputs(result))
-        past |= Past(is_computed=not keeps_data, is_shrunk=shrinks(op, outputs))
+        past |= OperandHistory(is_computed=not keeps_data, is_shrunk=shrinks(op, outputs))
         for output in outputs:
             self._by_memory[output.untyped_storage()] = past
 
@@ -111,9 +111,9 @@ class Statistics:
             small = (tensor for tensor in floats_in(result) if tensor.numel() <= _LARGEST_STATISTIC)
             self._values += [(tensor.detach(), tensor.requires_grad) for tensor in small]
             if len(self._values) > _MOST_UNREAD:
-                self.have_a_false_infinity()  # to let go of the tensors; the answer is remembered
+                self.any_is_falsely_infinite()  # to let go of the tensors; the answer is remembered
 
-    def have_a_false_infinity(self) -> bool:
+    def any_is_falsely_infinite(self) -> bool:
         """Whether any so far is an infinity that has swallowed finite numbers. It waits for the device."""
         unread = self._values
         self._values = []
@@ -128,15 +128,15 @@ class ChoiceWatch:
     It must hear `WATCHED_CALLS`, and every call once `choices` is following any.
     """
 
-    def __init__(self, pasts: dict[Site, Past], choices: Choices, statistics: Statistics) -> None:
-        self._pasts = pasts
+    def __init__(self, operand_histories: dict[Site, OperandHistory], choices: Choices, statistics: Statistics) -> None:
+        self._operand_histories = operand_histories
         self._choices = choices
         self._statistics = statistics
         self._has_overflowed = False
         self._has_scaled_it_back = False
 
     def needs_a_trace(self) -> bool:
-        return self._choices.steering is not None or self._statistics.have_a_false_infinity()
+        return self._choices.steering is not None or self._statistics.any_is_falsely_infinite()
 
     def see_swapped(self, invocation: Invocation, outputs: list[Tensor]) -> None:
         """Note whether a call at a swapped site has overflowed, or has scaled an overflow back to a modest number."""
@@ -157,7 +157,7 @@ class ChoiceWatch:
         decides = may_decide(heard.op, heard.args, heard.kwargs)
         site = call_site(heard.op) if decides and meets_a_bad_value(heard) else None
         if site is not None:
-            past = self._pasts.get(site, _UNKNOWN)
+            past = self._operand_histories.get(site, _UNKNOWN)
             bad_operands = bad_values(floats_in(heard.tensors))
             nans = [bad.tensor for bad in bad_operands if bad.has_nan]
             meets_others = (op in CONTESTS or op in BINNINGS) and op not in RANKINGS_WITHOUT_NANS
@@ -189,7 +189,7 @@ class ChoiceWatch:
         return after
 
 
-def _may_be_misled_by_an_infinity(op: str, heard: Heard, past: Past) -> bool:
+def _may_be_misled_by_an_infinity(op: str, heard: Heard, past: OperandHistory) -> bool:
     """Whether an infinite operand may change this call's choice.
 
     It errs towards yes: only a trace tells a missing label from a mask, and an underflow from a true zero.

@@ -16,7 +16,7 @@ from gradguard.diagnosis.evidence import Evidence, Operands, gather
 from gradguard.diagnosis.faults import fault_in_slope, fault_in_value
 from gradguard.diagnosis.graph import Call
 from gradguard.diagnosis.invocation import BadValue, Invocation, bad_values, is_pointwise
-from gradguard.diagnosis.sites import Context, excerpt_at, expression_at
+from gradguard.diagnosis.sites import CallStack, excerpt_at, expression_at
 from gradguard.diagnosis.underflows import Underflow, Underflows
 from gradguard.ops import all_finite
 from gradguard.records.incident import Culprit, Fault, Phase, Site
@@ -54,7 +54,7 @@ class CallRecord:
     """What the trace knows of one call."""
 
     order: int
-    context: Context
+    context: CallStack
     fed_by: frozenset[Origin]
     """The origins of its non-finite operands and results."""
     has_bad_input: bool
@@ -266,7 +266,7 @@ class ForwardTrace:
         nans = (self._stored(bad.tensor).nan for bad in bad_inputs if bad.has_nan)
         infinities = (self._stored(bad.tensor).infinity for bad in bad_inputs if bad.has_infinity)
         fed_by = frozenset[Origin]().union(*nans, *infinities)
-        context = Context(self.outermost, self._module_paths)
+        context = CallStack(self.outermost, self._module_paths)
         record = self.records[call] = CallRecord(len(self.records), context, fed_by, bool(bad_inputs))
         return record
 

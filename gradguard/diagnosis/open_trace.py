@@ -17,7 +17,7 @@ from gradguard.diagnosis.forward_trace import CallRecord, ForwardTrace, Origin, 
 from gradguard.diagnosis.graph import Call, Graph, has_side_effects
 from gradguard.diagnosis.invocation import BadValue
 from gradguard.diagnosis.operations import family
-from gradguard.diagnosis.quick_sites import QuickContext
+from gradguard.diagnosis.quick_sites import QuickCallStack
 from gradguard.ops import all_finite
 from gradguard.tensors import is_dense, non_finite
 
@@ -38,10 +38,10 @@ class OpenTrace(ForwardTrace):
         may_be_empty = any(isinstance(each, Call) and each.site.op.rstrip("_") in _ENDS_OF_MEANS for each in births)
         return may_be_empty or super().lost_a_number(tensor)
 
-    def context_of(self, op: str) -> QuickContext:
-        return QuickContext(op, self._module_paths)
+    def context_of(self, op: str) -> QuickCallStack:
+        return QuickCallStack(op, self._module_paths)
 
-    def add_finite(self, call: Call, context: QuickContext) -> None:
+    def add_finite(self, call: Call, context: QuickCallStack) -> None:
         """A call that met and made only finite values."""
         self.records[call] = CallRecord(len(self.records), context, frozenset(), False)
 

@@ -10,7 +10,7 @@ from types import FrameType
 
 from gradguard import _torch
 from gradguard.diagnosis import sites
-from gradguard.diagnosis.sites import Context
+from gradguard.diagnosis.sites import CallStack
 from gradguard.records.incident import Site
 
 _MOST_CODES = 8192
@@ -44,8 +44,8 @@ class _Code:
 _codes: dict[int, _Code] = {}  # by `id`, since a code object's hash reads all of it
 
 
-class QuickContext(Context):
-    """A `Context` that also knows its site. It notes each frame's code and offset, and finds lines on demand."""
+class QuickCallStack(CallStack):
+    """A `CallStack` that also knows its site. It notes each frame's code and offset, and finds lines on demand."""
 
     def __init__(self, op: str, module_paths: Mapping[int, str]) -> None:
         frame: FrameType | None = sys._getframe(1)
@@ -80,7 +80,7 @@ class QuickContext(Context):
 class Callers:
     """How a loop has come to a call."""
 
-    context: QuickContext
+    context: QuickCallStack
     is_training: bool
     """The model's mode."""
 
@@ -93,4 +93,4 @@ class Callers:
 
 def running_functions() -> set[Function]:
     """The user's functions that are on the stack now."""
-    return {(file, name) for file, _, name in QuickContext("", {})._lines}
+    return {(file, name) for file, _, name in QuickCallStack("", {})._lines}

@@ -58,12 +58,12 @@ def calling_frame() -> FrameType:
 
 
 def calling_lines() -> tuple[tuple[str, int], ...]:
-    """The files and line numbers of a `Context`'s stack, at a fraction of its cost."""
+    """The files and line numbers of a `CallStack`'s stack, at a fraction of its cost."""
     own = (frame for frame in _frames() if not _belongs_to(frame, _NEVER_A_SITE + _TRAINING_LOOPS))
     return tuple((frame.f_code.co_filename, frame.f_lineno) for frame in own)
 
 
-class Context:
+class CallStack:
     """The stack and the running module at one moment. Source lines are read only on demand."""
 
     def __init__(self, outermost: FrameType | None, module_paths: Mapping[int, str]) -> None:

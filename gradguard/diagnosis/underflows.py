@@ -14,7 +14,7 @@ from torch import Tensor, UntypedStorage
 from gradguard.diagnosis.evidence import Evidence
 from gradguard.diagnosis.invocation import Invocation, is_pointwise
 from gradguard.diagnosis.operations import only_copies_a_shape
-from gradguard.diagnosis.sites import Context
+from gradguard.diagnosis.sites import CallStack
 from gradguard.records.incident import Site
 from gradguard.tensors import flattened, is_dense, is_dense_float
 
@@ -33,7 +33,7 @@ class Underflow:
     """A call in which values have underflowed."""
 
     site: Site
-    context: Context
+    context: CallStack
     evidence: Evidence
     dtype: torch.dtype
 

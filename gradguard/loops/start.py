@@ -18,7 +18,7 @@ from gradguard.diagnosis.batch_indices import BatchIndices
 from gradguard.outputs import text
 from gradguard.outputs.checkpoint import stale_sites
 from gradguard.outputs.console import Console
-from gradguard.outputs.log import IncidentLog
+from gradguard.outputs.log_output import IncidentLog
 from gradguard.outputs.reproducer import file as reproducer
 from gradguard.outputs.tensorboard import TensorBoard
 from gradguard.patch import suggest

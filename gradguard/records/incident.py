@@ -261,7 +261,7 @@ class Incident:
     @property
     def places(self) -> tuple[str, ...]:
         """Each site that failed by itself on this step, `place` first."""
-        return tuple(dict.fromkeys([self.place, *(each.origin for each in self.culprits if each.origin)]))
+        return tuple(dict.fromkeys([self.place, *(culprit.origin for culprit in self.culprits if culprit.origin)]))
 
 
 @dataclass

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from gradguard import _torch
-from gradguard.diagnosis.own_tests import may_test_for_nan
+from gradguard.diagnosis.nan_tests_in_code import may_test_for_nan
 from gradguard.ops import all_finite
 from gradguard.repair.replays import BadStep
 from gradguard.repair.result import RepairResult

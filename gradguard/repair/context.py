@@ -12,7 +12,7 @@ from torch.autograd.graph import Node
 
 from gradguard import _torch
 from gradguard.diagnosis.batch_indices import BatchIndices
-from gradguard.diagnosis.choice_watch import Past
+from gradguard.diagnosis.choice_watch import OperandHistory
 from gradguard.diagnosis.culprits import Birth
 from gradguard.diagnosis.forward_trace import ForwardTrace
 from gradguard.diagnosis.graph import Call, NodeIndex
@@ -23,11 +23,11 @@ from gradguard.policy import Policy
 from gradguard.ranks import Ranks
 from gradguard.records.incident import Site
 from gradguard.repair.exposure import Exposure
+from gradguard.repair.grid_check import GridCheck
 from gradguard.repair.mending.mending_pass import Inert
 from gradguard.repair.pass_report import PassReport
 from gradguard.repair.permissions import Permissions
 from gradguard.repair.plan import Plan
-from gradguard.repair.preinstall import GridCheck
 from gradguard.repair.rule import Rules
 
 _Knowledge = TypeVar("_Knowledge")
@@ -49,7 +49,7 @@ class RunContext:
 
         self.memory: dict[Hashable, Any] = {}
         """What rules keep for this run that is no part of a plan, under keys of their own. Alike on all ranks."""
-        self.pasts: dict[Site, Past] = {}
+        self.operand_histories: dict[Site, OperandHistory] = {}
         """Of the operands of each ordering that this rank has traced."""
         self.grids = GridCheck()
         self.exposure = Exposure()

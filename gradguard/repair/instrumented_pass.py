@@ -15,7 +15,7 @@ from gradguard import _torch
 from gradguard._torch import BackwardCall
 from gradguard.diagnosis import raised
 from gradguard.diagnosis.backward_trace import BackwardTrace
-from gradguard.diagnosis.choice_watch import WATCHED_CALLS, ChoiceWatch, PastSurvey, Statistics
+from gradguard.diagnosis.choice_watch import WATCHED_CALLS, ChoiceWatch, OperandHistories, Statistics
 from gradguard.diagnosis.choices import Choices
 from gradguard.diagnosis.culprits import name_culprits
 from gradguard.diagnosis.forward_trace import ForwardTrace
@@ -34,10 +34,10 @@ from gradguard.repair.attribution import note_mends
 from gradguard.repair.backward import Backward
 from gradguard.repair.conclusion import Conclusion
 from gradguard.repair.context import Pass, RunContext
+from gradguard.repair.grid_check import raises_alarm
 from gradguard.repair.mending.mending_pass import Fill, MendingPass
 from gradguard.repair.pass_report import PassReport
 from gradguard.repair.plan import Plan
-from gradguard.repair.preinstall import raises_alarm
 from gradguard.state.step_record import Loss, Runner, as_loss
 from gradguard.tensors import floats_in
 
@@ -109,8 +109,10 @@ class InstrumentedPass:
 
         # To feed `_choices`: a trace can tell which values stand in for finite ones, and a watch can only suspect.
         self._steering = Steering(trace, self._choices) if trace else None
-        self._pasts = PastSurvey(context.pasts) if trace and plan else None
-        self._watch = None if trace else ChoiceWatch(context.pasts, self._choices, statistics or Statistics())
+        self._operand_histories = OperandHistories(context.operand_histories) if trace and plan else None
+        self._watch = (
+            None if trace else ChoiceWatch(context.operand_histories, self._choices, statistics or Statistics())
+        )
 
     def run(self, runner: Runner, bystanders: Iterable[Method] = ()) -> Any:
         """Run the pass, and return its result. If it is traced and a NaN makes it raise, the report still says why."""
@@ -171,8 +173,8 @@ class InstrumentedPass:
                 want_the_result = [tell for hooks in self._hooks.values() if (tell := hooks.overhear(heard))]
             if watch:
                 want_the_result.append(watch.overhear(heard))
-            if self._pasts and not self.interceptor.recomputing:
-                want_the_result.append(partial(self._pasts.see, heard))
+            if self._operand_histories and not self.interceptor.recomputing:
+                want_the_result.append(partial(self._operand_histories.see, heard))
             function = heard.runs_as
 
         result = self._examined(op, function, args, kwargs)
@@ -416,7 +418,7 @@ class InstrumentedPass:
         run.carried.clear()
         if run.trace:
             run.trace.outermost = None  # a frame keeps its callers' variables alive
-        run.trace = self._refused = self._own_checks = self._steering = self._pasts = self._watch = None
+        run.trace = self._refused = self._own_checks = self._steering = self._operand_histories = self._watch = None
         self.interceptor.see_item = self.interceptor.see_gradient = self.interceptor.opened_blocks = None
         self._choices.on_branch = self._tests.on_test = None
 

@@ -21,19 +21,19 @@ from gradguard.diagnosis.graph import Call, Graph, leaf_of
 from gradguard.diagnosis.interception import Interceptor
 from gradguard.diagnosis.invocation import Invocation, is_pointwise
 from gradguard.diagnosis.open_trace import OpenTrace, ScaledSurvey
-from gradguard.diagnosis.quick_sites import Callers, QuickContext
-from gradguard.diagnosis.sites import Context, call_site
+from gradguard.diagnosis.quick_sites import Callers, QuickCallStack
+from gradguard.diagnosis.sites import CallStack, call_site
 from gradguard.ops import all_finite
 from gradguard.records.incident import Culprit, Frame, Site
 from gradguard.repair import node_notes
 from gradguard.repair.context import RunContext
 from gradguard.repair.exposure import StepFaults
+from gradguard.repair.grid_check import raises_alarm
 from gradguard.repair.instrumented_pass import InstrumentedPass, other_gradients
 from gradguard.repair.mending.mending_pass import MendingPass
 from gradguard.repair.node_notes import Note
 from gradguard.repair.pass_report import PassReport
 from gradguard.repair.plan import Plan
-from gradguard.repair.preinstall import raises_alarm
 from gradguard.repair.rule import Rule, Rules
 from gradguard.tensors import floats_in
 
@@ -97,7 +97,7 @@ class OpenPass(InstrumentedPass):
                 self.report.is_compiled = any(each.context.is_compiled for each in trace.records.values())
         for holder in (self._run.mended, self._hooks, conclusion.losses, conclusion.route, conclusion.unmended):
             holder.clear()
-        self._trace = self._run.trace = self._refused = self._steering = self._pasts = self._watch = None
+        self._trace = self._run.trace = self._refused = self._steering = self._operand_histories = self._watch = None
         self.interceptor.see_item = self._choices.on_branch = self._tests.on_test = None
         return self.report
 
@@ -128,7 +128,7 @@ class OpenPass(InstrumentedPass):
             self.report.errors.append(repr(error))
         return result
 
-    def _glance(self, seen: _Glimpse, context: QuickContext, result: Any) -> None:
+    def _glance(self, seen: _Glimpse, context: QuickCallStack, result: Any) -> None:
         assert self._trace is not None
         op, first = seen.site.op, seen.args[0] if seen.args else None
         is_edit = isinstance(first, Tensor) and (op == "setitem" or (result is first and op.endswith("_")))
@@ -150,9 +150,9 @@ class OpenPass(InstrumentedPass):
         operands = Operands(seen) if may_be_singular else None  # type: ignore[arg-type]
         node_notes.leave_on(outputs, Note(call, self._trace, operands, first_node=seen.first_node))
 
-    def _call_at(self, site: Site, context: QuickContext | None = None) -> Call:
+    def _call_at(self, site: Site, context: QuickCallStack | None = None) -> Call:
         call = super()._call_at(site)
-        call.callers = Callers(context or QuickContext(site.op, {}), self._run.context.model.training)
+        call.callers = Callers(context or QuickCallStack(site.op, {}), self._run.context.model.training)
         return call
 
     def _note_test(self, site: Site) -> None:
@@ -245,7 +245,7 @@ class OpenPass(InstrumentedPass):
         assert isinstance(backward_trace, ScaledSurvey)
         if backward_trace.is_clean and not (mending or self._saw_bad_values) and request.accumulate_grad:
             return
-        self._callers = Context(None, {}).stack()
+        self._callers = CallStack(None, {}).stack()
         super()._note_backward_trace(trace, backward_trace, mending, request, call, result)
         carriers = backward_trace.carriers()
         faults = {

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradguard.records.incident import Culprit, Fidelity, Hop, Site, worst_of
 from gradguard.records.reasons import Reason
-from gradguard.repair.plan import NOTHING, Plan, Sites, Use
+from gradguard.repair.plan import NOTHING, Plan, PlanEntry, Sites, Use
 
 _Notes = TypeVar("_Notes")
 
@@ -21,7 +21,7 @@ _Notes = TypeVar("_Notes")
 class PassReport:
     """What the rules changed in one pass, what stood in their way, and which faults are left."""
 
-    entries: set[tuple[Use, Site]] = field(default_factory=set)
+    entries: set[PlanEntry] = field(default_factory=set)
     """The plan's entries that changed an element."""
     fidelity: Fidelity = "exact"
     """The worst among those changes."""
@@ -70,11 +70,11 @@ class PassReport:
         return Plan(frozenset(self.entries)) if self.entries else NOTHING
 
     @property
-    def matter(self) -> bool:
+    def matters(self) -> bool:
         """Whether a first pass has anything to tell its step."""
         return bool(self.entries or self.errors or self.is_steered or self.tests_gradients)
 
-    def taken(self) -> PassReport:
+    def take(self) -> PassReport:
         """Hand over a copy of what a first pass has found so far, and start afresh."""
         copy = replace(self)
         vars(self).update(vars(PassReport()))

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from torch import nn
 
-from gradguard.diagnosis.sites import Context
+from gradguard.diagnosis.sites import CallStack
 from gradguard.policy import Policy
 from gradguard.records.incident import Culprit, Fidelity, Site
 
@@ -42,7 +42,7 @@ class Permissions:
         """What is accepted at this site, in the module that is running now."""
         if self._everywhere is not None:
             return self._everywhere
-        module = Context(None, self._module_paths).module
+        module = CallStack(None, self._module_paths).module
         if (site, module) not in self._known:
             as_a_culprit = Culprit("forward", op=site.op, file=site.file, line=site.line, module=module)
             self._known[site, module] = self.of(as_a_culprit)

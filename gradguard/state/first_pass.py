@@ -41,7 +41,7 @@ class FirstPassState:
         if record.has_lost_a_hook():
             self._lost.append(HOOKS)
 
-        self._snapshot = state.snapshot(reviews_shelf=True)
+        self._snapshot = state.snapshot(reviews_file=True)
         self._python = state.finder.snapshot(record.roots, Depth.THOROUGH)
         groups = (group for optimizer in optimizers for group in optimizer.param_groups)
         schedulers = (scheduler.__dict__ for scheduler in self._python.schedulers)

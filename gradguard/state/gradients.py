@@ -15,7 +15,7 @@ from gradguard.tensors import all_set, is_dense, kept
 
 _GRADIENT = attrgetter("grad")
 
-Stamp = list[int]
+GradientStamp = list[int]
 
 
 def gradients_of(parameters: list[Tensor]) -> list[Tensor]:
@@ -24,7 +24,7 @@ def gradients_of(parameters: list[Tensor]) -> list[Tensor]:
     return [grad if type(grad) is Tensor else local_part(grad) for grad in found if grad is not None]
 
 
-def stamp_of(parameters: list[Tensor]) -> Stamp:
+def stamp_of(parameters: list[Tensor]) -> GradientStamp:
     """A value that changes when a gradient is replaced or edited, as by backward. It does not wait for the device."""
     gradients = gradients_of(parameters)
     return [*map(id, gradients), *versions(gradients)]

@@ -78,7 +78,7 @@ class ModuleTree:
         self._buffered = [(module, table) for module in modules if (table := _torch.own_buffers(module))]
         self._structure = Structure(modules, has_own_weights=not self._is_sharded)
 
-    def snapshot(self, reviews_shelf: bool = False) -> Snapshot:
+    def snapshot(self, reviews_file: bool = False) -> Snapshot:
         """Save all but plain attributes, which are `finder`'s.
 
         `reviews_shelf` first brings the buffer file up to date, which waits for the device.
@@ -94,7 +94,7 @@ class ModuleTree:
             metrics = [*map(SavedMetric, self._metrics)]
             weights = [*map(SavedWeight, self.edited_weights)]
             parts += metrics, weights
-        buffers = self._save_buffers(parts, reviews_shelf) if self._buffered else []
+        buffers = self._save_buffers(parts, reviews_file) if self._buffered else []
         return _ModelSnapshot(parts, buffers)
 
     def _save_buffers(self, parts: list[Iterable[Saved]], reviews_file: bool) -> list[SavedBuffer]:

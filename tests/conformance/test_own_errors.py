@@ -23,7 +23,7 @@ PACKAGE = str(Path(gradguard.__file__).parent)
 CPU = torch.device("cpu")
 
 
-PLUMBING = ("boundary.py", "patching.py", "policy/")
+PLUMBING = ("boundary.py", "monkeypatch.py", "policy/")
 """The boundary itself, the patches that lead to it, and what reads the user's settings before a run begins."""
 
 DOORS = re.compile(
@@ -31,7 +31,8 @@ DOORS = re.compile(
     | _Closure\.(__call__|consume_result) | TrainerGuard\._train.*
     | GuardedOptimizer\.(step|zero_grad|_plain_step|_update|_through_scaler) | _of_the_inner.*
     | .*>\.(end|tell|tapped|watch)
-    | (Interceptor|_Ear)\..* | rerouted\..* | _op_of | _op_name | version | inside_func_transform | _TrackedBackward.run
+    | (Interceptor|_OpenInterceptor)\..*
+    | rerouted\..* | op_of | _op_name | version | inside_func_transform | _TrackedBackward.run
     | MendingPass._guarded | BackwardCall.run | _Stance\..* | .*\.__torch_(function|dispatch)__
     | wrapped_for_this_thread\..* | scripts_rerouted\..* | ThisThread.is_running | inside_backward
     | tap_backward_passes.* | .*\.next_(batch|index) | _tap_scalers\..* | callbacks | requested | resumed_history""",

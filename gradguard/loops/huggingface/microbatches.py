@@ -44,7 +44,6 @@ class TrainerBatch:
         """Whether the optimizer steps after it."""
         self.position = {name: vars(trainer)[name] for name in _POSITION if name in vars(trainer)}
         self._tokens_seen = trainer.state.num_input_tokens_seen
-        self.inputs = inputs
         self.recorded = RecordedBatch(inputs, copy)
         self.replayed_logs: list[dict[str, Any]] = []
         """What the latest replay would have logged."""

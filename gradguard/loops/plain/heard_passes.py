@@ -34,7 +34,7 @@ class HeardPasses(MendedPasses):
         self._marks = 0, 0
 
     def take_reports(self) -> list[PassReport]:
-        return [each for each in self.reports if each.matter]
+        return [each for each in self.reports if each.matters]
 
     def mark(self) -> None:
         """The pass that has just been heard, and whose findings are still to come, is the first bad one."""

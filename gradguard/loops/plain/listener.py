@@ -69,7 +69,7 @@ class Listening(Protocol):
         """A backward pass has added to the gradients."""
 
 
-class _Ear(Interceptor):
+class _OpenInterceptor(Interceptor):
     """The interceptor of a plain loop's ops, which stays on from one step to the next.
 
     Nothing says when a loop has ended, so it keeps out of what may follow: compiling, tracing and graph capture.
@@ -138,7 +138,7 @@ class Listener:
         self.last_pass_was_shared = False
         self._loops: WeakSet[Listening] = WeakSet()
         self._turns = _Turns()
-        self._interceptor = _Ear(self, None)
+        self._interceptor = _OpenInterceptor(self, None)
         self._patches = ExitStack()
         self._served: Callable[[], Listening | None] = lambda: None
         """The loop whose ops are intercepted, as a weak reference."""

@@ -246,7 +246,7 @@ class PlainLoop(Loop):
     def _save_buffers(self, parameters: list[Tensor]) -> None:
         """Save what a skip of the next step goes back to. Nothing will tell when that step's first pass begins."""
         try:
-            buffers = self._tree.snapshot(reviews_shelf=self._steps <= _STEPS_TO_REVIEW).buffers
+            buffers = self._tree.snapshot(reviews_file=self._steps <= _STEPS_TO_REVIEW).buffers
             attributes = self._tree.finder.snapshot((), modules_only=True)
         except Exception as error:
             warn_of(repr(error))

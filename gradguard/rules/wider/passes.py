@@ -21,7 +21,7 @@ from gradguard.ops import all_finite
 from gradguard.records.incident import Site
 from gradguard.repair.backward import Backward
 from gradguard.repair.context import Pass
-from gradguard.repair.preinstall import raises_alarm
+from gradguard.repair.grid_check import raises_alarm
 from gradguard.repair.rule import Hooks
 from gradguard.rules.wider import refusals
 from gradguard.rules.wider.evidence import Ranges
