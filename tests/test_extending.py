@@ -1,10 +1,14 @@
 """A new check, rule, cause or output takes one class and one line in a list, as docs/architecture.md says."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
+from dashboard.written import read_runs
 from harness import Guarded, Weights
 
-from gradguard import GradGuard, GuardWarning
+from gradguard import GradGuard, GuardedOptimizer, GuardWarning
 from gradguard.checks import CHECKS
 from gradguard.checks.check import Check, Problem
 from gradguard.core.history import History
@@ -12,13 +16,14 @@ from gradguard.core.output import Output
 from gradguard.loops.start import OUTPUTS
 from gradguard.outputs import checkpoint as stored
 from gradguard.outputs import incident_log
-from gradguard.records.causes import CAUSES
+from gradguard.records.causes import CAUSES, advice_for
 from gradguard.records.causes.cause import Cause, root_of
 from gradguard.records.reasons import Reason
 from gradguard.repair.plan import Plan, Use
 from gradguard.repair.result import RepairResult
 from gradguard.repair.rule import Hooks, Rule
 from gradguard.rules import RULES
+from gradguard.state.batches import named_tensors
 
 
 @pytest.fixture
@@ -58,6 +63,32 @@ def test_a_new_check(add, capsys):
     assert "check the loss's sign" in printed
 
 
+class LoudBatch(Check):
+    """Only the rank that has the batch can see it."""
+
+    def notice(self, step, measured):
+        tensors = [tensor for batch in step.loop.batches() for _, tensor in named_tensors(batch)]
+        return ("a loud batch",) if any(tensor.max() > 100 for tensor in tensors) else ()
+
+    def review(self, step, measured):
+        if "a loud batch" in measured.symptoms:
+            return Problem(("a loud batch",), RepairResult(Reason("loud", "it holds a value above 100")))
+        return None
+
+
+def test_a_check_sees_every_step_unless_it_declines_and_poisons_no_run(add):
+    add(CHECKS, -1, LoudBatch)
+    model = Weights([2.0])
+    optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), lr=0), model, {"actions": ["observe"]})
+    for x in torch.tensor([1.0] * 7 + [200.0]):
+        optimizer.step(lambda x=x: (model.w * x).sum().backward())
+    (incident,) = optimizer.incidents
+    assert (incident.step, incident.action) == (7, "observed")
+    assert "this step's batch" in advice_for(incident)
+    (run,) = read_runs(Path.cwd())
+    assert run.poisoning is None
+
+
 class OutsideTheDomain(Cause):
     name = "domain"
     label = "Outside the domain"
@@ -83,6 +114,18 @@ def test_a_new_cause(add, capsys):
     assert "keep the argument above 1" in printed
 
 
+def test_a_cause_that_raises_lets_no_bad_step_through(add):
+    class Careless(OutsideTheDomain):
+        def is_shown_by(self, incident):
+            return incident.culprits[99].op == "acosh"
+
+    add(CAUSES, 0, Careless())
+    model = Weights([0.5])
+    with pytest.warns(GuardWarning, match="could not examine a step as usual: IndexError"):
+        outcome = Guarded(model).step(lambda: model.w.acosh().sum())
+    assert (outcome.gradient, outcome.incident.reason_codes) == (None, ("unchecked",))
+
+
 def test_a_new_output_hears_all_and_cannot_keep_it_from_the_others(add):
     heard = []
 
@@ -97,10 +140,16 @@ def test_a_new_output_hears_all_and_cannot_keep_it_from_the_others(add):
         def progress(self, progress):
             heard.append(progress.totals["skipped"])
 
+    class Table(Output):
+        def __init__(self, folder, history):
+            (folder / "not yet made" / "table.csv").write_text("step")
+
     add(OUTPUTS, 0, Pager)
+    add(OUTPUTS, 0, Table)
     model = Weights([1.0])
-    with pytest.warns(GuardWarning, match="the pager is off"):
+    with pytest.warns(GuardWarning) as warned:
         Guarded(model).step(lambda: model.w.sum() * torch.nan)
+    assert [re.search(r"\((\w+)\)", str(warning.message))[1] for warning in warned] == ["Table", "Pager"]
     assert heard == [("skipped", 0), 1]
     assert len(incident_log.read("gradguard_logs")) == 1
 

@@ -58,6 +58,9 @@ class BadWeights(Check):
         if is_clean and self._own_infinities is None:
             self._own_infinities = {}
 
+    def is_due(self, step: CheckedStep, measured: Measurements) -> bool:
+        return False  # an audit is never routine
+
     def notice(self, step: CheckedStep, measured: Measurements) -> tuple[str, ...]:
         if measured.is_audit and measured.saw_huge_values:
             return self._own_damage(step.loop.optimizers())

@@ -77,7 +77,7 @@ class CheckedStep(Protocol):
 class Check:
     """Notices one symptom. Each guard makes its own, so a check keeps its state on itself.
 
-    A step is routine, and `notice` and `review` are not called, unless its scan has found something or a check asks.
+    A step is routine, and `notice` and `review` are not called, unless its scan has found something or a check is due.
     """
 
     needs_totals = False
@@ -87,11 +87,11 @@ class Check:
         self.context = context
 
     def is_due(self, step: CheckedStep, measured: Measurements) -> bool:
-        """Whether to look at this step even if its scan is clean. Every step asks, so keep it cheap."""
-        return False
+        """Whether it must see this step, even if the scan is clean. A step that no check must see costs the least."""
+        return True
 
     def notice(self, step: CheckedStep, measured: Measurements) -> tuple[str, ...]:
-        """The symptoms on this rank. The vote that follows tells them to all ranks."""
+        """The symptoms on this rank. The vote tells them to all ranks, and `review` then finds them in `measured`."""
         return ()
 
     def review(self, step: CheckedStep, measured: Measurements) -> Problem | None:

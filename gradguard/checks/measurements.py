@@ -51,6 +51,8 @@ class Measurements:
     gradient_norm: float = math.nan
 
     symptoms: tuple[str, ...] = ()
+    symptoms_by_rank: Sequence[tuple[str, ...]] = ()
+    """Filled in by the vote, if there are any."""
     mends: Mends = NO_MENDS
     is_scaled: bool = False
     """Whether the loss scale is above 1. Known only where something is not finite."""
@@ -68,3 +70,8 @@ class Measurements:
     def damage(self) -> tuple[str, ...]:
         """The symptoms that earlier steps have left."""
         return tuple(symptom for symptom in self.symptoms if symptom in DAMAGE)
+
+    def first_rank_with(self, symptoms: Iterable[str]) -> int:
+        """The first that noticed one of these. If none did by itself, 0."""
+        wanted = set(symptoms)
+        return next((rank for rank, own in enumerate(self.symptoms_by_rank) if wanted.intersection(own)), 0)

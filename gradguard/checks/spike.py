@@ -25,6 +25,9 @@ class Spike(Check):
         self.needs_totals = context.policy.spike is not None
         self._curves: dict[Optimizer, tuple[_Curve, _Curve]] = {}
 
+    def is_due(self, step: CheckedStep, measured: Measurements) -> bool:
+        return False  # a step that has its totals is never routine
+
     def review(self, step: CheckedStep, measured: Measurements) -> Problem | None:
         policy = self.context.policy.spike
         if policy is None or not measured.has_totals or step.is_withheld:

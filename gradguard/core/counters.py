@@ -13,7 +13,7 @@ from gradguard.core.replay_costs import ReplayCosts
 from gradguard.core.shares import Shares
 from gradguard.core.step_result import StepResult
 from gradguard.records.errors import TrainingHalted
-from gradguard.records.incident import LOSS, SPIKE, Incident
+from gradguard.records.incident import Incident, poisons_a_run
 from gradguard.records.progress import OUTCOMES, ChartPoint, Progress, State
 
 _SECONDS_BETWEEN_REPORTS = 5.0
@@ -132,7 +132,7 @@ class Counters:
 
     def _is_news(self, observed: Incident) -> bool:
         """Whether to report an observed step. Each cause is reported once, but bad values once after each start."""
-        if set(observed.symptoms) <= {LOSS, SPIKE}:
+        if not any(map(poisons_a_run, observed.symptoms)):
             return not self.history.seen[observed.place, "observed"]
         is_first = observed.place not in self._poisoned_by
         self._poisoned_by.add(observed.place)

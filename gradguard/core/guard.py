@@ -56,7 +56,7 @@ class Guard:
         self.non_finite = self._check_of(NonFinite)
         self.bad_weights = self._check_of(BadWeights)
         self.needs_totals = any(check.needs_totals for check in self.checks)
-        self._are_due = [check.is_due for check in self.checks if type(check).is_due is not Check.is_due]
+        self._are_due = [check.is_due for check in self.checks]
 
         # What examines it.
         self.repairer = Repairer(context, history, self.reporter)

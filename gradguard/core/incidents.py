@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from gradguard.checks.check import Problem
+from gradguard.records import reasons
 from gradguard.records.causes import cause_of
 from gradguard.records.causes.transient import Transient
 from gradguard.records.incident import Action, Incident, worst_of
@@ -37,3 +38,9 @@ def make_incident(number: int, problem: Problem, action: Action, rules: Rules) -
     for rule in rules.batch_rules_in(result.repair):
         incident = replace(incident, **rule.losses(result.reports))
     return replace(incident, fidelity=worst_of(report.fidelity for report in result.reports))
+
+
+def unchecked_skip(number: int, symptoms: tuple[str, ...]) -> Incident:
+    """The skip of a bad step whose examination has failed. It asks no cause or rule, since one may be what failed."""
+    reason = reasons.UNCHECKED
+    return Incident(number, "skipped", symptoms=symptoms, reason=reason.text, reason_codes=reason.codes)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -38,48 +38,55 @@ class Output(Protocol):
 
 @dataclass
 class Reporter:
-    """Tells each output, and asks the parts that know how to write. A failure in any of them costs one warning."""
+    """Tells each output, and asks the parts that know how to write. One that fails costs a warning and no more."""
 
-    outputs: Sequence[Output] = ()
     suggest_fix: Callable[[Incident], Fix | None] | None = None
     save_reproducer: Callable[[Incident, Step, list[Tensor | None] | None], Path | None] | None = None
     halt_message: Callable[[Incident], str] = attrgetter("reason")
-    _has_warned: bool = False
+    outputs: list[Output] = field(default_factory=list)
+    _warned_of: set[Hashable] = field(default_factory=set)
+
+    def open(self, kind: Callable[..., Output], *args: object) -> None:
+        """Make an output, and tell it from now on."""
+        with self._harmless(kind.__name__):
+            self.outputs.append(kind(*args))
 
     def incident(self, incident: Incident, chart_step: int) -> None:
         for output in self.outputs:
-            with self._harmless():
+            with self._harmless(type(output).__name__):
                 output.incident(incident, chart_step)
 
     def progress(self, progress: Progress) -> None:
         for output in self.outputs:
-            with self._harmless():
+            with self._harmless(type(output).__name__):
                 output.progress(progress)
 
     def close(self, counts: Counts) -> None:
         for output in self.outputs:
-            with self._harmless():
+            with self._harmless(type(output).__name__):
                 output.close(counts)
 
     def with_fix(self, incident: Incident) -> Incident:
         if self.suggest_fix is not None:
-            with self._harmless():
+            with self._harmless("the suggested fix"):
                 return replace(incident, fix=self.suggest_fix(incident))
         return incident
 
     def reproducer(self, incident: Incident, step: Step, repaired: list[Tensor | None] | None) -> str | None:
         """Save one, with the repaired gradients if there are any. Returns its path."""
         if self.save_reproducer is not None:
-            with self._harmless():
+            with self._harmless("the reproducer"):
                 path = self.save_reproducer(incident, step, repaired)
                 return None if path is None else str(path)
         return None
 
     @contextmanager
-    def _harmless(self) -> Iterator[None]:
+    def _harmless(self, part: str) -> Iterator[None]:
+        """Warn of each part's first failure. A full disk or a read-only folder fails them all, and is told once."""
         try:
             yield
         except Exception as error:
-            if not self._has_warned:
-                self._has_warned = True
-                warnings.warn(f"GradGuard could not write a report: {error!r}", GuardWarning, stacklevel=1)
+            key = "the disk" if isinstance(error, OSError) and error.errno else part
+            if key not in self._warned_of:
+                self._warned_of.add(key)
+                warnings.warn(f"GradGuard could not write a report ({part}): {error!r}", GuardWarning, stacklevel=1)

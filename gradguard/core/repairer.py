@@ -51,7 +51,7 @@ class Repairer:
             self.overflowing.discard(step.optimizer)
         if not symptoms:
             return None
-        if known := self._recall(step, symptoms, measured):
+        if known := self._known_answer(step, symptoms, measured):
             return known
 
         result = self._search(step, symptoms, measured)
@@ -86,7 +86,7 @@ class Repairer:
         self.overflowing.clear()
         self._observed.clear()
 
-    def _recall(self, step: Step, symptoms: tuple[str, ...], measured: Measurements) -> Problem | None:
+    def _known_answer(self, step: Step, symptoms: tuple[str, ...], measured: Measurements) -> Problem | None:
         """The answer of an earlier search, where that holds for this step too."""
         self._signature = None
         if step.optimizer in self.overflowing and not measured.is_unproven:  # a scaler would take finite gradients

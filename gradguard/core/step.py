@@ -15,13 +15,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradguard.checks.check import Problem
 from gradguard.checks.measurements import Measurements
 from gradguard.core import exceptions
 from gradguard.core.boundary import StepSkipped, survived
 from gradguard.core.first_passes import MendedPasses
 from gradguard.core.guard import Guard
-from gradguard.core.incidents import make_incident
+from gradguard.core.incidents import unchecked_skip
 from gradguard.core.loop import Loop
 from gradguard.core.measure import look_closer, measure, measure_again
 from gradguard.core.step_result import StepResult
@@ -211,8 +210,7 @@ class Step:
         with survived():
             return self._examine(measured)
         if measured.symptoms or self.raised:
-            problem = Problem(measured.symptoms, RepairResult(reasons.UNCHECKED))
-            self.result = StepResult(make_incident(self.number, problem, "skipped", self.guard.context.rules))
+            self.result = StepResult(unchecked_skip(self.number, measured.symptoms))
         return False
 
     def _examine(self, measured: Measurements) -> bool:
@@ -256,6 +254,7 @@ class Step:
             if problem := check.review(self, measured):
                 if result.incident and result.incident.action == "repaired":
                     self.guard.counters.record(result.incident, self.loop.chart_step)  # its swap stays
+                problem.result.rank = problem.result.rank or measured.first_rank_with(problem.symptoms)
                 result.incident = self.guard.incident_for(self.number, problem)
                 check.note_decision(result.incident)
 

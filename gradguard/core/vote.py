@@ -37,4 +37,5 @@ def vote(measured: Measurements, context: RunContext, swaps: Plan) -> None:
     worst = worst_of([fidelity for fidelity in FIDELITIES if next(ayes)])
     measured.mends = Mends(tuple(site for site in swaps.swapped if next(ayes)), worst, mends.shares)
     if has_symptoms:
-        measured.symptoms = pooled(ranks.gather(measured.symptoms))
+        measured.symptoms_by_rank = ranks.gather(measured.symptoms)
+        measured.symptoms = pooled(measured.symptoms_by_rank)

@@ -12,9 +12,7 @@ from itertools import pairwise
 from gradguard.dashboard.launches import Launch
 from gradguard.dashboard.records import IncidentRecord, ProgressRecord
 from gradguard.dashboard.series import Series, joined
-
-# An observed step is taken as it is, which only a bad gradient or buffer makes harmful.
-_HARMLESS = frozenset({"loss", "spike"})
+from gradguard.records.incident import poisons_a_run
 
 
 @dataclass(frozen=True)
@@ -108,7 +106,7 @@ class LoggedRun:
     def poisoning(self) -> IncidentEntry | None:
         """The first incident that let non-finite values into the model."""
         observed = (entry for entry in self.standing if entry.record.action == "observed")
-        return next((entry for entry in observed if entry.record.symptoms - _HARMLESS), None)
+        return next((entry for entry in observed if any(map(poisons_a_run, entry.record.symptoms))), None)
 
     @property
     def lacks_beginning(self) -> bool:

@@ -33,7 +33,7 @@ OUTPUTS: list[Callable[[Path, History], Output]] = [
     IncidentLog,
     TensorBoard,
 ]
-"""Each is made with the run's log folder and its history, on rank 0."""
+"""Each is made with the run's log folder and its history, on rank 0. The folder may not exist yet."""
 
 
 @dataclass(frozen=True)
@@ -74,10 +74,12 @@ def start(run: Run, boundary: Boundary, install: Callable[[Guard], object] = boo
 def _counters_for(run: Run, ranks: Ranks) -> Counters:
     history = run.history
     history.drop(set().union(*ranks.gather(stale_sites(history))))
-    reporter = Reporter(run.outputs)
+    reporter = Reporter()
     if run.folder is not None:
         history.log_to(run.folder)
-        usual = [make(run.folder, history) for make in OUTPUTS] if ranks.rank == 0 else []
-        save_reproducer = partial(reproducer.save, run.folder / "reproducers")
-        reporter = Reporter([*usual, *run.outputs], suggest, save_reproducer, text.halt_message)
+        reporter = Reporter(suggest, partial(reproducer.save, run.folder / "reproducers"), text.halt_message)
+        if ranks.rank == 0:
+            for kind in OUTPUTS:
+                reporter.open(kind, run.folder, history)
+    reporter.outputs += run.outputs
     return Counters(history, reporter, run.first_step)

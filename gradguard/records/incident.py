@@ -42,6 +42,11 @@ def is_a_non_finite_result(symptom: str) -> bool:
     return symptom in (LOSS, GRADIENTS) or symptom.startswith(BUFFER)
 
 
+def poisons_a_run(symptom: str) -> bool:
+    """Whether taking a step with this symptom lets NaN or infinity into the model. A loss alone moves no weight."""
+    return symptom in (EXCEPTION, *DAMAGE) or (symptom != LOSS and is_a_non_finite_result(symptom))
+
+
 def worst_of(fidelities: Iterable[Fidelity]) -> Fidelity:
     return max(fidelities, key=FIDELITIES.index, default=FIDELITIES[0])
 
@@ -209,7 +214,10 @@ class Incident:
     culprits: tuple[Culprit, ...] = ()
     """Non-finite inputs that are to blame, then ops, root cause first."""
     symptoms: tuple[str, ...] = ()
-    """What was wrong: `loss`, `gradients`, `buffer NAME`, `weights`, `optimizer state`, `exception`, `spike`."""
+    """What was wrong: `loss`, `gradients`, `buffer NAME`, `weights`, `optimizer state`, `exception`, `spike`.
+
+    A check may add a symptom of its own.
+    """
     reason: str = ""
     """Why the repair is right, or why none applied."""
     replays: int = 0

@@ -75,7 +75,10 @@ class SearchState:
 
 
 class Hooks:
-    """A rule at work in one pass. Each change needs a proof from that pass, and is told to `run.report.note`."""
+    """A rule at work in one pass. Each change needs a proof from that pass.
+
+    A fill is noted in the pass's report when it is used. Any other change must be told to `run.report.note`.
+    """
 
     def __init__(self, run: Pass) -> None:
         self.run = run

@@ -1,4 +1,4 @@
-"""The rules. Each has a file or a folder here, with all that is particular to it."""
+"""The rules. Each has a file or a folder here, with its proof and its state. Their patches are in `patch/`."""
 
 from __future__ import annotations
 

@@ -128,8 +128,11 @@ function whyNoReproducer({ culprits }, run) {
 
 function symptoms({ symptoms }) {
   const events = { spike: "A spike.", exception: "An exception." };
-  const values = symptoms.filter((each) => !Object.hasOwn(events, each));
-  const others = symptoms.filter((each) => Object.hasOwn(events, each)).map((each) => events[each]);
+  const isOfValues = (name) => /^(loss|gradients|weights|optimizer state|buffer .*)$/s.test(name);
+  const values = symptoms.filter(isOfValues);
+  const others = symptoms
+    .filter((name) => !isOfValues(name))
+    .map((name) => (Object.hasOwn(events, name) ? events[name] : `Noticed: ${name}.`));
   return [...(values.length ? [`Non-finite ${values.join(", ")}.`] : []), ...others].join(" ");
 }
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+
 from gradguard.records.incident import Culprit, Incident
 
 
-class Cause:
+class Cause(ABC):
     """A kind of fault, with all that the console, the advice and the dashboard say of it."""
 
     name: str
@@ -18,7 +20,7 @@ class Cause:
     """Whether it would have happened to any weights, so that no divergence can be to blame."""
 
     def is_shown_by(self, incident: Incident) -> bool:
-        """Whether the step's own culprits and symptoms show this cause."""
+        """Whether the step's own culprits and symptoms show this cause. There may be no culprits: see `root_of`."""
         return False
 
     def lead(self, incident: Incident) -> str | None:
@@ -29,9 +31,9 @@ class Cause:
         """Lines for the console, about what the culprits do not show."""
         return []
 
+    @abstractmethod
     def advice(self, incident: Incident) -> str:
         """What to do about it, in a sentence."""
-        raise NotImplementedError
 
 
 def root_of(incident: Incident) -> Culprit:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gradguard.records.causes.cause import Cause, root_of
-from gradguard.records.incident import SPIKE, WEIGHTS, Incident
+from gradguard.records.incident import SPIKE, UNKNOWN_SITE, WEIGHTS, Incident
 
 _FIND_THE_WRITER = (
     "find what wrote to the weights: an earlier incident, the optimizer, or code that loads or edits them"
@@ -25,6 +25,8 @@ class Unknown(Cause):
             return f"check the values of {root.input or 'the batch'} that are not finite"
         if incident.culprits:
             return f"check what `{root.op}` is given, such as buffers and constants, and what it does with that"
+        if incident.place != UNKNOWN_SITE:  # a check's own symptom, which no op made
+            return "look at this step's batch, and at the reason above"
         if not incident.replays:
             return "the step was not replayed, so no op is known; `torch.autograd.detect_anomaly` can find it"
         return "check gradient hooks, and any other code that writes to the gradients or the loss"
