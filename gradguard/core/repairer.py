@@ -55,11 +55,10 @@ class Repairer:
             return known
 
         result = self._search(step, symptoms, measured)
-        if result.overflows:
-            self.overflowing.add(step.optimizer)
         if result.repair is not None:
             return Problem(symptoms, self._charged(step, result))
-        if result.overflows:
+        if result.overflows:  # and nothing else, or a fault that returns would pass for one until the scale is 1
+            self.overflowing.add(step.optimizer)
             return Problem(symptoms, result)
         return self._with_damage(step, symptoms, result)
 

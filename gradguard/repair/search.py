@@ -119,9 +119,9 @@ class RepairSearch:
         if not (self._result.overflows or may_need_swaps):
             return False
         replay = self._replays.run(self._step.swaps, real=not self._replays.is_scaled)
-        if replay.symptoms:
+        if replay.symptoms or (replay.used and replay.may_be_steered):  # only a trace can vouch for such a mend
             return False
-        if replay.used and lacked_swaps and not replay.may_be_steered:
+        if replay.used and lacked_swaps:
             self._confirm(replay)
             return True
         return self._result.overflows

@@ -98,3 +98,25 @@ def test_a_trainer_can_be_copied_during_fit_and_the_copy_is_its_own(tmp_path):
     copies[0].fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total.completed = 99
     copies[0].save_checkpoint(tmp_path / "copy.ckpt")
     assert (torch.load(tmp_path / "copy.ckpt")["global_step"], trainer.global_step) == (99, 2)
+
+
+def test_a_known_fault_that_only_a_trace_can_clear_does_not_pass_for_an_overflow():
+    def run(by_hand):
+        model, scaler = Weights([1.0, 2.0, 3.0]), torch.amp.GradScaler("cpu", init_scale=256.0)
+        optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), lr=0.01), model, scaler=scaler)
+        y = torch.tensor([0.0, NAN, 2.5])
+
+        def closure():
+            optimizer.zero_grad()
+            keep = ~y.isnan()
+            error = (model.w - (y.nan_to_num() if by_hand else y)).abs()
+            knee = 0.6 * error[keep].max().item()
+            loss = torch.where(error < knee, error, (error * error + knee * knee) / (2 * knee))[keep].mean()
+            scaler.scale(loss).backward()
+            return loss
+
+        for _ in range(4):
+            optimizer.step(closure)
+        return model.w, scaler.get_scale()
+
+    torch.testing.assert_close(run(by_hand=False), run(by_hand=True))
