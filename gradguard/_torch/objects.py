@@ -81,3 +81,8 @@ clones_of: Callable[[list[Tensor]], Sequence[Tensor]] = getattr(torch, "_foreach
 def saved_unscale_records(scaler: GradScaler) -> Callable[[], None]:
     """A function that restores which optimizers the scaler has unscaled since its last update."""
     return partial(setattr, scaler, "_per_optimizer_states", scaler._per_optimizer_states)
+
+
+def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether hooks of its own run as its step begins, and so before any closure."""
+    return bool(getattr(optimizer, "_optimizer_step_pre_hooks", None))

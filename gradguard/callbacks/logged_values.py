@@ -7,6 +7,9 @@ from itertools import chain, repeat
 from operator import attrgetter
 from typing import Any
 
+from torch import Tensor
+
+from gradguard.ops import all_finite
 from gradguard.state.metrics import forget_last_batch
 from gradguard.state.snapshots import Saved
 
@@ -59,6 +62,11 @@ class LoggedValues:
         attributes = [*map(dict.copy, map(_ATTRIBUTES, metrics.values()))]
         values = map(_SavedValue, results, metrics, metrics.values(), attributes)
         return chain(map(_SavedNames, results, [metrics]), values)
+
+    def are_finite(self) -> bool:
+        """Whether all that has been logged as a number is. It waits for the device."""
+        values = (vars(metric).get("value") for metric in self._results.values())
+        return all_finite([value for value in values if isinstance(value, Tensor)])
 
     def has_values_from(self, hook: str) -> bool:
         return any(metric.meta.fx == hook for metric in self._results.values())

@@ -26,16 +26,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradguard._torch import local_part
+from gradguard._torch import has_step_pre_hooks, local_part
 from gradguard.callbacks.arguments import Arguments, RecordedArguments, on_batch
 from gradguard.callbacks.loop import LightningLoop, Wrapper, logged_step
+from gradguard.callbacks.manual_effects import Effects
 from gradguard.callbacks.manual_pause import FromReplay, Pause, save_position
 from gradguard.callbacks.manual_records import (
     Arrival,
     ManualPass,
     TakenStep,
     load_weights,
-    repeat_side_effects,
     take_back,
 )
 from gradguard.callbacks.paused_frames import Variables, hand_over, stale_variables, users_frames, variables_of
@@ -47,6 +47,7 @@ from gradguard.monkeypatch import patched
 from gradguard.ops import all_finite
 from gradguard.records.errors import warn_of
 from gradguard.records.reasons import Reason
+from gradguard.state.edited_weights import SavedWeight
 from gradguard.state.gradients import StartingGradients, gradients_of
 from gradguard.state.replaying import in_a_replay
 from gradguard.state.snapshots import Snapshot
@@ -62,6 +63,10 @@ _NO_COPY = Reason(
     "an earlier optimizer had stepped in this batch, and no copy of its weights was kept; from now on one is",
 )
 _STALE = Reason("stale_values", "its loss was built from values that an earlier optimizer's repair has changed")
+_KEPT_A_BAD_VALUE = Reason(
+    "bad_value_before_a_repair",
+    "it recorded a non-finite value before an earlier optimizer's repair, and a replay could not put that right",
+)
 _LEFT = Reason("left_training_step", "`training_step` had raised, so it could not go on to step its optimizer")
 _MOVED = Reason(
     "optimizer_acted_first",
@@ -116,6 +121,8 @@ class ManualLoop(LightningLoop):
         """False while the passes before an optimizer's step are checked, without its closure."""
         self._acted_first: Callable[[], bool] = bool
         """Says whether the optimizer changed weights or gradients before its closure. It may wait for the device."""
+        self._before_closure: Callable[[], object] = bool
+        """Repeats what the optimizer's hooks did before it called its closure."""
         self._pause: Pause | None = None
         """None until the check's first replay."""
         self._from_replay = FromReplay.NONE
@@ -288,9 +295,17 @@ class ManualLoop(LightningLoop):
         def checked(closure: Any) -> Any:
             if may_act_first and not step.times_checked:
                 self._acted_first = arrival.changes_so_far()
-            result = closure() if closure else None
+            result = None
+            if closure:
+                if effects:
+                    self._before_closure = effects.so_far(step.record.snapshot())
+                result = closure()
+                if effects:
+                    effects.start_over()  # a replay runs the closure too
             self._why_no_replay = _MOVED if step.times_checked else None
-            self._check(step, current)
+            was_repaired = self._check(step, current)
+            if effects and was_repaired and not step.is_repaired_only_in_replays:
+                effects.start_over()  # a replay has the new swaps
             return result
 
         def update() -> Any:
@@ -306,10 +321,11 @@ class ManualLoop(LightningLoop):
         # Only a later step of the batch would play this one back, so the last one is spared the copies.
         is_last = self._most_steps and len(self._taken) + 1 >= max(self._most_steps, len(self._trainer.optimizers))
         weights_before = None
-        python_before = None
+        effects = None
         if not is_last:
             weights_before = [(weight, local_part(weight.detach()).clone()) for weight in step.parameters]
-            python_before = step.record.python.now()
+        if not is_last or (closure and has_step_pre_hooks(optimizer)):
+            effects = Effects(step.record)
 
         self._is_stepping = True
         current.innermost = sys._getframe(1)
@@ -318,6 +334,8 @@ class ManualLoop(LightningLoop):
         finally:
             ran_several_passes = step.times_checked > 1
             acted_around_closure = (lambda: True) if ran_several_passes else self._acted_first
+            before_closure = self._before_closure
+            self._before_closure = bool
             self._is_stepping = False
             self._closure_is_due = True
             self._acted_first = bool
@@ -327,10 +345,12 @@ class ManualLoop(LightningLoop):
             weights = self._module.parameters()
             self._weights_at_skip = [(weight, kept(local_part(weight.detach()))) for weight in weights]
         taken = TakenStep(weights_before, step.record.snapshot(), step.was_undone, optimizer, acted_around_closure)
-        if python_before is not None:
-            streams = self.state.streams(step.record.libraries)
-            python_after = python_before.again(may_wait=False)
-            taken.side_effects = partial(repeat_side_effects, python_before, python_after, streams)
+        if effects:
+            taken.before_closure = before_closure
+            taken.after_closure = effects.so_far(taken.state_after)
+            taken.streams = self.state.streams(step.record.libraries)
+            if step.is_repaired_only_in_replays:
+                taken.kept_a_bad_value = bool(step.record.python.spoiled_now()) or not self._logged.are_finite()
         self._taken.append(taken)
         return result
 
@@ -338,8 +358,8 @@ class ManualLoop(LightningLoop):
         """The `Step` of one optimizer. A skip goes back to the moment at which another optimizer last stepped."""
         return whole.branch(optimizer, parameters, self._taken[-1].state_after if self._taken else None)
 
-    def _check(self, step: Step, first: ManualPass) -> None:
-        """Check the gradients that the first pass has made so far. Raises `StepSkipped` as `Step.check` does."""
+    def _check(self, step: Step, first: ManualPass) -> bool:
+        """Check the gradients that the first pass has made so far. It returns and raises as `Step.check` does."""
         if (survived := self._starting_gradients.survive_in(step.parameters)) is not None:
             self._copies_gradients = bool(self._copies_gradients) or survived
         shares_a_backward = first.losses_are_used
@@ -358,6 +378,7 @@ class ManualLoop(LightningLoop):
             self._from_replay = FromReplay.MENDED if was_repaired else FromReplay.NONE
             if was_repaired and self._pass:
                 self._adopt(first, self._pass, step.optimizer)
+        return was_repaired
 
     def _adopt(self, first: ManualPass, replay: ManualPass, repaired: Optimizer) -> None:
         """Give the first pass the losses and the variables of the replay that has repaired it."""
@@ -389,6 +410,8 @@ class ManualLoop(LightningLoop):
     def why_no_replay(self) -> Reason | None:
         if any(taken.weights_before is None for taken in self._taken):
             return _NO_COPY
+        if any(taken.kept_a_bad_value for taken in self._taken):
+            return _KEPT_A_BAD_VALUE
         if any(taken.acted_around_closure() for taken in self._taken) or self._acted_first():
             return _MOVED
         return self._why_no_replay or super().why_no_replay()
@@ -412,14 +435,21 @@ class ManualLoop(LightningLoop):
             self._pause = Pause(self._pass, self._trainer, self._module, self._parameters, self.state.edited_weights)
         if arguments is self._arguments[0]:
             self._starting_gradients.restore()
-            for taken in reversed(self._taken):  # so that an optimizer's earliest copy is loaded last
-                load_weights(taken.weights_before or ())
+            self._undo_taken_steps()
         restore_position()
         kwargs, batch = self._copy_of(arguments)
         run = partial(self._as_it_came, arguments, partial(self._rerun, kwargs, sync))
         if self._pause.is_in_a_data_loop:
             return Rerun(run, batch)
         return Rerun(run, batch, partial(on_batch, run, kwargs, self._logged.weigh_by))
+
+    def _undo_taken_steps(self) -> None:
+        """Give the weights that this batch's optimizers have moved the values that the first pass began with."""
+        assert self._step is not None
+        # Those that the step edits by itself are back already, and an optimizer's copy would hold that edit.
+        restored = {piece.weight for piece in self._step.record.start.pieces if isinstance(piece, SavedWeight)}
+        for taken in reversed(self._taken):  # so that an optimizer's earliest copy is loaded last
+            load_weights((weight, copy) for weight, copy in taken.weights_before or () if weight not in restored)
 
     def _rerun(self, kwargs: Arguments, sync: bool) -> Tensor | None:
         """Run `training_step` until it returns or arrives at the step in question. Returns its loss so far."""
@@ -441,6 +471,10 @@ class ManualLoop(LightningLoop):
         """Stand in for an optimizer's step in a replay: repeat what it did, or end the replay if it is the bad one."""
         has_arrived = replay.steps == len(self._taken)
         result = None
+        if has_arrived:
+            self._before_closure()
+        else:
+            self._taken[replay.steps].before_closure()
         if closure and (self._closure_is_due or not has_arrived):
             result = closure()
         if has_arrived:
@@ -458,9 +492,11 @@ class ManualLoop(LightningLoop):
         else:
             assert self._pause is not None
             self._pause.load_weights(moved)
-        taken.state_after.restore()
-        taken.side_effects()
+        taken.after_closure()
+        if taken.streams is not None:
+            taken.streams.restore()
         if taken.was_undone:
+            taken.state_after.restore()
             for parameter in moved:
                 parameter.grad = None
         return result

@@ -17,8 +17,6 @@ from gradguard.checks.non_finite import NonFinite
 from gradguard.ops import all_finite
 from gradguard.state.edited_weights import Checksums
 from gradguard.state.gradients import stamp_of
-from gradguard.state.python.leaf_gradients import LeafGradient
-from gradguard.state.python.snapshot import PythonState, redo
 from gradguard.state.random_streams import RandomStreams
 from gradguard.state.snapshots import Snapshot
 
@@ -34,8 +32,14 @@ class TakenStep:
     optimizer: Optimizer
     acted_around_closure: Callable[[], bool] = bool
     """Whether the optimizer called its closure again, or changed something for it. Then it cannot be played back."""
-    side_effects: Callable[[], object] = bool
-    """Repeats what its hooks wrote to Python state, and what it drew from random streams."""
+    before_closure: Callable[[], object] = bool
+    """Repeats what its hooks did before it called its closure."""
+    after_closure: Callable[[], object] = bool
+    """Repeats the rest of what it did, but for moving its weights."""
+    streams: RandomStreams | None = None
+    """Where it left the random streams."""
+    kept_a_bad_value: bool = False
+    """Whether its repair, which no later replay would make, came with state that is not finite."""
 
 
 @dataclass
@@ -88,13 +92,6 @@ class Arrival:
         gradients_changed = stamp_of(self._parameters) != self._stamp
         self._checksums.take_again()
         return lambda: gradients_changed or bool(self._checksums.changed())
-
-
-def repeat_side_effects(before: PythonState, after: PythonState, streams: RandomStreams) -> None:
-    """Write to Python state what a step wrote between these snapshots, and leave the random streams where it did."""
-    with without_function_modes():
-        redo(change for change in before.changes(after) if not isinstance(change.before, LeafGradient))
-    streams.restore()
 
 
 def take_back(

@@ -131,6 +131,8 @@ class Step:
             if self.stamps and self.stamps[-1] != stamp_of(self.parameters):
                 self._why_no_replay = reasons.EDITS_GRADIENTS
         self.record.open(batch, self.loop.roots, self.parameters, self._update.may_act_around_its_closure)
+        if self._update.ran_hooks_first:
+            self.record.note_earlier_hooks()
         if self.record.was_rebuilt:
             self._why_no_replay = reasons.REBUILT
         guard.history.counts.guard_seconds += perf_counter() - began
@@ -332,6 +334,11 @@ class Step:
     @property
     def is_mended(self) -> bool:
         return self.result is not None and bool(self.result.mends.sites)
+
+    @property
+    def is_repaired_only_in_replays(self) -> bool:
+        """Whether its repair is one that the installed swaps would not make again."""
+        return self.result is not None and self.result.repair != self.result.repair.within_passes.lasting
 
     @property
     def is_withheld(self) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from gradguard.checks.measurements import NO_MENDS, Measurements, Mends
 from gradguard.records.incident import Incident
 from gradguard.records.progress import ChartPoint
+from gradguard.repair.plan import NOTHING, Plan
 from gradguard.repair.result import RepairResult
 
 
@@ -20,6 +21,8 @@ class StepResult:
     saw_huge_values: bool = False
     is_withheld: bool = False
     """By the loss scaler."""
+    repair: Plan = NOTHING
+    """What the latest search has found."""
     replays: int = 0
     replay_seconds: float = 0.0
     """Of the replays that led to a repair."""
@@ -37,5 +40,6 @@ class StepResult:
         self.is_withheld = found.overflows
         if found.repair is not None:
             self.mends = Mends.in_passes(found.reports)
+            self.repair = found.repair
             self.replays = found.replays
             self.replay_seconds = found.seconds

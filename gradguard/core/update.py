@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
+from gradguard._torch import has_step_pre_hooks
 from gradguard.core.boundary import StepSkipped, warn_unprotected
 from gradguard.state.gradients import gradients_of
 from gradguard.state.optimizer_settings import EarlySettings
@@ -26,6 +27,8 @@ class Update:
 
     may_act_around_its_closure = False
     """Whether the optimizer is the user's own, and is given the closure to call when it likes."""
+    ran_hooks_first = False
+    """Whether hooks of the optimizer's run before the closure. A replay does not run them again."""
     lr_factor = 1.0
     """By which rollbacks have lowered its rate. Known once the step is being checked."""
     _weights: SavedWeights | None = None
@@ -39,6 +42,7 @@ class Update:
 
     def run(self, loop: Loop, parameters: list[Tensor], update: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         """Call the optimizer's step. Returns its result, or None if the step was skipped."""
+        self.ran_hooks_first = loop.hands_over_closure and has_step_pre_hooks(self._optimizer)
         is_untried = False
         if loop.hands_over_closure and may_act_around_its_closure(self._optimizer):
             self.may_act_around_its_closure = True

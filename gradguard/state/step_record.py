@@ -195,6 +195,10 @@ class StepRecord:
         self.microbatches.append(Microbatch(record, self.state.streams(self.libraries), changes))
         self.losses.append(None)
 
+    def note_earlier_hooks(self) -> None:
+        """Have replays of the batch that was just opened start from the state that an optimizer's hooks have left."""
+        self.microbatches[-1].outside_changes = self.snapshot()
+
     def close(self, result: Any, more_follow: bool) -> None:
         """Record the latest batch's loss and, if more follow, the state that it has left."""
         self.losses[-1] = as_loss(result)
