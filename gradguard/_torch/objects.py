@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import chain
 from operator import attrgetter
 from typing import Any
 
@@ -12,6 +13,8 @@ from torch import Tensor
 from torch.amp import GradScaler
 
 _VERSION = attrgetter("_version")
+
+_GRADIENT_HOOKS = attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
 def version(tensor: Tensor) -> int:
@@ -57,12 +60,7 @@ def hook_tables(module: torch.nn.Module) -> list[dict[int, Any]]:
 
 def gradient_hook_tables(weights: Sequence[Tensor]) -> list[dict[int, Any]]:
     """The live tables of the hooks on these weights' gradients. A weight has none until its first hook."""
-    return [
-        table
-        for weight in weights
-        for table in (weight._backward_hooks, weight._post_accumulate_grad_hooks)
-        if table is not None
-    ]
+    return [table for weight in weights for table in _GRADIENT_HOOKS(weight) if table is not None]
 
 
 def norms_of(tensors: list[Tensor], order: float, dtype: torch.dtype) -> Sequence[Tensor]:
@@ -81,6 +79,11 @@ clones_of: Callable[[list[Tensor]], Sequence[Tensor]] = getattr(torch, "_foreach
 def saved_unscale_records(scaler: GradScaler) -> Callable[[], None]:
     """A function that restores which optimizers the scaler has unscaled since its last update."""
     return partial(setattr, scaler, "_per_optimizer_states", scaler._per_optimizer_states)
+
+
+def gradient_hooks_in_use(weights: Sequence[Tensor]) -> Iterator[dict[int, Any]]:
+    """Those of the tables that hold a hook. Every step asks, so no Python runs for each weight."""
+    return filter(None, chain.from_iterable(map(_GRADIENT_HOOKS, weights)))
 
 
 def has_step_pre_hooks(optimizer: torch.optim.Optimizer) -> bool:

@@ -35,6 +35,8 @@ _OVERFLOWED = Reason(
 class BadWeights(Check):
     """What was there at the first look is the user's own: a CRF's infinities, or a NaN that does no harm."""
 
+    is_ever_due = False  # an audit is never routine
+
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
         self._next_audit = 0
@@ -57,9 +59,6 @@ class BadWeights(Check):
         self._norms_at_audits.append(_size_of(weight_norms))
         if is_clean and self._own_infinities is None:
             self._own_infinities = {}
-
-    def is_due(self, step: CheckedStep, measured: Measurements) -> bool:
-        return False  # an audit is never routine
 
     def notice(self, step: CheckedStep, measured: Measurements) -> tuple[str, ...]:
         if measured.is_audit and measured.saw_huge_values:

@@ -82,6 +82,8 @@ class Check:
 
     needs_totals = False
     """Whether every step must measure its loss and gradient norm over all ranks, and then be reviewed."""
+    is_ever_due = True
+    """False spares each step the call of `is_due`."""
 
     def __init__(self, context: RunContext) -> None:
         self.context = context

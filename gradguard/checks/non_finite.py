@@ -25,15 +25,14 @@ _TAKEN_BACK = Reason("buffer_taken_back", "an earlier step left a non-finite val
 class NonFinite(Check):
     """A value that the user's code puts in a buffer, such as a mask of -inf, is no symptom."""
 
+    is_ever_due = False  # a clean scan leaves nothing to find
+
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
         self.placeholders = Placeholders(context.model)
-        self._spares = SpareBuffers(self.placeholders)
+        self.spares = SpareBuffers(self.placeholders)
         self._masks: dict[Hashable, Hashable] = {}
         """The buffers that were not finite before their step, each with a stamp that changes when it is written."""
-
-    def is_due(self, step: CheckedStep, measured: Measurements) -> bool:
-        return False  # a clean scan leaves nothing to find
 
     def notice(self, step: CheckedStep, measured: Measurements) -> tuple[str, ...]:
         symptoms: tuple[str, ...] = ()
@@ -63,7 +62,7 @@ class NonFinite(Check):
         is_healthy = is_as_written and not found
         gained = self._turned_non_finite(start)
         if is_healthy:
-            self._spares.keep(buffer for buffer in gained if not is_a_statistic(buffer))
+            self.spares.keep(buffer for buffer in gained if not is_a_statistic(buffer))
         found += [BUFFER + buffer.name_in(self.context.model) for buffer in self._faults_among(gained, is_healthy)]
         return tuple(found)
 
@@ -88,9 +87,9 @@ class NonFinite(Check):
 
     def count_step(self, optimizer: Optimizer, incident: Incident | None) -> Incident | None:
         """Put back buffers that a finite step has spoiled, if steps keep failing. The incident then says so."""
-        if not self._spares.saved:
+        if not self.spares.saved:
             return incident
-        restored = self._spares.count(id(optimizer), was_skipped=incident is not None and incident.action == "skipped")
+        restored = self.spares.count(id(optimizer), was_skipped=incident is not None and incident.action == "skipped")
         if not (incident and restored) or self.context.has_peers:  # ranks must keep the same incidents
             return incident
         names = ", ".join(f"`{buffer.name_in(self.context.model)}`" for buffer in restored)

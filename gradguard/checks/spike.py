@@ -20,13 +20,12 @@ _LEAST_SPREAD = 0.01  # of the mean, or a flat curve would make any change a spi
 
 
 class Spike(Check):
+    is_ever_due = False  # a step that has its totals is never routine
+
     def __init__(self, context: RunContext) -> None:
         super().__init__(context)
         self.needs_totals = context.policy.spike is not None
         self._curves: dict[Optimizer, tuple[_Curve, _Curve]] = {}
-
-    def is_due(self, step: CheckedStep, measured: Measurements) -> bool:
-        return False  # a step that has its totals is never routine
 
     def review(self, step: CheckedStep, measured: Measurements) -> Problem | None:
         policy = self.context.policy.spike

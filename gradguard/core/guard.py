@@ -56,7 +56,7 @@ class Guard:
         self.non_finite = self._check_of(NonFinite)
         self.bad_weights = self._check_of(BadWeights)
         self.needs_totals = any(check.needs_totals for check in self.checks)
-        self._are_due = [check.is_due for check in self.checks]
+        self._are_due = [check.is_due for check in self.checks if check.is_ever_due]
 
         # What examines it.
         self.repairer = Repairer(context, history, self.reporter)
@@ -106,7 +106,8 @@ class Guard:
         return make_incident(number, problem, action, self.context.rules)
 
     def settle_routine(self, step: Step) -> None:
-        self.non_finite.count_step(step.optimizer, None)
+        if self.non_finite.spares.saved:
+            self.non_finite.count_step(step.optimizer, None)
         self.recovery.skips.count(was_skipped=False)
         self.counters.count_routine(step.number, step.loop.chart_step)
 

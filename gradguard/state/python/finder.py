@@ -217,7 +217,7 @@ class Finder:
         return [hook_id for table in self._tables_in_use() for hook_id in UserHooks(table, HOOKS).value]
 
     def _tables_in_use(self) -> list[dict[int, Any]]:
-        return [*filter(None, self._module_hooks), *_torch.gradient_hook_tables(self._weights)]
+        return [*filter(None, self._module_hooks), *_torch.gradient_hooks_in_use(self._weights)]
 
     def hooks(self) -> PythonState:
         """A snapshot of which of the user's hooks the model has."""
