@@ -11,9 +11,9 @@ from gradguard.state.python.pieces import Change
 from gradguard.state.python.snapshot import PythonState, undo
 
 
-def has_users_batch_end_hook(trainer: Any) -> bool:
-    """Whether the module or a callback has an `on_train_batch_end` that is not a framework's own."""
-    hooks = (owner.on_train_batch_end for owner in (trainer.lightning_module, *trainer.callbacks))
+def has_users_hook(trainer: Any, name: str) -> bool:
+    """Whether the module or a callback has a hook of this name that is not a framework's own."""
+    hooks = (getattr(owner, name) for owner in (trainer.lightning_module, *trainer.callbacks))
     return any(callable(hook) and not is_a_frameworks(getattr(hook, "__module__", None)) for hook in hooks)
 
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from gradguard.callbacks.arguments import Arguments, RecordedArguments
-from gradguard.callbacks.batch_end import HooksState, has_users_batch_end_hook
+from gradguard.callbacks.batch_end import HooksState, has_users_hook
 from gradguard.callbacks.checkpoints import CheckpointProtection
 from gradguard.callbacks.logged_values import LoggedValues
 from gradguard.core.boundary import Boundary
@@ -46,7 +46,9 @@ class LightningLoop(Loop):
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._intervenes = not guard.context.policy.only_observes
-        self._hooks_state = HooksState() if self._intervenes and has_users_batch_end_hook(trainer) else None
+        has_end_hook = has_users_hook(trainer, "on_train_batch_end")
+        self.runs_hooks_between_batches = has_end_hook or has_users_hook(trainer, "on_train_batch_start")
+        self._hooks_state = HooksState() if self._intervenes and has_end_hook else None
 
         self._step: Step | None = None
         """The step whose accumulation window is open."""

@@ -8,15 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import torch
-
-from gradguard._torch import local_part, without_function_modes
-from gradguard.state.edited_weights import SavedWeight
+from gradguard._torch import without_function_modes
 from gradguard.state.python.leaf_gradients import LeafGradient
 from gradguard.state.python.snapshot import redo
-from gradguard.state.snapshots import Saved, SavedBuffer, Snapshot
+from gradguard.state.snapshots import Snapshot
 from gradguard.state.step_record import StepRecord
-from gradguard.state.structure import Structure
 
 
 class Effects:
@@ -39,24 +35,10 @@ class Effects:
 
         def repeat() -> None:
             with without_function_modes():
-                earlier = {piece.key: piece for piece in state_before.pieces}
-                changed = [piece for piece in state.pieces if _may_differ(earlier.get(piece.key), piece)]
-            Snapshot(changed).restore()
+                changed = state.edits_since(state_before)
+            changed.restore()
             with without_function_modes():
                 changes = python_before.changes(python_after)
                 redo(change for change in changes if not isinstance(change.before, LeafGradient))
 
         return repeat
-
-
-def _may_differ(before: Saved | None, after: Saved) -> bool:
-    if before is None or before.stamp != after.stamp or isinstance(after, SavedWeight | Structure):
-        return True
-    if not (isinstance(before, SavedBuffer) and isinstance(after, SavedBuffer)):
-        return False
-    # An edit through `.data` leaves the stamp as it was.
-    old = local_part(before.copy)
-    new = local_part(after.copy)
-    if old is None or new is None or old.shape != new.shape or old.layout is not torch.strided:
-        return True
-    return not ((old == new) | (old.isnan() & new.isnan())).all()

@@ -33,6 +33,8 @@ class Loop(Replayable, Protocol):
     """Whether the optimizer is known to move the weights and then run another pass, as SAM does."""
     goes_on_after_a_skip: bool = False
     """Whether a pass outlasts its step, and still needs its attributes. The loop then calls `withdraw_state` itself."""
+    runs_hooks_between_batches: bool = False
+    """Whether code of the user's runs between the batches of one step."""
     is_unscaled: bool = False
     """Whether the loss scale has been taken out of the gradients before the step is checked."""
 

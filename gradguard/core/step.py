@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gradguard.checks.measurements import Measurements
+from gradguard.checks.scan import are_finite
 from gradguard.core import exceptions
 from gradguard.core.boundary import StepSkipped, survived
 from gradguard.core.first_passes import MendedPasses
@@ -114,7 +115,7 @@ class Step:
                 raise
             loss = torch.tensor(torch.nan)
             self.loop.give_nan(batch, loss)
-        self.record.close(loss, more_follow)
+        self.close_pass(loss, more_follow)
         if more_follow or self.stamps:
             self.stamps += (stamp_of(self.parameters),)
         return loss
@@ -143,8 +144,12 @@ class Step:
         self.passes = self.passes or MendedPasses(swaps, guard.context, guard.idle_timer)
         return self.passes.run(runner, self.parameters, self.loop.bystanders(batch))
 
-    def close_pass(self, loss: Loss, more_follow: bool) -> None:
+    def close_pass(self, loss: Any, more_follow: bool) -> None:
         self.record.close(loss, more_follow)
+        # On an accelerator the test is a wait, which only hooks that might edit the model are worth.
+        is_worth_a_test = more_follow and (self.guard.is_on_the_host or self.loop.runs_hooks_between_batches)
+        if is_worth_a_test and not are_finite(self.record.losses[-1:]):
+            self.record.note_bad_loss()
 
     def note_loss(self, loss: Loss) -> None:
         """Give the running pass its loss so far, since an optimizer is about to step inside it."""

@@ -16,7 +16,7 @@ from gradguard.state.buffer_file import FileEntry
 from gradguard.state.edited_weights import SavedWeight
 from gradguard.state.python.snapshot import PythonState
 from gradguard.state.structure import Structure
-from gradguard.tensors import kept
+from gradguard.tensors import is_dense, kept
 
 
 class Saved(Protocol):
@@ -175,6 +175,13 @@ class Snapshot:
         stamps = {piece.key: piece.stamp for piece in earlier._pieces}
         return Snapshot(piece for piece in self._pieces if piece.key not in stamps or stamps[piece.key] != piece.stamp)
 
+    def edits_since(self, earlier: Snapshot) -> Snapshot:
+        """Like `changes_since`, with the buffers that were edited through `.data`. It waits for the device."""
+        changed = {piece.key for piece in self.changes_since(earlier).pieces}
+        copies = {buffer.key: buffer.copy for buffer in earlier.buffers}
+        changed.update(buffer.key for buffer in self.buffers if _differ(copies.get(buffer.key), buffer.copy))
+        return Snapshot(piece for piece in self._pieces if piece.key in changed)
+
     def restore(self) -> None:
         for piece in self.pieces:
             piece.restore()
@@ -190,3 +197,12 @@ class Snapshot:
                 if isinstance(piece, Structure):
                     stack.enter_context(piece.swapped_in())
             yield
+
+
+def _differ(old: Tensor | None, new: Tensor | None) -> bool:
+    """Whether two copies of a buffer are known to hold other values. NaN equals NaN."""
+    old = _torch.local_part(old)
+    new = _torch.local_part(new)
+    if old is None or new is None or not (is_dense(old) and is_dense(new)):
+        return False
+    return old.shape != new.shape or not ((old == new) | (old.isnan() & new.isnan())).all()

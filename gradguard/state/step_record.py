@@ -152,6 +152,9 @@ class StepRecord:
         """What the passes run besides the model."""
         self.losses: list[Loss] = []
         self.microbatches: list[Microbatch] = []
+        self._around_the_gap: tuple[Snapshot, Snapshot] | None = None
+        """From the end of the batch before the latest, and from the latest one's start."""
+        self._at_a_bad_loss: Checksums | None = None
         self._after_last: Snapshot | None = None
         """The state after the latest batch, if another follows."""
         self._hook_ids: list[int] = []
@@ -176,7 +179,9 @@ class StepRecord:
         """Record a batch, just before it first runs. An optimizer that came first may have moved the weights for it."""
         changes = None
         if self._after_last is not None:
-            changes = self.snapshot().changes_since(self._after_last)
+            now = self.snapshot()
+            self._around_the_gap = self._after_last, now
+            changes = now.changes_since(self._after_last)
             if any(isinstance(piece, Structure) for piece in changes.pieces):
                 self.was_rebuilt = True
                 self.state.keep_structure()
@@ -197,6 +202,7 @@ class StepRecord:
 
     def note_earlier_hooks(self) -> None:
         """Have replays of the batch that was just opened start from the state that an optimizer's hooks have left."""
+        self._around_the_gap = None
         self.microbatches[-1].outside_changes = self.snapshot()
 
     def close(self, result: Any, more_follow: bool) -> None:
@@ -209,6 +215,28 @@ class StepRecord:
             self.note_final_streams()
             self._hook_ids = self.state.finder.hook_ids()
             self._noting_errors(partial(self.python.close, may_wait=False))
+
+    def note_bad_loss(self) -> None:
+        """Note what the latest batch has read, before a hook can change it. More batches follow.
+
+        A finite loss shows by itself whether a replay has read the same weights and buffers. This batch has none.
+        """
+        self._noting_errors(self._compare_across_the_gap)
+        self._noting_errors(self._sum_the_weights)
+
+    def _compare_across_the_gap(self) -> None:
+        """Find the buffers that a hook has edited through `.data` just before the latest batch."""
+        if self._around_the_gap is not None:
+            before, after = self._around_the_gap
+            self._around_the_gap = None
+            self.microbatches[-1].outside_changes = after.edits_since(before)
+
+    def _sum_the_weights(self) -> None:
+        if self._at_a_bad_loss is None:
+            self._at_a_bad_loss = Checksums(self.state.model.parameters())
+            copied = {*self.python.copied_tensors()}
+            elsewhere = self.python.start.tensors_to_check()
+            self._at_a_bad_loss.add({tensor: place for tensor, place in elsewhere.items() if tensor not in copied})
 
     def has_lost_a_hook(self) -> bool:
         """Whether a pass has removed one of the user's that it began with, which a replay would lack."""
@@ -229,6 +257,8 @@ class StepRecord:
             return
         if self._is_watched:  # under manual optimization the pass goes on, and may be replayed first
             self._learn_draws()
+        if self._at_a_bad_loss is not None:
+            self._noting_errors(self._at_a_bad_loss.take_again)
         if self.python.can_teach:
             self._noting_errors(self.python.learn)
         if (checksums := self._checksums) is not None:
@@ -255,11 +285,17 @@ class StepRecord:
 
     @cached_property
     def edited_weights(self) -> bool:
-        """Whether the passes changed a weight of which `start` has no copy."""
-        return self.state.read_checksums()
+        """Whether the passes, or a hook between them, changed a weight of which `start` has no copy."""
+        is_edited = self.state.read_checksums()
+        if (checksums := self._at_a_bad_loss) is not None:
+            is_edited |= self.state.learn_edits(checksums) or any(
+                map(checksums.places.__contains__, checksums.changed())
+            )
+        return is_edited
 
     def reruns(self, ready: Callable[[Any, bool], Rerun], sync: bool) -> Iterator[Rerun]:
         """Each batch again, with the state and the random streams set as it first found them."""
+        self._compare_across_the_gap()
         self.start.restore()
         self.python.rewind()
         for index, microbatch in enumerate(self.microbatches):

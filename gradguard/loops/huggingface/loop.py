@@ -55,6 +55,10 @@ class TrainerLoop(Loop):
         self.state = ModelState(trainer.model, lambda: [SavedMetrics(trainer)])
         self.state.finder.surroundings.hosts_for = partial(_hosts_of, trainer)
         self.roots = trainer, trainer.compute_loss_func
+        hooks = (callback.on_substep_end for callback in trainer.callback_handler.callbacks)
+        self.runs_hooks_between_batches = any(
+            not str(getattr(hook, "__module__", "")).startswith("transformers.") for hook in hooks
+        )
         scaler = trainer.accelerator.scaler
         self.scaler = scaler if scaler is not None and scaler.is_enabled() else None
         self._new_batch: Callable[..., TrainerBatch] = TrainerBatch
