@@ -49,6 +49,7 @@ from gradguard.records.errors import warn_of
 from gradguard.records.reasons import Reason
 from gradguard.state.edited_weights import SavedWeight
 from gradguard.state.gradients import StartingGradients, gradients_of
+from gradguard.state.python.finder import Depth
 from gradguard.state.replaying import in_a_replay
 from gradguard.state.snapshots import Snapshot
 from gradguard.state.step_record import Rerun
@@ -399,11 +400,16 @@ class ManualLoop(LightningLoop):
         }
         try:
             if replayed is not None:
-                first.stale = stale_variables(replayed, first.frames)
+                first.stale = stale_variables(replayed, first.frames, self._kept_objects())
             first.stale = hand_over(first.stale, first.frames, untrained)
         except Exception as error:
             first.hand_over_failed = True
             warn_of(repr(error))
+
+    def _kept_objects(self) -> list[Any]:
+        """The buffers, and the containers, tensors and objects of the Python state."""
+        pieces = self.state.finder.snapshot(self.roots, Depth.THOROUGH).found
+        return [*self._module.buffers(), *(piece.owner for piece in pieces)]
 
     # Replays, which run while the first pass waits inside that step.
 

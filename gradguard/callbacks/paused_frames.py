@@ -10,7 +10,7 @@ import ctypes
 import dis
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from itertools import takewhile
@@ -76,14 +76,22 @@ def _binds_a_target(instruction: dis.Instruction) -> bool:
     return instruction.opname.startswith(("STORE_", "UNPACK_"))
 
 
-def stale_variables(replayed: Variables, paused: list[FrameType]) -> list[Stale]:
-    """The paused variables whose numbers differ in the replay. Open files and unchanged graphs are not among them."""
+def stale_variables(replayed: Variables, paused: list[FrameType], kept: Iterable[Any]) -> list[Stale]:
+    """The paused variables whose numbers differ in the replay. Open files and unchanged graphs are not among them.
+
+    `kept` are the objects that outlast the step. If the replay has made one of those, as by `self.memory = []`, its
+    variable is stale whatever it holds: a later write through the first pass's would be lost.
+    """
+    kept_identities = set(map(_identity_of, kept))
     stale = []
     for frame in paused:
         replays_own = replayed.get(frame.f_code, {})
         for name, old in frame.f_locals.items():
             new = replays_own.get(name, old)
-            if new is not old and _is_stale(old, new):
+            if new is old:
+                continue
+            names_another_object = _identity_of(new) in kept_identities and _identity_of(new) != _identity_of(old)
+            if names_another_object or _is_stale(old, new):
                 stale.append(Stale(frame.f_code, name, old, new))
     return stale
 
@@ -106,6 +114,16 @@ def hand_over(stale: list[Stale], paused: list[FrameType], untrained: set[Tensor
         if sys.version_info < (3, 13):  # since then `f_locals` writes through
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
     return waiting
+
+
+def _identity_of(value: Any) -> Hashable:
+    """The same for two values if a write to one shows in the other: a tensor and its view, an object and its dict."""
+    if is_dense(value) and not value.requires_grad and value.numel():
+        return value.device, value.untyped_storage().data_ptr()
+    if type(value) is np.ndarray and value.base is not None:
+        return id(value.base)
+    attributes = getattr(value, "__dict__", None)
+    return id(attributes if type(attributes) is dict else value)
 
 
 def _is_stale(old: Any, new: Any) -> bool:

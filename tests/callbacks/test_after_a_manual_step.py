@@ -1,6 +1,7 @@
 """What `training_step` does after its optimizer's step, or a hook between batches, with the results of a bad pass."""
 
 import copy
+from types import SimpleNamespace
 
 import lightning as L
 import pytest
@@ -164,3 +165,39 @@ def test_two_optimizers_that_share_a_backward_pass_both_get_its_repair():
     torch.testing.assert_close(
         outcome(fit(OneLoss(), batches(100), GradGuard())), outcome(fit(OneLoss(by_hand=True), batches(100)))
     )
+
+
+MEMORIES = {
+    "a list": (list, lambda memory, z: memory.append(z), lambda memory: sum(memory)),
+    "a dict": (dict, lambda memory, z: memory.update(z=z), lambda memory: memory.get("z", 0)),
+    "a tensor": (lambda: torch.zeros(4), torch.Tensor.copy_, lambda memory: memory.clone()),
+    "an object": (SimpleNamespace, lambda memory, z: setattr(memory, "z", z), lambda memory: getattr(memory, "z", 0)),
+}
+
+
+@pytest.mark.parametrize(("make", "write", "read"), MEMORIES.values(), ids=MEMORIES)
+def test_a_write_through_a_variable_reaches_what_the_repaired_step_has_stored(make, write, read):
+    class Remembers(L.LightningModule):
+        def __init__(self, by_hand):
+            super().__init__()
+            torch.manual_seed(0)
+            self.automatic_optimization, self.by_hand = False, by_hand
+            self.net = nn.Linear(4, 4, bias=False)
+
+        def training_step(self, x, batch_idx):
+            if batch_idx % 2 == 0:
+                self.memory = make()
+            memory, z = self.memory, self.net(x)
+            inverse = torch.where(z != 0, 1 / (torch.where(z != 0, z, 1) if self.by_hand else z), 1)
+            self.optimizers().zero_grad()
+            self.manual_backward(inverse.tanh().mean() + (z - read(memory)).square().mean())
+            self.optimizers().step()
+            write(memory, z.detach().mean(0))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    fit(guarded := Remembers(False), batches(0.0), guard := GradGuard())
+    fit(by_hand := Remembers(True), batches(0.0))
+    assert [incident.action for incident in guard.incidents] == ["repaired"]
+    torch.testing.assert_close(guarded.state_dict(), by_hand.state_dict())
