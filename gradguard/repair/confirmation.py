@@ -51,14 +51,17 @@ class Confirmation:
         return self._refusal_of_latest(bound)
 
     def _keeps_the_rates(self, found: Replay) -> bool:
-        """Whether the repaired step changes the learning rates as the step as written does, whose rates stand."""
+        """Whether the repaired step changes the learning rates as the step as written does, whose rates stand.
+
+        A mend counts as much as a new value, since a rate may follow the gradient's norm.
+        """
         replays = self.replays
-        if not found.used.changes_values:
+        if not found.used:
             return True
-        if replays.without_new_values is None and any(found.changes_of_rates):
+        if replays.unrepaired is None and any(found.changes_of_rates):
             replays.run(NOTHING, traced=self.has_raised)
             replays.run(found.plan)  # which must be the latest again
-        unchanged = replays.without_new_values
+        unchanged = replays.unrepaired
         return unchanged is None or unchanged.changes_of_rates == found.changes_of_rates
 
     def _ends_with_a_pair(self) -> bool:

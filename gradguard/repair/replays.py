@@ -91,8 +91,8 @@ class Replays:
         self.latest = deque[Replay](maxlen=2)
         self.as_written: Replay | None = None
         """The latest replay that had the first pass's values."""
-        self.without_new_values: Replay | None = None
-        """The same, where not even an installed swap could change a value."""
+        self.unrepaired: Replay | None = None
+        """The same, where not even an installed swap changed a value or a gradient."""
         self._first_pass: FirstPassState | None = None
 
     @property
@@ -139,6 +139,6 @@ class Replays:
         self.latest.append(replay)
         if not (plan - step.swaps).changes_values:
             self.as_written = replay
-        if not plan.changes_values:
-            self.without_new_values = replay
+        if not (plan.changes_values or replay.used):
+            self.unrepaired = replay
         return replay

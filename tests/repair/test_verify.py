@@ -8,6 +8,8 @@ import torch
 from harness import Guarded, ShuffledSums, Weights, reversed_by, unseen
 from torch import nn
 
+from gradguard import GuardedOptimizer
+
 X = torch.tensor([0.0, 4.0])
 
 
@@ -56,3 +58,18 @@ def test_the_tolerance_is_that_of_the_narrowest_type(dtype):
     passes, drift = unseen(itertools.count().__next__), 40 * torch.finfo(dtype).eps
     assert step(ShuffledSums.apply).action == "repaired"
     assert step(lambda y: reversed_by(1 + drift * passes(), y)).action == "skipped"
+
+
+@pytest.mark.parametrize("rate_for", [lambda norm: 0.1 / max(1, norm), lambda norm: 0.1 / (norm + 1e-8)])
+def test_a_rate_that_follows_the_gradients_norm_is_not_taken_from_the_failed_pass(rate_for):
+    model = Weights([1.0, 1.0])
+    optimizer = GuardedOptimizer(torch.optim.SGD(model.parameters(), lr=0.1), model)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := 9 * (X * model.w).sqrt()[1]).backward()
+        optimizer.param_groups[0]["lr"] = rate_for(model.w.grad.norm().item())
+        return loss
+
+    optimizer.step(closure)
+    assert (optimizer.incidents[0].reason_codes, model.w.tolist()) == (("other_rates",), [1, 1])
