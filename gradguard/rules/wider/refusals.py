@@ -19,3 +19,7 @@ DECIDES_IN_A_TRANSFORM = Reason(
     "decides_in_a_transform",
     "the step is finite in {width}, but that could change a comparison or a cast in a `torch.func` transform",
 )
+STALE_WEIGHTS = Reason(
+    "steps_inside_autocast",
+    "no wider type is tried where the optimizer steps inside `autocast`, which may hold copies of older weights",
+)

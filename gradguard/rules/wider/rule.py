@@ -49,6 +49,9 @@ class Wider(Rule):
         suspects = _suspects(search)
         if not suspects:
             return NOTHING
+        if _may_read_stale_weights(search):
+            search.refusals.insert(0, refusals.STALE_WEIGHTS)  # any other rule's refusal says more
+            return NOTHING
         for width in _widths(search):
             if search.context.is_sharded:
                 search.refusals.insert(0, refusals.SHARDED)  # any other rule's refusal says more
@@ -63,7 +66,7 @@ class Wider(Rule):
         return NOTHING
 
     def recall(self, search: SearchState, remembered: Plan) -> Plan:
-        return NOTHING if search.context.is_sharded else recalled(search, remembered)
+        return NOTHING if search.context.is_sharded or _may_read_stale_weights(search) else recalled(search, remembered)
 
     def apply(self, run: Pass) -> Hooks | None:
         if run.plan[SURVEY]:
@@ -91,6 +94,17 @@ class Wider(Rule):
             unseen = used[FAILED] - {culprit.site for culprit in culprits}
             own += [culprit_at(site) for site in sorted(unseen, key=astuple)]
         return [replace(culprit, rule=self.name, widened=_place_to_cast(culprit, used)) for culprit in own]
+
+
+def _may_read_stale_weights(search: SearchState) -> bool:
+    """Whether the optimizer steps inside an autocast block, whose copies of the weights may be from earlier steps.
+
+    A wide pass reads the weights themselves, and would then differentiate another model than the step as written.
+    """
+    devices = {weight.device.type for weight in search.context.model.parameters()}
+    return torch.is_autocast_cache_enabled() and any(
+        torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) for device in devices
+    )
 
 
 def _suspects(search: SearchState) -> dict[Site, Callers]:

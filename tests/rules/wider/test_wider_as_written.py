@@ -77,3 +77,12 @@ def test_a_decompositions_vectors_keep_their_signs(vectors):
 def test_a_draw_that_a_wider_type_would_change_causes_a_skip(draw):
     model, x = Weights([1.0]), torch.randn(8, 1, 32, 32)
     assert_skips(model, lambda: (1 + (draw(x * model.w) + 100).exp()).log().mean())
+
+
+@pytest.mark.parametrize(("caches", "action"), [(True, "skipped"), (False, "repaired")])
+def test_a_loop_inside_autocast_may_train_on_older_weights_than_a_wide_pass_reads(caches, action):
+    model = torch.nn.Linear(2, 1)
+    torch.nn.init.ones_(model.weight)
+    with torch.autocast("cpu", torch.bfloat16, cache_enabled=caches):
+        outcome = Guarded(model).step(lambda: (1 + model(torch.full((1, 2), 64.0)).exp()).log().sum())
+    assert (outcome.incident.action, "steps_inside_autocast" in outcome.incident.reason_codes) == (action, caches)
