@@ -18,6 +18,9 @@ class Added(Cause):
     label = "Cosmic <b>ray</b>"
     meaning = "A bit has flipped."
 
+    def advice(self, incident):
+        return "shield the machine"
+
 CAUSES.append(Added())
 """
 EXPORT = """
