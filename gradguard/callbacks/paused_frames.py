@@ -105,6 +105,8 @@ def hand_over(stale: list[Stale], paused: list[FrameType], untrained: set[Tensor
     waiting = []
     if untrained:
         waiting = [variable for variable in stale if untrained.intersection(leaves_behind(_numbers_in(variable.new)))]
+    for variable in waiting:
+        _pass_on_retained_gradients(variable)
     for frame in paused:
         own = frame.f_locals
         for variable in stale:
@@ -114,6 +116,15 @@ def hand_over(stale: list[Stale], paused: list[FrameType], untrained: set[Tensor
         if sys.version_info < (3, 13):  # since then `f_locals` writes through
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
     return waiting
+
+
+def _pass_on_retained_gradients(variable: Stale) -> None:
+    """Give a variable that must keep its graph the gradients that the replay has retained."""
+    before = [value for value in _numbers_in(variable.old) if is_dense(value) and value.retains_grad]
+    after = [value for value in _numbers_in(variable.new) if is_dense(value) and value.retains_grad]
+    for old, new in zip(before, after, strict=False):
+        if (old.shape, old.dtype) == (new.shape, new.dtype):
+            old.grad = new.grad
 
 
 def _identity_of(value: Any) -> Hashable:

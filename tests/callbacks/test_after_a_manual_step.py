@@ -201,3 +201,30 @@ def test_a_write_through_a_variable_reaches_what_the_repaired_step_has_stored(ma
     fit(by_hand := Remembers(True), batches(0.0))
     assert [incident.action for incident in guard.incidents] == ["repaired"]
     torch.testing.assert_close(guarded.state_dict(), by_hand.state_dict())
+
+
+def test_a_retained_gradient_behind_a_later_optimizers_weights_is_the_repaired_one():
+    class Densifies(L.LightningModule):
+        def __init__(self, by_hand):
+            super().__init__()
+            torch.manual_seed(0)
+            self.automatic_optimization, self.by_hand = False, by_hand
+            self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+            self.register_buffer("saliency", torch.zeros(()))
+
+        def training_step(self, y):
+            optimizer, _ = self.optimizers()
+            optimizer.zero_grad()
+            (points := self.second(self.first(y + 1))).retain_grad()
+            ratio = points / (torch.where(y > 0, y, 1) if self.by_hand else y)
+            self.manual_backward(torch.where(y > 0, ratio, 0).tanh().mean())
+            optimizer.step()
+            self.saliency += points.grad.norm()
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD(layer.parameters(), 0.1) for layer in (self.second, self.first)]
+
+    fit(guarded := Densifies(False), batches(0.0), guard := GradGuard())
+    fit(by_hand := Densifies(True), batches(0.0))
+    assert [incident.action for incident in guard.incidents] == ["repaired"]
+    torch.testing.assert_close(guarded.state_dict(), by_hand.state_dict())
